@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.21)
+project(gradsync VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Keeps gradients in step across processes, hosts and GPUs")
+
+option(GRADSYNC_BUILD_TESTS "Build the tests (needs cmocka)" OFF)
+option(GRADSYNC_BUILD_EXAMPLES "Build the examples (needs OpenBLAS and zlib)" OFF)
+option(GRADSYNC_BUILD_BENCH "Build the benchmarks" OFF)
+option(GRADSYNC_WERROR "Treat warnings as errors" OFF)
+set(GRADSYNC_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/flags.cmake)
+include(cmake/library.cmake)
+
+foreach(layer base kernels transport bootstrap collective group device coordinator exchange compress
+              reducer optimizer)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
+    add_subdirectory(src/${layer})
+  endif()
+endforeach()
+if(EXISTS ${PROJECT_SOURCE_DIR}/cli/CMakeLists.txt)
+  add_subdirectory(cli)
+endif()
+include(cmake/install.cmake OPTIONAL)
+
+if(GRADSYNC_BUILD_EXAMPLES AND EXISTS ${PROJECT_SOURCE_DIR}/examples/CMakeLists.txt)
+  add_subdirectory(examples)
+endif()
+if(GRADSYNC_BUILD_BENCH AND EXISTS ${PROJECT_SOURCE_DIR}/bench/CMakeLists.txt)
+  add_subdirectory(bench)
+endif()
+if(GRADSYNC_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(SKBUILD)
+  add_subdirectory(python)
+endif()

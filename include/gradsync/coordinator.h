@@ -1,0 +1,6 @@
+#ifndef GRADSYNC_COORDINATOR_H
+#define GRADSYNC_COORDINATOR_H
+
+#include "core.h"
+
+#endif

@@ -1,0 +1,6 @@
+#ifndef GRADSYNC_EXCHANGE_H
+#define GRADSYNC_EXCHANGE_H
+
+#include "core.h"
+
+#endif

@@ -1,0 +1,124 @@
+/* Process groups: ranks that find each other, and fail together.
+ *
+ * Ranks may be processes or threads. Once a call fails for any reason but a bad argument, the group
+ * has failed on every rank and keeps returning that first error; see gsync_group_shrink. */
+#ifndef GRADSYNC_GROUP_H
+#define GRADSYNC_GROUP_H
+
+#include "core.h"
+
+typedef struct gsync_group gsync_group;
+
+typedef enum gsync_transport {
+    GSYNC_TRANSPORT_AUTO = 0, /* shared memory within a host, TCP between hosts */
+    GSYNC_TRANSPORT_SHM = 1,  /* an error unless all ranks share a host */
+    GSYNC_TRANSPORT_TCP = 2,
+    GSYNC_TRANSPORT_MPI = 3
+} gsync_transport;
+
+/* All give the same bits, except the ring and a local_group_size that cuts across the sum tree.
+ * A collective that has no form of the named algorithm chooses automatically. */
+typedef enum gsync_algorithm {
+    GSYNC_ALGORITHM_AUTO = 0,
+    GSYNC_ALGORITHM_DIRECT = 1,   /* ranks read each other's memory; needs one host */
+    GSYNC_ALGORITHM_DOUBLING = 2, /* recursive doubling */
+    GSYNC_ALGORITHM_HALVING = 3,  /* halving-doubling */
+    GSYNC_ALGORITHM_TREE = 4,
+    GSYNC_ALGORITHM_RING = 5,
+    GSYNC_ALGORITHM_HIERARCHICAL = 6 /* within each host or local group, then between them */
+} gsync_algorithm;
+
+/* A key-value store that all ranks can reach, through which they meet. It is used only while
+ * gsync_group_create runs, on the calling thread. Each key is set once. */
+typedef struct gsync_store {
+    size_t size;
+    void *context;
+    gsync_status (*set)(void *context, const char *key, const void *value, size_t bytes);
+    /* Does not wait. Sets *bytes to the value's length and copies up to `capacity` of it; a key that is
+     * not set yet has length 0. */
+    gsync_status (*get)(void *context, const char *key, void *value, size_t capacity, size_t *bytes);
+} gsync_store;
+
+typedef struct gsync_group_config {
+    size_t size;
+
+    /* Who this rank is, and where the ranks meet. */
+    int rank;                   /* read only if world_size is set */
+    int world_size;             /* from the launcher's variables; with none, a group of one */
+    const char *master_addr;    /* MASTER_ADDR: rank 0's name or address */
+    int master_port;            /* MASTER_PORT */
+    const gsync_store *store;   /* meet through this store instead */
+    const char *store_file;     /* GRADSYNC_STORE_FILE: or through a file that all ranks can reach */
+    const char *job_id;         /* GRADSYNC_JOB_ID: ranks with another id are turned away */
+    const char *secret;         /* GRADSYNC_SECRET */
+    const char *interface_name; /* GRADSYNC_INTERFACE */
+
+    int64_t timeout_ms; /* GRADSYNC_TIMEOUT_MS: the longest wait without progress; 10 minutes */
+    int64_t silence_ms; /* GRADSYNC_SILENCE_MS: a rank silent this long is lost; 25 s */
+
+    /* How data moves. These must be equal on all ranks. */
+    gsync_transport transport; /* GRADSYNC_TRANSPORT */
+    gsync_algorithm algorithm; /* GRADSYNC_ALGORITHM */
+    int local_group_size;      /* GRADSYNC_LOCAL_GROUP_SIZE: of the hierarchical algorithm; each host */
+    int pipeline_depth;        /* GRADSYNC_PIPELINE_DEPTH: blocks in flight in a schedule, 1 to 16 */
+    size_t chunk_bytes;        /* GRADSYNC_CHUNK_BYTES: how much moves at a time */
+    int connections;           /* GRADSYNC_CONNECTIONS: TCP connections to each peer, 1 to 8 */
+    bool checksum;             /* GRADSYNC_CHECKSUM: a damaged TCP frame is GSYNC_ERR_CORRUPT */
+} gsync_group_config;
+
+/* Meets the other ranks. Returns once all have arrived. `config` may be NULL. */
+GSYNC_API gsync_status gsync_group_create(const gsync_group_config *config, gsync_group **group);
+
+/* Collective. Ranks that pass the same `color` form a new group, ordered by `key` and then by rank.
+ * A negative color sets *part to NULL. The new group has its parent's settings, fails apart from it
+ * and may outlive it. */
+GSYNC_API gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_group **part);
+
+/* Collective. A group of the same ranks whose calls are ordered apart from the original's, so that
+ * another thread can use it. A failure of either fails both. Of `config`, which may be NULL, only
+ * timeout_ms and the fields on how data moves are read; those left at zero are inherited. */
+GSYNC_API gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config *config,
+                                             gsync_group **duplicate);
+
+/* Fails the group on every rank, and makes waiting calls return. Any thread may call it.
+ * `reason` may be NULL. */
+GSYNC_API void gsync_group_abort(gsync_group *group, const char *reason);
+
+/* GSYNC_OK, or the error that the group has failed with. Any thread may call it. */
+GSYNC_API gsync_status gsync_group_status(gsync_group *group);
+
+/* Local. Requests still pending are aborted, but must still be given to gsync_wait. No other thread
+ * may be inside a call on the group. In a forked child this does nothing. */
+GSYNC_API void gsync_group_destroy(gsync_group *group);
+
+/* These return -1 for a NULL group. Local means among the group's ranks on this host. */
+GSYNC_API int gsync_rank(const gsync_group *group);
+GSYNC_API int gsync_world_size(const gsync_group *group);
+GSYNC_API int gsync_local_rank(const gsync_group *group);
+GSYNC_API int gsync_local_size(const gsync_group *group);
+
+/* Local. Zeroed, page-aligned memory that ranks on this host reduce where it lies, with no copy.
+ * Any part of it can be passed to any group of this process, whatever the other ranks pass. It stays
+ * valid until gsync_free, even past the group; a forked child shares it rather than copying it. */
+GSYNC_API gsync_status gsync_alloc(gsync_group *group, size_t bytes, void **buffer);
+
+/* Local. `group` and `buffer` may be NULL. */
+GSYNC_API void gsync_free(gsync_group *group, void *buffer);
+
+typedef struct gsync_group_stats {
+    size_t size;
+    uint64_t calls;            /* collectives finished */
+    uint64_t sent_bytes;       /* data that this rank passed to others, without headers */
+    gsync_algorithm algorithm; /* of the last collective that moved data */
+    gsync_transport transport; /* SHM if every peer shares memory, else what reaches the others */
+    int hosts;
+} gsync_group_stats;
+
+/* Local. Any thread may call it. */
+GSYNC_API gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *stats);
+
+/* The names that GRADSYNC_ALGORITHM and GRADSYNC_TRANSPORT take. Never NULL. */
+GSYNC_API const char *gsync_algorithm_name(gsync_algorithm algorithm);
+GSYNC_API const char *gsync_transport_name(gsync_transport transport);
+
+#endif

@@ -1,0 +1,6 @@
+#ifndef GRADSYNC_OPTIMIZER_H
+#define GRADSYNC_OPTIMIZER_H
+
+#include "core.h"
+
+#endif

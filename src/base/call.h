@@ -1,0 +1,45 @@
+/* What identifies a call. It travels with every message, and ranks compare it before using any data. */
+#ifndef BASE_CALL_H
+#define BASE_CALL_H
+
+#include <gradsync/core.h>
+#include <string.h>
+
+enum call_kind {
+    CALL_BARRIER,
+    CALL_BROADCAST,
+    CALL_ALLREDUCE,
+    CALL_REDUCE,
+    CALL_ALLGATHER,
+    CALL_GATHER,
+    CALL_REDUCE_SCATTER,
+    CALL_SCATTER,
+    CALL_ALLTOALL,
+    CALL_ALLTOALLV,
+    CALL_SPLIT,
+    CALL_DUPLICATE,
+    CALL_SEND,
+    CALL_RECV,
+    CALL_KINDS
+};
+
+/* Fields that a kind does not use are zero. There is no padding. */
+struct call_id {
+    uint64_t number; /* collectives count from 1; a message has 0 */
+    uint64_t count;  /* with uneven counts, their sum */
+    uint64_t digest; /* of uneven counts */
+    int32_t root;
+    uint8_t kind, dtype, op, algorithm;
+};
+
+enum { CALL_TEXT_MAX = 128 };
+
+static inline bool call_equal(const struct call_id *a, const struct call_id *b) {
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
+/* Both accept anything that came over a wire. */
+const char *call_name(const struct call_id *call);                        /* "allreduce" */
+void call_describe(const struct call_id *call, char text[CALL_TEXT_MAX]); /* "allreduce(1000 x f32, sum)" */
+
+#endif

@@ -1,0 +1,19 @@
+#ifndef BASE_CLOCK_H
+#define BASE_CLOCK_H
+
+#include <stdint.h>
+#include <time.h>
+
+#define NS_PER_US INT64_C(1000)
+#define NS_PER_MS INT64_C(1000000)
+#define NS_PER_S INT64_C(1000000000)
+
+/* Nanoseconds on the monotonic clock. */
+int64_t clock_ns(void);
+
+struct timespec clock_timespec(int64_t ns);
+
+/* Sleeps the whole time, whatever signals arrive. */
+void clock_sleep(int64_t ns);
+
+#endif

@@ -1,0 +1,89 @@
+#include "base/fd.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static bool *tracked; /* indexed by descriptor */
+static size_t capacity;
+static _Atomic uint64_t token;
+
+static void draw_token(void) {
+    uint64_t drawn = 0;
+    if (getrandom(&drawn, sizeof drawn, GRND_NONBLOCK) != sizeof drawn)
+        drawn = (uint64_t)clock_ns() << 22 ^ (uint64_t)getpid();
+    atomic_store_explicit(&token, drawn | 1, memory_order_relaxed);
+}
+
+static void before_fork(void) { pthread_mutex_lock(&lock); }
+
+static void after_fork_in_parent(void) { pthread_mutex_unlock(&lock); }
+
+static void after_fork_in_child(void) {
+    for (size_t fd = 0; fd < capacity; fd++) {
+        if (tracked[fd]) close((int)fd);
+        tracked[fd] = false;
+    }
+    draw_token();
+    pthread_mutex_unlock(&lock);
+}
+
+static void watch_forks(void) {
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    draw_token();
+}
+
+static bool make_room(size_t fd) {
+    if (fd < capacity) return true;
+    size_t wanted = 2 * fd + 64;
+    bool *grown = realloc(tracked, wanted * sizeof *grown);
+    if (!grown) return false;
+    memset(grown + capacity, 0, (wanted - capacity) * sizeof *grown);
+    tracked = grown;
+    capacity = wanted;
+    return true;
+}
+
+void fd_hold_forks(void) {
+    pthread_once(&once, watch_forks);
+    pthread_mutex_lock(&lock);
+}
+
+int fd_track_and_allow_forks(int fd) {
+    int cause = errno;
+    if (fd >= 0 && make_room((size_t)fd)) {
+        tracked[fd] = true;
+    } else if (fd >= 0) {
+        close(fd);
+        fd = -1;
+        cause = ENOMEM;
+    }
+    pthread_mutex_unlock(&lock);
+    errno = cause;
+    return fd;
+}
+
+void fd_close(int *fd) {
+    if (*fd < 0) return;
+    int cause = errno;
+    pthread_mutex_lock(&lock);
+    if ((size_t)*fd < capacity) tracked[*fd] = false;
+    close(*fd);
+    pthread_mutex_unlock(&lock);
+    *fd = -1;
+    errno = cause;
+}
+
+uint64_t process_token(void) {
+    if (!atomic_load_explicit(&token, memory_order_relaxed)) pthread_once(&once, watch_forks);
+    return atomic_load_explicit(&token, memory_order_relaxed);
+}

@@ -1,0 +1,23 @@
+/* Descriptors that a forked child must not keep. A worker that held a copy of a rank's socket would
+ * hide that rank's death from its peers, and close-on-exec does not help a child that never execs. */
+#ifndef BASE_FD_H
+#define BASE_FD_H
+
+#include <stdint.h>
+
+/* Opens a descriptor with forks held off, and has every later child close it:
+ *     int fd = FD_OPEN(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+ * The call must not block. Gives -1, with errno set, on failure. */
+#define FD_OPEN(call) (fd_hold_forks(), fd_track_and_allow_forks(call))
+
+void fd_hold_forks(void);
+int fd_track_and_allow_forks(int fd);
+
+/* Closes a descriptor from FD_OPEN, if it is not -1, and sets it to -1. Keeps errno. */
+void fd_close(int *fd);
+
+/* A random number that all threads of a process share, and that a forked child does not inherit.
+ * Unlike a pid it tells processes apart across containers. Makes no system call after the first. */
+uint64_t process_token(void);
+
+#endif

@@ -1,0 +1,32 @@
+/* Element types, operations and small arithmetic that every layer needs. */
+#ifndef BASE_TYPES_H
+#define BASE_TYPES_H
+
+#include <gradsync/core.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof(array)[0])
+
+enum { DTYPE_COUNT = GSYNC_U64 + 1, OP_COUNT = GSYNC_BXOR + 1, CACHE_LINE = 64 };
+
+static inline bool dtype_is_valid(gsync_dtype dtype) { return (unsigned)dtype < DTYPE_COUNT; }
+static inline bool dtype_is_float(gsync_dtype dtype) { return dtype <= GSYNC_BF16; }
+static inline bool dtype_is_half(gsync_dtype dtype) { return dtype == GSYNC_F16 || dtype == GSYNC_BF16; }
+
+/* `dtype` must be valid. */
+static inline size_t dtype_size(gsync_dtype dtype) {
+    static const uint8_t sizes[DTYPE_COUNT] = {4, 8, 2, 2, 1, 1, 2, 2, 4, 4, 8, 8};
+    return sizes[dtype];
+}
+
+/* The type that partial sums are kept in. */
+static inline gsync_dtype dtype_wide(gsync_dtype dtype) { return dtype_is_half(dtype) ? GSYNC_F32 : dtype; }
+
+static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
+static inline size_t divide_up(size_t value, size_t unit) { return value / unit + (value % unit != 0); }
+static inline size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
+
+/* Where the sum tree splits `count` > 1 operands: the largest power of two below it. */
+static inline int sum_tree_split(int count) { return 1 << (31 - __builtin_clz((unsigned)count - 1)); }
+
+#endif

@@ -1,0 +1,76 @@
+/* A watch is a group as its job sees it: who is in it, how far this rank has come, and whether it has
+ * failed. The first failure sticks, and reaches every rank of the group. All calls are thread-safe. */
+#ifndef BOOTSTRAP_WATCH_H
+#define BOOTSTRAP_WATCH_H
+
+#include <stdatomic.h>
+
+#include "base/call.h"
+#include "base/error.h"
+#include "bootstrap/job.h"
+
+struct watch_state;
+
+struct watch {
+    _Atomic gsync_status status; /* not GSYNC_OK: no new call may start; ask watch_error */
+
+    /* Numbers of this rank's last collectives. The group stores them, relaxed; the job thread reports them.
+     */
+    _Atomic uint64_t started, finished;
+
+    struct job *job;
+    uint64_t id; /* the same on all ranks; unique in the job */
+    int rank, size;
+    const int *members; /* by rank */
+    int64_t timeout_ns;
+    struct watch_state *state;
+};
+
+/* Starts watching the group of `members`, which is copied and includes this one. Retains the job.
+ * If `twin` is not NULL, a failure of the new watch, of the twin or of any twin of theirs fails all. */
+gsync_status watch_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
+                          struct watch *twin, struct watch **watch);
+
+/* Tells the other ranks that this one left after `finished`, and closes connections never taken.
+ * Leaving fails only those who wait for something that this rank did not do. */
+void watch_destroy(struct watch *watch);
+
+/* Fails the group with `status` and this thread's last error, unless it has failed already, and tells the
+ * other ranks. Returns watch_error. */
+gsync_status watch_fail(struct watch *watch, gsync_status status);
+
+/* The group's first failure, made this thread's last error; or GSYNC_OK. */
+gsync_status watch_error(struct watch *watch);
+
+/* These fail the group as watch_fail does, with a message that starts with the call: "allreduce #412: ".
+ * Mismatch: `rank` made the call `theirs` instead. Broken: a connection to `rank` ended with `cause` (an
+ * errno, or 0 for end of file); it first waits briefly for the job thread to hear the real reason, since
+ * that rank may only have given up because of another. */
+gsync_status watch_mismatch(struct watch *watch, const struct call_id *call, int rank,
+                            const struct call_id *theirs);
+gsync_status watch_broken(struct watch *watch, const struct call_id *call, int rank, int cause);
+
+/* A wait that has stopped spinning. Zero it whenever the call makes progress. */
+struct stall {
+    int64_t since, next_note;
+};
+
+/* Called before each sleep, so at least every CHECK_INTERVAL_NS, by a thread that waits in `call` for
+ * `rank` (NO_RANK: for anybody). GSYNC_OK means go on waiting; anything else is the group's failure.
+ *   - Failures end the wait at once, but the death of a rank only after a short grace: a rank may exit
+ *     straight after its last call, while what it sent is still on its way.
+ *   - A rank that left before making this collective, or that this message is for, is a failure.
+ *   - After a while it compares notes with the next rank, to catch collectives that never meet.
+ *   - At the timeout it asks all ranks where they are, and names those that have not arrived.
+ *   - It runs the thread's interrupt check. */
+gsync_status watch_stalled(struct watch *watch, const struct call_id *call, int rank, struct stall *stall);
+
+/* Whether `rank` is proven to run no longer, or to have left. */
+bool watch_is_gone(struct watch *watch, int rank);
+
+enum { RANK_TEXT_MAX = 112 };
+
+/* "rank 2 (node7, pid 3811)". Returns `text`. */
+const char *watch_describe(const struct watch *watch, int rank, char text[RANK_TEXT_MAX]);
+
+#endif

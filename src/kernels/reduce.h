@@ -1,0 +1,35 @@
+/* Element-wise reduction and conversion. Every instruction set gives the bits of the scalar reference,
+ * whatever the rounding mode or flush-to-zero state of the calling thread. */
+#ifndef KERNELS_REDUCE_H
+#define KERNELS_REDUCE_H
+
+#include <gradsync/core.h>
+
+/* Combines `input_count` arrays along the sum tree (pairwise, split by sum_tree_split) and writes the
+ * result to each of `output_count` arrays. Arrays are aligned to their element only. An output may be
+ * exactly one of the inputs, if their elements have the same size. A NaN result is the type's positive
+ * quiet NaN. "Wide" means dtype_wide(dtype), and so matters only for 16-bit floats. */
+struct reduction {
+    gsync_dtype dtype;
+    gsync_op op; /* GSYNC_AVG sums */
+    int divisor; /* if above 1, the result is divided by it before it is rounded */
+    bool wide_output;
+    int input_count, output_count; /* at least 1 each */
+    const void *const *inputs;
+    const bool *wide_inputs; /* one for each input, or NULL if none is */
+    void *const *outputs;
+};
+
+void kernel_reduce(const struct reduction *reduction, size_t count);
+
+/* Converts between the float types, to nearest even. The arrays do not overlap. */
+void kernel_convert(const void *from, gsync_dtype from_type, size_t count, void *to, gsync_dtype to_type);
+
+/* Chooses the instruction set for the process, once: by GRADSYNC_ISA, or the best that the CPU has.
+ * Fails if the CPU lacks the one named. Kernels work without this call, on the best. */
+gsync_status kernels_init(void);
+
+/* "scalar", "avx2", "avx512" or "neon". */
+const char *kernels_isa_name(void);
+
+#endif
