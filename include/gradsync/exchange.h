@@ -1,6 +1,78 @@
+/* Collectives on device memory: between the devices of one process, between processes, or both.
+ *
+ * Every device of every rank takes part, numbered rank x devices + its index. Arrays of memory and of
+ * queues have one entry for each local device; NULL `queues` means the default queues.
+ *
+ * A call is ordered after the work already on its queues, and work queued later sees its result. It may
+ * return before the result is complete, so other queues and the host must wait for those queues.
+ * As with the host's collectives, ranks make the same calls in the same order, one thread at a time,
+ * and a call that differs is an error on all of them. */
 #ifndef GRADSYNC_EXCHANGE_H
 #define GRADSYNC_EXCHANGE_H
 
-#include "core.h"
+#include "device.h"
+#include "group.h"
+
+/* The device context that reducers take. */
+typedef struct gsync_exchange gsync_exchange;
+
+typedef enum gsync_device_path {
+    GSYNC_DEVICE_PATH_AUTO = 0, /* NCCL if it loads and several ranks each have one CUDA GPU of their own */
+    GSYNC_DEVICE_PATH_NCCL = 1, /* neither the sum tree's bits nor a single rounding */
+    GSYNC_DEVICE_PATH_OWN = 2   /* peer copies and pinned staging; keeps both */
+} gsync_device_path;
+
+/* The names that GRADSYNC_DEVICE_PATH takes. Never NULL. */
+GSYNC_API const char *gsync_device_path_name(gsync_device_path path);
+
+/* These must be equal on all ranks. */
+typedef struct gsync_exchange_config {
+    size_t size;
+    gsync_device_path path; /* GRADSYNC_DEVICE_PATH */
+    size_t chunk_bytes;     /* how much our own path moves at a time; automatic */
+} gsync_exchange_config;
+
+/* Collective. All ranks pass the same number of devices, of any backends, which must outlive the exchange.
+ * It works on a private duplicate of `group`, so a failure of either fails both. A NULL `group` means
+ * this process alone. `config` may be NULL. */
+GSYNC_API gsync_status gsync_exchange_create(gsync_group *group, gsync_device *const *devices,
+                                             int device_count, const gsync_exchange_config *config,
+                                             gsync_exchange **exchange);
+
+/* Local. Waits for its queued work, unless the group has failed. */
+GSYNC_API void gsync_exchange_destroy(gsync_exchange *exchange);
+
+/* `root` is a device's number among all. */
+GSYNC_API gsync_status gsync_exchange_broadcast(gsync_exchange *exchange, const gsync_memory *buffers,
+                                                size_t count, gsync_dtype dtype, int root,
+                                                gsync_queue *const *queues);
+
+/* `send` and `recv` follow the rules of the host's collectives, those for working in place included. */
+GSYNC_API gsync_status gsync_exchange_allreduce(gsync_exchange *exchange, const gsync_memory *send,
+                                                const gsync_memory *recv, size_t count, gsync_dtype dtype,
+                                                gsync_op op, gsync_queue *const *queues);
+GSYNC_API gsync_status gsync_exchange_allgather(gsync_exchange *exchange, const gsync_memory *send,
+                                                const gsync_memory *recv, size_t count_per_device,
+                                                gsync_dtype dtype, gsync_queue *const *queues);
+GSYNC_API gsync_status gsync_exchange_reduce_scatter(gsync_exchange *exchange, const gsync_memory *send,
+                                                     const gsync_memory *recv, size_t count_per_device,
+                                                     gsync_dtype dtype, gsync_op op,
+                                                     gsync_queue *const *queues);
+
+/* Waits until the calls made so far are complete, and returns the group's failure if there is one.
+ * Unlike waiting for a queue, it has the group's timeout and answers an interrupt check. */
+GSYNC_API gsync_status gsync_exchange_synchronize(gsync_exchange *exchange);
+
+typedef struct gsync_exchange_stats {
+    size_t size;
+    gsync_device_path path; /* that carried the last call, or before any, the one chosen */
+    uint64_t calls;
+    uint64_t peer_bytes;   /* copied between the devices of this process */
+    uint64_t staged_bytes; /* that left them for host memory, on the way to other ranks */
+    uint64_t nccl_bytes;   /* handed to NCCL */
+} gsync_exchange_stats;
+
+/* Local. Any thread may call it. */
+GSYNC_API gsync_status gsync_exchange_get_stats(const gsync_exchange *exchange, gsync_exchange_stats *stats);
 
 #endif
