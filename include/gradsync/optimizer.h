@@ -1,6 +1,110 @@
+/* The distributed optimizer: accumulates weighted micro-batches, and syncs them to their weighted mean over
+ * all ranks. Applying that mean to the weights is the trainer's part. All calls are thread-safe. */
 #ifndef GRADSYNC_OPTIMIZER_H
 #define GRADSYNC_OPTIMIZER_H
 
-#include "core.h"
+#include "reducer.h"
+
+typedef struct gsync_optimizer gsync_optimizer;
+
+/* What an optimizer communicates through; a program may supply its own. Buffers are host memory, and are
+ * never NULL except that only the root's `recv` of a gather and `send` of a scatter are used. */
+typedef struct gsync_backend {
+    size_t size;
+    void *context;
+    int (*rank)(void *context);
+    int (*world_size)(void *context);
+    /* Sums float32 or float64 in place, to the same bits on all ranks. */
+    gsync_status (*allreduce)(void *context, void *buffer, size_t count, gsync_dtype dtype);
+    gsync_status (*broadcast)(void *context, void *buffer, size_t bytes, int root);
+    gsync_status (*gather)(void *context, const void *send, void *recv, size_t bytes_per_rank, int root);
+    gsync_status (*scatter)(void *context, const void *send, void *recv, size_t bytes_per_rank, int root);
+    /* Succeeds on no rank before all have entered it. */
+    gsync_status (*barrier)(void *context);
+    /* May be NULL. If set, gradients go through this reducer rather than `allreduce`, with its strategy,
+     * compression, asynchronous updates and device, and it serves nothing else meanwhile. */
+    gsync_reducer *reducer;
+} gsync_backend;
+
+/* Each fills in a table that starts from GSYNC_INIT. The reducer must outlive the table's users. */
+GSYNC_API gsync_status gsync_backend_reducer(gsync_reducer *reducer, gsync_backend *backend);
+GSYNC_API gsync_status gsync_backend_single(gsync_backend *backend);
+
+typedef struct gsync_optimizer_config {
+    size_t size;
+    int accumulation_steps; /* micro-batches until gsync_optimizer_should_sync; 1 */
+    double clip_norm;       /* a result of a larger global 2-norm is scaled down to it; 0 never clips.
+                               Equal on all ranks */
+} gsync_optimizer_config;
+
+/* Collective. Copies the table. `config` may be NULL. */
+GSYNC_API gsync_status gsync_optimizer_create(const gsync_backend *backend,
+                                              const gsync_optimizer_config *config,
+                                              gsync_optimizer **optimizer);
+
+/* Local. Call it before destroying the reducer. */
+GSYNC_API void gsync_optimizer_destroy(gsync_optimizer *optimizer);
+
+GSYNC_API gsync_status gsync_optimizer_get_config(const gsync_optimizer *optimizer,
+                                                  gsync_optimizer_config *config);
+
+/* Local. Adds one micro-batch, whose gradients are the mean over `weight` samples or tokens; they are read
+ * before the call returns, or in the order of the device's stream. The first list fixes the types and
+ * shapes. A tensor whose data is NULL counts as zeros. Weight 0 counts as a micro-batch and reads nothing.
+ * Sums are kept in float32, or float64 for float64 tensors. The plain form has weight 1. */
+GSYNC_API gsync_status gsync_optimizer_accumulate(gsync_optimizer *optimizer, const gsync_tensor *gradients,
+                                                  size_t count);
+GSYNC_API gsync_status gsync_optimizer_accumulate_weighted(gsync_optimizer *optimizer,
+                                                           const gsync_tensor *gradients, size_t count,
+                                                           double weight);
+
+/* Whether this rank has accumulated at least accumulation_steps micro-batches. */
+GSYNC_API bool gsync_optimizer_should_sync(gsync_optimizer *optimizer);
+
+/* Equal on all ranks. */
+typedef struct gsync_sync_result {
+    size_t size;
+    uint64_t step;          /* syncs committed, this one included */
+    uint64_t micro_batches; /* of all ranks; 0, with zero gradients, in the first asynchronous step */
+    double weight;          /* their total */
+    double norm;            /* before clipping */
+    bool clipped;
+    bool non_finite; /* the mean holds Inf or NaN: skip the update. Residuals are as before the step */
+} gsync_sync_result;
+
+/* Collective. Writes the weighted mean of all micro-batches of all ranks to `gradients`, and clears them.
+ * It may come early, and a rank may have accumulated nothing; with no weight anywhere it is GSYNC_ERR_STATE
+ * on all ranks. `result` may be NULL. If the reducer has shard_only, only this rank's shard is written.
+ *
+ * It succeeds on a rank only once all hold the mean. If it fails, `gradients` and what was accumulated are
+ * as before, and it can be called again, after gsync_optimizer_move if the group has failed. */
+GSYNC_API gsync_status gsync_optimizer_sync(gsync_optimizer *optimizer, const gsync_tensor *gradients,
+                                            size_t count, gsync_sync_result *result);
+
+/* Collective. With asynchronous updates: returns the step in flight as a sync would, and starts no other.
+ * GSYNC_ERR_STATE if there is none. */
+GSYNC_API gsync_status gsync_optimizer_drain(gsync_optimizer *optimizer, const gsync_tensor *gradients,
+                                             size_t count, gsync_sync_result *result);
+
+/* Collective. Moves the optimizer and its reducer to `group`, the result of a shrink or a join. A rank that
+ * joins calls gsync_reducer_create and gsync_optimizer_create instead. With a backend that has no reducer,
+ * `group` is NULL, and the table must already reach the new set of ranks.
+ *
+ * Then call the sync that failed again. If it had committed on any survivor, *committed (which may be NULL)
+ * is true and the sync returns the same result as there, without communicating; otherwise it runs afresh on
+ * the new group. Either way every rank applies every step once. */
+GSYNC_API gsync_status gsync_optimizer_move(gsync_optimizer *optimizer, gsync_group *group, bool *committed);
+
+/* Local. As gsync_reducer_save and gsync_reducer_load; a record also holds what this rank has accumulated
+ * or has in flight. At another number of ranks, sums, weights and residuals are added by the same rule. */
+GSYNC_API gsync_status gsync_optimizer_save(gsync_optimizer *optimizer, void *state, size_t capacity,
+                                            size_t *bytes);
+GSYNC_API gsync_status gsync_optimizer_load(gsync_optimizer *optimizer, const void *state, size_t bytes);
+
+/* Collective. The records of all ranks, in one file that only rank 0 opens. Saving replaces the file whole
+ * or not at all. A file that cannot be written or read is the same error on all ranks, and changes nothing.
+ */
+GSYNC_API gsync_status gsync_optimizer_save_file(gsync_optimizer *optimizer, const char *path);
+GSYNC_API gsync_status gsync_optimizer_load_file(gsync_optimizer *optimizer, const char *path);
 
 #endif
