@@ -1,0 +1,26 @@
+/* One rank's process. */
+#ifndef CLI_CHILD_H
+#define CLI_CHILD_H
+
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+
+#include "relay.h"
+
+struct child {
+    pid_t pid; /* also its process group; 0 unless it is running */
+    struct relay output[2];
+};
+
+struct child_setup {
+    char **command;
+    const cpu_set_t *cores; /* may be NULL */
+    const sigset_t *signal_mask;
+    bool reads_input;
+};
+
+/* Starts the command in this process's environment. Returns 0, or the errno of what went wrong. */
+int child_start(const struct child_setup *setup, struct child *child);
+
+#endif

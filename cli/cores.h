@@ -1,0 +1,12 @@
+/* Dividing this process's cores among ranks. */
+#ifndef CLI_CORES_H
+#define CLI_CORES_H
+
+#include <sched.h>
+#include <stdbool.h>
+
+/* Gives each of `ranks` an equal number of the allowed cores, neighbours together. Returns false, and
+ * sets nothing, if there are fewer cores than ranks. */
+bool cores_divide(int ranks, cpu_set_t *shares);
+
+#endif

@@ -1,0 +1,112 @@
+/* gradsync run: the command line of the launcher. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/settings.h"
+#include "bootstrap/job.h"
+#include "commands.h"
+#include "launch.h"
+#include "options.h"
+
+static const char USAGE[] =
+    "Usage: gradsync run -n N [OPTION]... [--] COMMAND [ARGUMENT]...\n"
+    "Starts N ranks of COMMAND on this host, and stops them all if one fails.\n"
+    "\n"
+    "  -n, --ranks N         ranks on this host; with --nodes, N or a count for each node: 4,2,2\n"
+    "  --no-bind             do not give each rank its own share of the cores\n"
+    "  --keep-going          leave the other ranks running when one fails\n"
+    "\n"
+    "For several hosts, type the command on each, with the same GRADSYNC_SECRET:\n"
+    "  --nodes N             the number of hosts\n"
+    "  --node-rank I         which one this is, from 0\n"
+    "  --master ADDR[:PORT]  node 0, as the others reach it; the port is 29500 by default\n";
+
+enum { DEFAULT_PORT = 29500, PORT_MAX = 65535 };
+
+struct nodes {
+    int count, self;
+    char *ranks; /* as typed */
+};
+
+/* ADDR, ADDR:PORT, or an IPv6 address, which needs brackets if a port follows. */
+static void parse_master(char *text, struct launch *launch) {
+    char *colon = strrchr(text, ':'), *bracket = *text == '[' ? strchr(text, ']') : NULL;
+    if (bracket && bracket[1] && bracket + 1 != colon)
+        die_of_usage("--master \"%s\": expected [ADDR]:PORT", text);
+    bool has_port = colon && (bracket ? colon > bracket : colon == strchr(text, ':'));
+    launch->master_port =
+        has_port ? option_number("the port of --master", colon + 1, 1, PORT_MAX) : DEFAULT_PORT;
+    if (has_port) *colon = '\0';
+    if (bracket) *bracket = '\0', text++;
+    if (!*text) die_of_usage("--master needs an address");
+    launch->master_addr = text;
+}
+
+static void place_ranks(struct nodes nodes, struct launch *launch) {
+    bool listed = strchr(nodes.ranks, ',');
+    launch->world_size = 0;
+    for (int node = 0; node < nodes.count; node++) {
+        if (!nodes.ranks) die_of_usage("-n lists %d nodes, but --nodes is %d", node, nodes.count);
+        int ranks =
+            option_number("-n", listed ? strsep(&nodes.ranks, ",") : nodes.ranks, 1, LAUNCH_RANKS_MAX);
+        if (node == nodes.self) launch->first_rank = launch->world_size, launch->ranks = ranks;
+        launch->world_size += ranks;
+    }
+    if (listed && nodes.ranks) die_of_usage("-n lists more nodes than the %d of --nodes", nodes.count);
+    if (launch->world_size > JOB_MEMBERS_MAX)
+        die_of_usage("that makes %d ranks, and a job can have %d", launch->world_size, JOB_MEMBERS_MAX);
+}
+
+static void check_nodes(struct nodes *nodes, const struct launch *launch) {
+    if (!nodes->ranks) die_of_usage("run needs -n, the number of ranks; see gradsync run --help");
+    if (nodes->count > 1 && (nodes->self < 0 || !launch->master_port))
+        die_of_usage("--nodes needs --node-rank and --master");
+    if (nodes->self >= nodes->count)
+        die_of_usage("--node-rank is %d, but --nodes is %d; nodes count from 0", nodes->self, nodes->count);
+    if (nodes->self < 0) nodes->self = 0;
+}
+
+static bool names_loopback(const char *address) {
+    return strncmp(address, "127.", 4) == 0 || strcmp(address, "::1") == 0 ||
+           strcmp(address, "localhost") == 0;
+}
+
+/* The only safe way to another host is through the person at the keyboard. A log must not get the secret,
+ * so without a terminal the ranks are left to say how to set one. */
+static void offer_secret(const struct launch *launch) {
+    if (secret_is_set() || names_loopback(launch->master_addr) || !isatty(STDERR_FILENO)) return;
+    const char *name = setting_get(SETTING_SECRET)->name;
+    set_random_variable(name);
+    complain("on each other node, and here before rejoining, first type\n    export %s=%s", name,
+             getenv(name));
+}
+
+int command_run(int argc, char **argv) {
+    static const struct option OPTIONS[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"no-bind", no_argument, NULL, 'b'},
+                                            {"keep-going", no_argument, NULL, 'k'},
+                                            {"nodes", required_argument, NULL, 'N'},
+                                            {"node-rank", required_argument, NULL, 'r'},
+                                            {"master", required_argument, NULL, 'm'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
+    struct launch launch = launch_here(0, NULL);
+    struct nodes nodes = {.count = 1, .self = -1};
+    for (int option; (option = next_option(argc, argv, "n:", OPTIONS, USAGE)) != -1;) {
+        switch (option) {
+        case 'n': nodes.ranks = optarg; break;
+        case 'b': launch.bind = false; break;
+        case 'k': launch.keep_going = true; break;
+        case 'N': nodes.count = option_number("--nodes", optarg, 1, JOB_MEMBERS_MAX); break;
+        case 'r': nodes.self = option_number("--node-rank", optarg, 0, JOB_MEMBERS_MAX - 1); break;
+        default: parse_master(optarg, &launch);
+        }
+    }
+    check_nodes(&nodes, &launch);
+    place_ranks(nodes, &launch);
+    if (optind == argc) die_of_usage("run needs a command, as in: gradsync run -n 2 -- ./train");
+    launch.command = argv + optind;
+    if (nodes.count > 1 && nodes.self == 0) offer_secret(&launch);
+    return launch_run(&launch);
+}
