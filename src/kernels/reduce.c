@@ -1,0 +1,105 @@
+#include "kernels/reduce.h"
+
+#include <string.h>
+
+#include "kernels/float_mode.h"
+#include "kernels/isa.h"
+
+/* Small enough that the partial results of a deep tree stay in the first-level cache. */
+enum { TILE_BYTES = 2048 };
+
+union tile {
+    _Alignas(CACHE_LINE) int8_t i8[TILE_BYTES];
+    uint8_t u8[TILE_BYTES];
+    int16_t i16[TILE_BYTES / 2];
+    uint16_t u16[TILE_BYTES / 2];
+    int32_t i32[TILE_BYTES / 4];
+    uint32_t u32[TILE_BYTES / 4];
+    int64_t i64[TILE_BYTES / 8];
+    uint64_t u64[TILE_BYTES / 8];
+};
+
+static size_t element_size(gsync_dtype dtype, bool wide) {
+    return dtype_size(wide ? dtype_wide(dtype) : dtype);
+}
+
+static inline void reduce_in_registers(const struct reduction *reduction, size_t count) {
+    size_t lane_bytes = element_size(reduction->dtype, true), done = 0;
+    for (const struct isa *isa = isa_current(); done < count; isa = isa->narrower)
+        if ((count - done) * lane_bytes >= isa->vector_bytes)
+            done = isa->reduce[reduction->dtype](reduction, done, count);
+}
+
+/* Reduces `count` elements, from `first` on, into `tile` instead of the reduction's outputs. */
+static void reduce_tile(struct reduction reduction, size_t first, size_t count, void *tile) {
+    static const bool BOTH_WIDE[] = {true, true};
+    const void *inputs[FAN_IN_MAX];
+    union tile left_tile, right_tile;
+    if (reduction.input_count <= FAN_IN_MAX) {
+        for (int i = 0; i < reduction.input_count; i++) {
+            size_t size = element_size(reduction.dtype, reduction.wide_inputs && reduction.wide_inputs[i]);
+            inputs[i] = (const char *)reduction.inputs[i] + first * size;
+        }
+    } else {
+        struct reduction left = reduction;
+        left.divisor = 1;
+        left.wide_output = true;
+        left.input_count = sum_tree_split(reduction.input_count);
+        reduce_tile(left, first, count, &left_tile);
+
+        struct reduction right = left;
+        right.input_count = reduction.input_count - left.input_count;
+        right.inputs += left.input_count;
+        if (right.wide_inputs) right.wide_inputs += left.input_count;
+        reduce_tile(right, first, count, &right_tile);
+
+        inputs[0] = &left_tile;
+        inputs[1] = &right_tile;
+        reduction.input_count = 2;
+        reduction.wide_inputs = BOTH_WIDE;
+    }
+    reduction.inputs = inputs;
+    reduction.outputs = &tile;
+    reduction.output_count = 1;
+    reduce_in_registers(&reduction, count);
+}
+
+static void divide_integers(union tile *tile, gsync_dtype dtype, size_t count, int divisor) {
+    for (size_t i = 0; i < count; i++) {
+        switch (dtype) {
+        case GSYNC_I8: tile->i8[i] = (int8_t)(tile->i8[i] / divisor); break;
+        case GSYNC_U8: tile->u8[i] = (uint8_t)(tile->u8[i] / divisor); break;
+        case GSYNC_I16: tile->i16[i] = (int16_t)(tile->i16[i] / divisor); break;
+        case GSYNC_U16: tile->u16[i] = (uint16_t)(tile->u16[i] / divisor); break;
+        case GSYNC_I32: tile->i32[i] /= divisor; break;
+        case GSYNC_U32: tile->u32[i] /= (uint32_t)divisor; break;
+        case GSYNC_I64: tile->i64[i] /= divisor; break;
+        default: tile->u64[i] /= (uint64_t)divisor; break;
+        }
+    }
+}
+
+static bool divides_integers(const struct reduction *reduction) {
+    return reduction->divisor > 1 && !dtype_is_float(reduction->dtype);
+}
+
+/* Not inlined, so that the common path does not pay for its stack. */
+__attribute__((noinline)) static void reduce_by_tiles(const struct reduction *reduction, size_t count) {
+    size_t tile_count = TILE_BYTES / element_size(reduction->dtype, true);
+    size_t size = element_size(reduction->dtype, reduction->wide_output);
+    for (size_t first = 0; first < count; first += tile_count) {
+        size_t length = min_size(tile_count, count - first);
+        union tile tile;
+        reduce_tile(*reduction, first, length, &tile);
+        if (divides_integers(reduction)) divide_integers(&tile, reduction->dtype, length, reduction->divisor);
+        for (int i = 0; i < reduction->output_count; i++)
+            memcpy((char *)reduction->outputs[i] + first * size, &tile, length * size);
+    }
+}
+
+void kernel_reduce(const struct reduction *reduction, size_t count) {
+    float_mode callers = float_mode_enter();
+    if (reduction->input_count > FAN_IN_MAX || divides_integers(reduction)) reduce_by_tiles(reduction, count);
+    else reduce_in_registers(reduction, count);
+    float_mode_leave(callers);
+}

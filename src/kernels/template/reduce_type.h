@@ -1,0 +1,153 @@
+/* The reduction kernel of one type, reduce_NAME. Included once for each, with:
+ *   NAME       such as f32
+ *   LANE       the type that it is combined in
+ *   BITS       the unsigned type of that size
+ *   QUIET_NAN  for floats, the bits of the one NaN that results may hold
+ *   HALF       for 16-bit floats, which are widened as they are loaded
+ *   UNSIGNED   for signed integers, the kernel that serves operations in which the sign plays no part */
+
+typedef VECTOR_OF(LANE, VECTOR_BYTES) NAMED(lanes);
+typedef VECTOR_OF(BITS, VECTOR_BYTES) NAMED(bits);
+#define lanes NAMED(lanes)
+#define bits NAMED(bits)
+#define LANE_COUNT (sizeof(lanes) / sizeof(LANE))
+
+INLINE lanes NAMED(extreme)(gsync_op op, lanes a, lanes b) {
+    bits a_bits = BITS_AS(bits, a), a_wins = op == GSYNC_MIN ? MASK(bits, a < b) : MASK(bits, a > b);
+    bits result = (bits)SELECT(a_wins, a_bits, BITS_AS(bits, b));
+#ifdef QUIET_NAN
+    /* Equal values differ only in the sign of zero. A NaN in b has been taken, and all ones is a NaN. */
+    bits equal = MASK(bits, a == b);
+    result = op == GSYNC_MIN ? result | (equal & a_bits) : result & (~equal | a_bits);
+    result |= MASK(bits, IS_NAN(a));
+#endif
+    return BITS_AS(lanes, result);
+}
+
+INLINE lanes NAMED(combine)(gsync_op op, lanes a, lanes b) {
+    switch (op) {
+    case GSYNC_SUM: return (lanes)(a + b);
+#ifdef QUIET_NAN
+    case GSYNC_PROD: return a * b;
+#else
+    case GSYNC_PROD: return (lanes)(1U * a * b); /* narrow scalars would be promoted to int, and overflow */
+    case GSYNC_BAND: return a & b;
+    case GSYNC_BOR: return a | b;
+    case GSYNC_BXOR: return a ^ b;
+#endif
+    default: return NAMED(extreme)(op, a, b);
+    }
+}
+
+INLINE void NAMED(load)(const struct pass *pass, int input, size_t at, lanes *into) {
+    const void *array = pass->inputs[input];
+#ifdef HALF
+    if (!pass->wide_inputs[input]) {
+        UNROLLED(u) {
+            halves narrow;
+            LOAD(narrow, (const uint16_t *)array + at + u * LANE_COUNT);
+            into[u] = NAMED(widen)(narrow);
+        }
+        return;
+    }
+#endif
+    UNROLLED(u) LOAD(into[u], (const LANE *)array + at + u * LANE_COUNT);
+}
+
+/* Each level of the sum tree combines two of the level below, or passes one on if inputs have run out. */
+#define TREE_LEVEL(level, below, width)                                                    \
+    INLINE void NAMED(level)(const struct pass *pass, int input, size_t at, lanes *into) { \
+        NAMED(below)(pass, input, at, into);                                               \
+        if (input + (width) >= pass->input_count) return;                                  \
+        lanes right[UNROLL_MAX];                                                           \
+        NAMED(below)(pass, input + (width), at, right);                                    \
+        UNROLLED(u) into[u] = NAMED(combine)(pass->op, into[u], right[u]);                 \
+    }
+TREE_LEVEL(two, load, 1)
+TREE_LEVEL(four, two, 2)
+TREE_LEVEL(eight, four, 4)
+#undef TREE_LEVEL
+
+INLINE void NAMED(store)(const struct pass *pass, size_t at, const lanes *result) {
+    void *const *output = pass->outputs;
+#ifdef HALF
+    if (!pass->wide_output) {
+        halves narrow[UNROLL_MAX];
+        UNROLLED(u) narrow[u] = NAMED(narrow)(result[u]);
+        do {
+            uint16_t *array = *output;
+            UNROLLED(u) STORE(array + at + u * LANE_COUNT, narrow[u]);
+        } while (++output < pass->outputs_end);
+        return;
+    }
+#endif
+    do {
+        LANE *array = *output;
+        UNROLLED(u) STORE(array + at + u * LANE_COUNT, result[u]);
+    } while (++output < pass->outputs_end);
+}
+
+#ifdef QUIET_NAN
+INLINE void NAMED(finish)(const struct pass *pass, LANE reciprocal, lanes *result) {
+    if (pass->divisor > 1) {
+        if (pass->divisor & (pass->divisor - 1)) UNROLLED(u) result[u] /= (LANE)pass->divisor;
+        else UNROLLED(u) result[u] *= reciprocal; /* exact for a power of two */
+    }
+    /* CPUs differ in which NaN an operation returns. */
+    UNROLLED(u) {
+        bits nan = MASK(bits, IS_NAN(result[u]));
+        result[u] = BITS_AS(lanes, SELECT(nan, QUIET_NAN, BITS_AS(bits, result[u])));
+    }
+}
+#endif
+
+/* `op` and `unroll` are constants, so each call becomes its own loop. The other branches are the same for
+ * every vector, and cost little when they are shared by several. */
+INLINE size_t NAMED(run)(const struct reduction *reduction, gsync_op op, size_t unroll, size_t at,
+                         size_t end) {
+    const struct pass pass = plan_pass(reduction, op, unroll);
+#ifdef QUIET_NAN
+    LANE reciprocal = pass.divisor > 1 ? 1 / (LANE)pass.divisor : 1;
+#endif
+    for (; end - at >= unroll * LANE_COUNT; at += unroll * LANE_COUNT) {
+        lanes result[UNROLL_MAX];
+        NAMED(eight)(&pass, 0, at, result);
+#ifdef QUIET_NAN
+        NAMED(finish)(&pass, reciprocal, result);
+#endif
+        NAMED(store)(&pass, at, result);
+    }
+    return at;
+}
+
+static size_t NAMED(reduce)(const struct reduction *reduction, size_t first, size_t end) {
+    switch (reduction->op) {
+    case GSYNC_MIN: return NAMED(run)(reduction, GSYNC_MIN, 1, first, end);
+    case GSYNC_MAX: return NAMED(run)(reduction, GSYNC_MAX, 1, first, end);
+#if defined(UNSIGNED)
+    default: return UNSIGNED(reduction, first, end);
+#else
+    case GSYNC_PROD: return NAMED(run)(reduction, GSYNC_PROD, 1, first, end);
+#ifndef QUIET_NAN
+    case GSYNC_BAND: return NAMED(run)(reduction, GSYNC_BAND, 1, first, end);
+    case GSYNC_BOR: return NAMED(run)(reduction, GSYNC_BOR, 1, first, end);
+    case GSYNC_BXOR: return NAMED(run)(reduction, GSYNC_BXOR, 1, first, end);
+#endif
+    default:
+#if defined(QUIET_NAN) && VECTOR_BYTES
+        first = NAMED(run)(reduction, GSYNC_SUM, UNROLL_MAX, first, end);
+#endif
+        return NAMED(run)(reduction, GSYNC_SUM, 1, first, end);
+#endif
+    }
+}
+
+#undef lanes
+#undef bits
+#undef LANE_COUNT
+#undef NAME
+#undef LANE
+#undef BITS
+#undef QUIET_NAN
+#undef HALF
+#undef UNSIGNED

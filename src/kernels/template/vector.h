@@ -1,0 +1,55 @@
+/* The vector types of one instruction set, on the compiler's vector extension. The includer defines
+ * VECTOR_BYTES, as 0 for plain scalars. */
+#ifndef KERNELS_TEMPLATE_VECTOR_H
+#define KERNELS_TEMPLATE_VECTOR_H
+
+#include <string.h>
+
+#include "kernels/isa.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+#if VECTOR_BYTES
+#define VECTOR_OF(type, bytes) type __attribute__((vector_size(bytes)))
+#define MASK(type, comparison) ((type)(comparison))
+#define BITS_AS(type, value) ((type)(value))
+#else
+#define VECTOR_OF(type, bytes) type
+#define MASK(type, comparison) ((type)((comparison) ? -1 : 0))
+#define BITS_AS(type, value)     \
+    (((union {                   \
+         __typeof__(value) from; \
+         type to;                \
+     }){value})                  \
+         .to)
+#endif
+
+/* The lanes of `yes` where the mask is set, and else of `no`. */
+#define SELECT(mask, yes, no) (((mask) & (yes)) | (~(mask) & (no)))
+
+#define IS_NAN(value) ((value) != (value))
+#define QUIET_NAN_F32 UINT32_C(0x7fc00000)
+
+/* Neither needs any alignment. */
+#define LOAD(variable, address) memcpy(&(variable), address, sizeof(variable))
+#define STORE(address, variable) memcpy(address, &(variable), sizeof(variable))
+
+typedef VECTOR_OF(float, VECTOR_BYTES) floats;
+typedef VECTOR_OF(uint32_t, VECTOR_BYTES) words;
+typedef VECTOR_OF(uint16_t, VECTOR_BYTES / 2) halves; /* as many lanes as floats */
+
+/* Each instruction set defines these. */
+INLINE floats widen_f16(halves value);
+INLINE halves narrow_f16(floats value); /* to nearest even; a NaN is the positive quiet one */
+INLINE words widen_words(halves value);
+INLINE halves narrow_words(words value); /* every lane fits */
+
+INLINE floats widen_bf16(halves value) { return BITS_AS(floats, widen_words(value) << 16); }
+
+/* To nearest even. A NaN is the positive quiet one, so no carry can turn it into a number. */
+INLINE halves narrow_bf16(floats value) {
+    words bits = BITS_AS(words, value);
+    return narrow_words((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+#endif
