@@ -9,11 +9,11 @@
 #ifndef GRADSYNC_REDUCER_H
 #define GRADSYNC_REDUCER_H
 
+#include "exchange.h"
 #include "group.h"
 #include "tensor.h"
 
 typedef struct gsync_reducer gsync_reducer;
-struct gsync_exchange;
 
 /* How dense data moves. All give the same bits. */
 typedef enum gsync_strategy {
@@ -32,7 +32,7 @@ typedef struct gsync_gathered {
     size_t tensor;       /* its place in the list; 0 for a flat buffer */
     size_t first, count; /* in row-major order */
     gsync_dtype dtype;
-    int ranks;
+    int ranks; /* times the devices of each */
     const void *copies;
     size_t rank_stride; /* rank r's copy starts r * rank_stride bytes after `copies` */
 } gsync_gathered;
@@ -66,11 +66,10 @@ typedef struct gsync_reducer_config {
     bool no_overlap;         /* marked tensors wait for gsync_reducer_synchronize_all */
     int64_t timeout_ms;      /* the group's */
     size_t max_tensors;      /* in a list; 16384 */
-    size_t max_element_size; /* bytes; 8. Less saves memory with async_updates on a device */
+    size_t max_element_size; /* bytes; 8. Less saves device memory with async_updates or shard_only */
 
-    /* Gradients lie on this context's device, and steps are ordered on its stream. It must outlive the
-     * reducer. A flat buffer is then a CUDA device pointer or a cl_mem. */
-    struct gsync_exchange *device;
+    /* The device context: gradients lie on its devices. It must outlive the reducer. */
+    gsync_exchange *exchange;
 
     /* With the all-gather strategy, shows each dense bucket's copies before they are reduced. It may run on
      * the reducer's thread, and must not call the reducer. */
@@ -130,8 +129,23 @@ GSYNC_API gsync_status gsync_reducer_synchronize_all(gsync_reducer *reducer);
  * last step's flat buffer lay, or the tensors are registered. It starts no new step. */
 GSYNC_API gsync_status gsync_reducer_drain(gsync_reducer *reducer);
 
-/* ---- Shards, for updating 1/N of the parameters on each rank. With shard_only, a step leaves the result
- * in this rank's shard, and the other elements undefined. */
+/* ---- Devices. With a device context, a flat buffer is a device pointer or a cl_mem. Work is ordered after
+ * what is on the caller's queues when a buffer is passed or marked, and later work there sees the result.
+ *
+ * With D devices the mean is over all devices of all ranks. A list then holds the tensors of device 0, then
+ * the same of device 1 and so on; counts and indices are those of the whole list. shard_only needs D = 1. */
+
+/* Local. The caller's queue on each device, for later calls of the reducer and its optimizer. NULL, as at
+ * first, means the default queues. */
+GSYNC_API gsync_status gsync_reducer_set_queues(gsync_reducer *reducer, gsync_queue *const *queues);
+
+/* gsync_reducer_set_queues, and then gsync_reducer_sync of one flat buffer on each device. */
+GSYNC_API gsync_status gsync_reducer_sync_devices(gsync_reducer *reducer, const gsync_memory *gradients,
+                                                  size_t count, gsync_dtype dtype,
+                                                  gsync_queue *const *queues);
+
+/* ---- Shards, for updating 1/N of the parameters on each rank. These calls need shard_only, with which
+ * a step leaves the result in this rank's shard and the other elements undefined. */
 
 /* Local. This rank's run of the row-major elements of registered tensor `index`, which may be empty; or of
  * a flat buffer of `total` elements. Shards change when the reducer moves. */
@@ -141,7 +155,7 @@ GSYNC_API gsync_status gsync_reducer_flat_shard(const gsync_reducer *reducer, si
                                                 size_t *count);
 
 /* Collective. Copies each rank's shard of the parameters to all. They have the shapes of the registered
- * gradients, and the same types. */
+ * gradients. Their type may be another, but those whose gradients have one type must have one. */
 GSYNC_API gsync_status gsync_reducer_gather_tensors(gsync_reducer *reducer, const gsync_tensor *parameters,
                                                     size_t count);
 GSYNC_API gsync_status gsync_reducer_gather(gsync_reducer *reducer, void *parameters, size_t count,
