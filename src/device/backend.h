@@ -1,0 +1,159 @@
+/* A backend is a table of functions. Callers have checked the arguments, replaced a NULL queue with the
+ * device's, and put the device's name before any error. */
+#ifndef DEVICE_BACKEND_H
+#define DEVICE_BACKEND_H
+
+#include <pthread.h>
+
+#include "base/error.h"
+#include "device/device.h"
+
+enum { HARDWARE_MAX = 64, REPORT_MAX = 384, BUILTINS_MAX = 4, LAUNCH_PREFIX = 3 };
+
+struct hardware {
+    int count;
+    gsync_device_info infos[HARDWARE_MAX];
+    char report[REPORT_MAX];
+};
+
+struct allocation {
+    void *handle;
+    void *native; /* what else the backend needs to free it */
+    size_t bytes;
+    bool pinned;
+    struct allocation *next;
+};
+
+struct gsync_device {
+    const struct backend *backend;
+    gsync_device_info info;
+    void *context, *state;
+    gsync_queue *queue;
+    uint64_t limit;
+
+    pthread_mutex_t lock; /* of the allocations */
+    struct allocation *allocations;
+    uint64_t allocated;
+
+    pthread_mutex_t library_lock; /* of the built-in programs and the BLAS library's state */
+    struct {
+        const struct builtin *builtin;
+        gsync_program *program;
+    } builtins[BUILTINS_MAX];
+    void *blas;
+};
+
+struct gsync_program {
+    gsync_device *device;
+    int kernel_count;
+    struct signature *signatures;
+    void *native, **kernels;
+    pthread_mutex_t lock; /* OpenCL sets a kernel's arguments one by one */
+};
+
+/* A launch with every size filled in. */
+struct launch {
+    const struct signature *signature;
+    void *kernel;
+    uint64_t count, first;
+    struct geometry geometry;
+    const void *const *arguments;
+};
+
+struct backend {
+    const char *name;
+    gsync_status (*discover)(struct hardware *hardware);
+
+    /* `info` is filled in beforehand, and `close` follows even an `open` that failed. */
+    gsync_status (*open)(gsync_device *device, const gsync_device_config *config);
+    void (*close)(gsync_device *device);
+    gsync_status (*free_bytes)(gsync_device *device, uint64_t *bytes); /* NULL if the driver cannot say */
+
+    /* Around each call below. NULL if no device is ever current. */
+    gsync_status (*enter)(gsync_device *device);
+    void (*leave)(void);
+
+    gsync_status (*alloc)(gsync_device *device, struct allocation *allocation);
+    void (*free)(gsync_device *device, struct allocation *allocation);
+    /* Bytes from `handle` to the end of its allocation, or SIZE_MAX if that is not known. */
+    gsync_status (*extent)(gsync_device *device, void *handle, size_t *bytes);
+
+    gsync_status (*queue_create)(gsync_device *device, gsync_queue **queue);
+    void (*queue_destroy)(gsync_queue *queue);
+    gsync_status (*write)(gsync_queue *queue, gsync_memory to, const void *from, size_t bytes);
+    gsync_status (*read)(gsync_queue *queue, void *to, gsync_memory from, size_t bytes);
+    gsync_status (*zero)(gsync_queue *queue, gsync_memory to, size_t bytes);
+    gsync_status (*copy)(gsync_queue *queue, gsync_memory to, gsync_memory from, size_t bytes);
+    /* Whether `device` can copy from the memory and wait for the events of `other`, of the same backend. */
+    bool (*reaches)(gsync_device *device, gsync_device *other);
+
+    gsync_status (*event_record)(gsync_queue *queue, void **event);
+    gsync_status (*event_is_done)(void *event, bool *done);
+    gsync_status (*event_finish)(void *event);
+    gsync_status (*event_wait)(gsync_queue *queue, void *event);
+    gsync_status (*event_seconds)(void *start, void *end, double *seconds);
+    void (*event_destroy)(void *event);
+
+    /* Sets `native` and `kernels`. `unload` follows even a failure. `exact` forbids fused arithmetic. */
+    gsync_status (*compile)(gsync_program *program, const char *text, bool exact);
+    void (*unload)(gsync_program *program);
+    gsync_status (*launch)(gsync_program *program, gsync_queue *queue, const struct launch *launch);
+
+    gsync_status (*matmul)(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
+    void (*blas_close)(gsync_device *device); /* if `blas` is set */
+};
+
+extern const struct backend HOST_BACKEND, OPENCL_BACKEND, CUDA_BACKEND;
+
+/* NULL if there is no such backend. */
+const struct backend *backend_of(gsync_device_backend backend);
+
+static inline gsync_queue *queue_or_default(const gsync_device *device, gsync_queue *queue) {
+    return queue ? queue : device->queue;
+}
+
+/* Evaluates a backend's call with the device current, and names the device if it fails. */
+#define ON_DEVICE(device, call) \
+    (device_enter(device) == GSYNC_OK ? device_left(device, call) : GSYNC_ERR_DEVICE)
+
+static inline gsync_status device_left(gsync_device *device, gsync_status status) {
+    device_leave(device);
+    return device_blame(device, status);
+}
+
+#define REQUIRE(pointer) \
+    if (!(pointer)) return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is NULL", __func__, #pointer)
+
+/* Identifies this host's memory until it reboots. */
+void host_uuid(uint8_t uuid[UUID_BYTES]);
+
+enum { ENTRY_NAME_MAX = KERNEL_NAME_MAX + 8 };
+
+/* Returns `name`. */
+const char *entry_name(const gsync_program *program, int kernel, char name[ENTRY_NAME_MAX]);
+
+/* A launch's arguments as an entry point of OpenCL or CUDA takes them, after any that come first. */
+struct entry_arguments {
+    int count;
+    void *values[LAUNCH_PREFIX + 2 * GSYNC_MAX_ARGUMENTS];
+    size_t sizes[LAUNCH_PREFIX + 2 * GSYNC_MAX_ARGUMENTS];
+};
+
+void entry_arguments(const struct launch *launch, bool with_shared, struct entry_arguments *arguments);
+
+/* The backends' parts that have files of their own. */
+gsync_status host_compile(gsync_program *program, const char *text, bool exact);
+void host_unload(gsync_program *program);
+gsync_status host_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
+gsync_status opencl_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
+void opencl_blas_close(gsync_device *device);
+gsync_status cuda_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
+void cuda_blas_close(gsync_device *device);
+
+/* Queues `run` on a copy of `argument`. */
+gsync_status host_post(gsync_queue *queue, void (*run)(void *argument), const void *argument, size_t bytes);
+
+/* Compiles for a compute capability such as 90. It needs no GPU. The caller frees *image. */
+gsync_status nvrtc_compile(const char *text, int capability, bool exact, char **image);
+
+#endif

@@ -1,0 +1,191 @@
+/* Opening devices, and their memory. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/sized.h"
+#include "base/types.h"
+#include "device/backend.h"
+
+const gsync_device_info *device_info(const gsync_device *device) { return &device->info; }
+
+void *gsync_device_context(const gsync_device *device) { return device ? device->context : NULL; }
+
+gsync_status device_blame(const gsync_device *device, gsync_status status) {
+    if (status == GSYNC_OK) return GSYNC_OK;
+    return FAIL(status, "%s:%d (%s): %s", device->backend->name, device->info.ordinal, device->info.name,
+                gsync_last_error());
+}
+
+gsync_status device_enter(gsync_device *device) {
+    return device->backend->enter ? device_blame(device, device->backend->enter(device)) : GSYNC_OK;
+}
+
+void device_leave(gsync_device *device) {
+    if (device->backend->leave) device->backend->leave();
+}
+
+static gsync_status find_hardware(const gsync_device_config *config, const gsync_device_info **info) {
+    if (!backend_of(config->backend))
+        return FAIL(GSYNC_ERR_ARGUMENT, "%d is not a device backend", config->backend);
+    const char *name = gsync_device_backend_name(config->backend);
+    const gsync_device_info *infos;
+    int count = device_hardware(config->backend, &infos);
+    if (count == 0)
+        return FAIL(GSYNC_ERR_UNSUPPORTED, "there is no %s device: %s", name,
+                    gsync_device_backend_report(config->backend));
+    if (config->ordinal < 0 || config->ordinal >= count)
+        return FAIL(GSYNC_ERR_ARGUMENT, "there is no device %s:%d: %s has %d", name, config->ordinal, name,
+                    count);
+    *info = &infos[config->ordinal];
+    return GSYNC_OK;
+}
+
+gsync_status gsync_device_open(const gsync_device_config *config, gsync_device **device) {
+    REQUIRE(device);
+    gsync_device_config ours;
+    const gsync_device_info *info;
+    TRY(sized_read("gsync_device_config", config, &ours, sizeof ours));
+    if (ours.opencl_queue && ours.backend != GSYNC_DEVICE_OPENCL)
+        return FAIL(GSYNC_ERR_ARGUMENT, "opencl_queue is set, but the backend is not GSYNC_DEVICE_OPENCL");
+    TRY(find_hardware(&ours, &info));
+    gsync_device *opened = malloc(sizeof *opened);
+    if (!opened) return FAIL_MEMORY("a device");
+    *opened = (gsync_device){.backend = backend_of(ours.backend),
+                             .info = *info,
+                             .lock = PTHREAD_MUTEX_INITIALIZER,
+                             .library_lock = PTHREAD_MUTEX_INITIALIZER};
+    gsync_status status = device_blame(opened, opened->backend->open(opened, &ours));
+    if (status != GSYNC_OK) {
+        opened->backend->close(opened);
+        free(opened);
+        return status;
+    }
+    opened->limit = ours.memory_limit ? ours.memory_limit : UINT64_MAX;
+    *device = opened;
+    return GSYNC_OK;
+}
+
+void gsync_device_destroy(gsync_device *device) {
+    if (!device) return;
+    gsync_queue_finish(device, NULL);
+    for (int i = 0; i < BUILTINS_MAX; i++) gsync_program_destroy(device->builtins[i].program);
+    while (device->allocations) gsync_device_free(device, device->allocations->handle);
+    if (device->blas && device_enter(device) == GSYNC_OK) {
+        device->backend->blas_close(device);
+        device_leave(device);
+    }
+    device->backend->close(device);
+    free(device);
+}
+
+static uint64_t less(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+
+gsync_status device_get_usage(gsync_device *device, struct device_usage *usage) {
+    pthread_mutex_lock(&device->lock);
+    usage->allocated = device->allocated;
+    pthread_mutex_unlock(&device->lock);
+    usage->free = less(device->info.memory_total, usage->allocated);
+    if (device->backend->free_bytes)
+        TRY(ON_DEVICE(device, device->backend->free_bytes(device, &usage->free)));
+    usage->available = min_size(usage->free, less(device->limit, usage->allocated));
+    return GSYNC_OK;
+}
+
+gsync_status gsync_device_get_info(gsync_device *device, gsync_device_info *info) {
+    REQUIRE(device);
+    gsync_device_info now = device->info;
+    struct device_usage usage;
+    TRY(device_get_usage(device, &usage));
+    now.memory_free_known = device->backend->free_bytes != NULL;
+    now.memory_free = now.memory_free_known ? usage.free : 0;
+    return sized_write("gsync_device_info", &now, sizeof now, info);
+}
+
+/* OpenCL and Linux promise memory that they may not have, so the total is checked here. */
+static gsync_status check_room(const gsync_device *device, size_t bytes) {
+    uint64_t most = min_size(device->limit, device->info.memory_total);
+    if (bytes > less(most, device->allocated))
+        return FAIL(GSYNC_ERR_MEMORY,
+                    "out of memory: %zu bytes wanted, with %" PRIu64 " of %" PRIu64 " allocated", bytes,
+                    device->allocated, most);
+    if (bytes > device->info.max_allocation)
+        return FAIL(GSYNC_ERR_MEMORY, "%zu bytes is more than one allocation may have, %" PRIu64, bytes,
+                    device->info.max_allocation);
+    return GSYNC_OK;
+}
+
+static gsync_status allocate(gsync_device *device, size_t bytes, bool pinned, void **handle) {
+    struct allocation *allocation = malloc(sizeof *allocation);
+    if (!allocation) return FAIL_MEMORY("an allocation");
+    pthread_mutex_lock(&device->lock);
+    *allocation =
+        (struct allocation){.bytes = max_size(bytes, 1), .pinned = pinned, .next = device->allocations};
+    gsync_status status = pinned ? GSYNC_OK : device_blame(device, check_room(device, allocation->bytes));
+    if (status == GSYNC_OK) status = ON_DEVICE(device, device->backend->alloc(device, allocation));
+    if (status == GSYNC_OK) {
+        device->allocations = allocation;
+        device->allocated += pinned ? 0 : allocation->bytes;
+        *handle = allocation->handle;
+    } else {
+        free(allocation);
+    }
+    pthread_mutex_unlock(&device->lock);
+    return status;
+}
+
+gsync_status gsync_device_alloc(gsync_device *device, size_t bytes, gsync_memory *memory) {
+    REQUIRE(device);
+    REQUIRE(memory);
+    TRY(allocate(device, bytes, false, &memory->handle));
+    memory->offset = 0;
+    return GSYNC_OK;
+}
+
+gsync_status gsync_device_alloc_pinned(gsync_device *device, size_t bytes, void **pinned) {
+    REQUIRE(device);
+    REQUIRE(pinned);
+    return allocate(device, bytes, true, pinned);
+}
+
+void gsync_device_free(gsync_device *device, void *handle) {
+    if (!device) return;
+    pthread_mutex_lock(&device->lock);
+    struct allocation **link = &device->allocations;
+    while (*link && (*link)->handle != handle) link = &(*link)->next;
+    struct allocation *allocation = *link;
+    if (allocation) {
+        *link = allocation->next;
+        device->allocated -= allocation->pinned ? 0 : allocation->bytes;
+    }
+    pthread_mutex_unlock(&device->lock);
+    if (allocation && device_enter(device) == GSYNC_OK) {
+        device->backend->free(device, allocation);
+        device_leave(device);
+    }
+    free(allocation);
+}
+
+gsync_status device_check_memory(gsync_device *device, gsync_memory memory, size_t bytes) {
+    if (bytes == 0) return GSYNC_OK;
+    if (!memory.handle) return device_blame(device, FAIL(GSYNC_ERR_ARGUMENT, "the memory's handle is NULL"));
+    size_t extent;
+    TRY(ON_DEVICE(device, device->backend->extent(device, memory.handle, &extent)));
+    if (memory.offset <= extent && bytes <= extent - memory.offset) return GSYNC_OK;
+    return device_blame(device, FAIL(GSYNC_ERR_ARGUMENT,
+                                     "%zu bytes at offset %zu run past the end of memory that has %zu", bytes,
+                                     memory.offset, extent));
+}
+
+struct device_address device_address(const gsync_device *device, gsync_memory memory) {
+    uintptr_t handle = (uintptr_t)memory.handle;
+    if (device->info.backend == GSYNC_DEVICE_OPENCL) return (struct device_address){handle, memory.offset};
+    return (struct device_address){0, handle + memory.offset};
+}
+
+gsync_status device_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul) {
+    pthread_mutex_lock(&device->library_lock);
+    gsync_status status =
+        ON_DEVICE(device, device->backend->matmul(device, queue_or_default(device, queue), matmul));
+    pthread_mutex_unlock(&device->library_lock);
+    return status;
+}

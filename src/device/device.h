@@ -1,0 +1,105 @@
+/* What the layers above may know of a device, beyond the public calls. */
+#ifndef DEVICE_DEVICE_H
+#define DEVICE_DEVICE_H
+
+#include <gradsync/device.h>
+
+#include "device/signature.h"
+
+enum { DEVICE_BACKENDS = GSYNC_DEVICE_CUDA + 1, UUID_BYTES = 16 };
+
+static inline gsync_memory memory_at(gsync_memory memory, size_t bytes) {
+    return (gsync_memory){memory.handle, memory.offset + bytes};
+}
+
+/* Not for OpenCL. */
+static inline void *memory_pointer(gsync_memory memory) { return (char *)memory.handle + memory.offset; }
+
+/* All of a backend's devices, those that another backend lists too. Its memory_free is not current. */
+int device_hardware(gsync_device_backend backend, const gsync_device_info **infos);
+
+/* Whether it is one of the devices that gsync_device_describe lists. */
+bool device_is_listed(const gsync_device_info *info);
+
+const gsync_device_info *device_info(const gsync_device *device);
+
+/* Puts the device's name before the message, if `status` is a failure, and returns `status`. */
+gsync_status device_blame(const gsync_device *device, gsync_status status);
+
+struct device_usage {
+    uint64_t allocated;
+    uint64_t free;      /* the driver's, or else the total less `allocated` */
+    uint64_t available; /* the part of that which the limit allows */
+};
+
+gsync_status device_get_usage(gsync_device *device, struct device_usage *usage);
+
+/* Refuses memory that is not the device's or holds fewer bytes, where the driver can tell. */
+gsync_status device_check_memory(gsync_device *device, gsync_memory memory, size_t bytes);
+
+/* Where `memory` lies, as numbers that can be compared with those of other memory of the device. */
+struct device_address {
+    uintptr_t space, byte;
+};
+
+struct device_address device_address(const gsync_device *device, gsync_memory memory);
+
+/* Makes the device current on this thread, for a library that needs it to be. */
+gsync_status device_enter(gsync_device *device);
+void device_leave(gsync_device *device);
+
+/* gsync_device_read and gsync_device_write, and then a wait for the queue. */
+gsync_status device_read_now(gsync_device *device, gsync_queue *queue, void *to, gsync_memory from,
+                             size_t bytes);
+gsync_status device_write_now(gsync_device *device, gsync_queue *queue, gsync_memory to, const void *from,
+                              size_t bytes);
+
+gsync_status event_is_done(gsync_event *event, bool *done);
+
+/* Later work of `queue` waits for what is now on `earlier`, a queue of `source`. */
+gsync_status queue_follow(gsync_device *device, gsync_queue *queue, gsync_device *source,
+                          gsync_queue *earlier);
+
+/* Queues c (m x n) = a (m x k) b (k x n), all row-major and in f32 or f64. No size is 0 or past INT_MAX. */
+struct matmul {
+    gsync_dtype dtype;
+    size_t m, n, k;
+    gsync_memory c, a, b;
+};
+
+gsync_status device_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
+
+/* A launch's shape, within the device's limits. The block size is a power of two. */
+struct geometry {
+    size_t grid_size, block_size, shared_bytes;
+};
+
+gsync_status device_geometry(const gsync_device *device, size_t count, double complexity,
+                             size_t shared_per_thread, struct geometry *geometry);
+
+/* Fails with a list of the kernels that there are. */
+gsync_status program_signature(const gsync_program *program, const char *kernel,
+                               const struct signature **signature);
+
+/* The library's own kernels. They are compiled into it for the host, which then needs no compiler. */
+typedef void host_entry(uint64_t count, uint64_t first, uint32_t block, uint32_t blocks, void *shared,
+                        void *const *values);
+
+struct builtin {
+    const char *source;
+    host_entry *const *entries; /* in the order of the source's kernels */
+};
+
+/* The device keeps the program. Its arithmetic rounds exactly as the host's does. */
+gsync_status device_builtin(gsync_device *device, const struct builtin *builtin, gsync_program **program);
+
+/* The arguments of a launch, from pointers to them. */
+#define ARGUMENTS(...)                               \
+    .arguments = (const void *const[]){__VA_ARGS__}, \
+    .argument_count = sizeof(const void *const[]){__VA_ARGS__} / sizeof(void *)
+
+/* Launches a built-in kernel. */
+gsync_status builtin_launch(gsync_device *device, gsync_queue *queue, const struct builtin *builtin,
+                            gsync_launch launch);
+
+#endif

@@ -1,0 +1,89 @@
+/* What devices this host has. Each backend is asked once, when it is first needed. */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/sized.h"
+#include "device/backend.h"
+
+const struct backend *backend_of(gsync_device_backend backend) {
+    static const struct backend *const BACKENDS[DEVICE_BACKENDS] = {&HOST_BACKEND, &OPENCL_BACKEND,
+                                                                    &CUDA_BACKEND};
+    return (unsigned)backend < DEVICE_BACKENDS ? BACKENDS[backend] : NULL;
+}
+
+static void discover(gsync_device_backend backend, struct hardware *hardware) {
+    struct saved_error earlier; /* a missing driver is no failure of the caller's */
+    error_save(GSYNC_ERR_STATE, &earlier);
+    if (backend_of(backend)->discover(hardware) != GSYNC_OK) {
+        hardware->count = 0;
+        snprintf(hardware->report, REPORT_MAX, "%s", gsync_last_error());
+    }
+    error_restore(&earlier);
+    for (int i = 0; i < hardware->count; i++) {
+        hardware->infos[i].size = sizeof(gsync_device_info);
+        hardware->infos[i].backend = backend;
+        hardware->infos[i].ordinal = i;
+    }
+}
+
+static const struct hardware *hardware_of(gsync_device_backend backend) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct hardware found[DEVICE_BACKENDS];
+    pthread_mutex_lock(&lock);
+    if (!found[backend].report[0]) discover(backend, &found[backend]);
+    pthread_mutex_unlock(&lock);
+    return &found[backend];
+}
+
+int device_hardware(gsync_device_backend backend, const gsync_device_info **infos) {
+    const struct hardware *hardware = hardware_of(backend);
+    *infos = hardware->infos;
+    return hardware->count;
+}
+
+const char *gsync_device_backend_name(gsync_device_backend backend) {
+    return backend_of(backend) ? backend_of(backend)->name : "unknown";
+}
+
+const char *gsync_device_backend_report(gsync_device_backend backend) {
+    return backend_of(backend) ? hardware_of(backend)->report : "no such backend";
+}
+
+bool device_is_listed(const gsync_device_info *info) {
+    if (info->backend != GSYNC_DEVICE_OPENCL) return true;
+    const struct hardware *cuda = hardware_of(GSYNC_DEVICE_CUDA);
+    for (int i = 0; i < cuda->count; i++)
+        if (memcmp(cuda->infos[i].uuid, info->uuid, UUID_BYTES) == 0) return false;
+    return true;
+}
+
+static const gsync_device_info *listed_at(int index) {
+    for (int backend = DEVICE_BACKENDS - 1; backend >= 0; backend--) {
+        const struct hardware *hardware = hardware_of(backend);
+        for (int i = 0; i < hardware->count; i++)
+            if (device_is_listed(&hardware->infos[i]) && index-- == 0) return &hardware->infos[i];
+    }
+    return NULL;
+}
+
+int gsync_device_count(void) {
+    int count = 0;
+    while (listed_at(count)) count++;
+    return count;
+}
+
+gsync_status gsync_device_describe(int index, gsync_device_info *info) {
+    const gsync_device_info *listed = listed_at(index);
+    if (!listed)
+        return FAIL(GSYNC_ERR_ARGUMENT, "there is no device %d: this host has %d", index,
+                    gsync_device_count());
+    gsync_device_config config = {
+        .size = sizeof config, .backend = listed->backend, .ordinal = listed->ordinal};
+    gsync_device *device;
+    /* A GPU that another process holds exclusively cannot be opened, but can still be described. */
+    if (!backend_of(listed->backend)->free_bytes || gsync_device_open(&config, &device) != GSYNC_OK)
+        return sized_write("gsync_device_info", listed, sizeof *listed, info);
+    gsync_status status = gsync_device_get_info(device, info);
+    gsync_device_destroy(device);
+    return status;
+}

@@ -1,0 +1,336 @@
+/* The host as a device. A queue is a thread, and the blocks of a kernel are shared by a pool. */
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/cpu.h"
+#include "base/types.h"
+#include "device/backend.h"
+#include "device/threads.h"
+
+enum { SHARED_BYTES = 64 << 10, THREADS_MAX = 1024, LINE_MAX_BYTES = 256 };
+
+struct host {
+    struct pool *pool;
+    int queue_cpu; /* a queue's thread is thread 0 of the kernels that it runs */
+    char *shared;
+};
+
+/* What follows the colon on the first line of `path` that starts with `key`, or that whole line. */
+static bool read_field(const char *path, const char *key, char value[LINE_MAX_BYTES]) {
+    FILE *file = fopen(path, "re");
+    if (!file) return false;
+    bool found = false;
+    while (!found && fgets(value, LINE_MAX_BYTES, file)) found = strncmp(value, key, strlen(key)) == 0;
+    fclose(file);
+    if (!found) return false;
+    value[strcspn(value, "\n")] = 0;
+    const char *colon = strchr(value, ':');
+    if (colon) memmove(value, colon + 1 + strspn(colon + 1, " "), strlen(colon + strspn(colon + 1, " ")));
+    return true;
+}
+
+static uint64_t read_number(const char *path, const char *key) {
+    char value[LINE_MAX_BYTES];
+    return read_field(path, key, value) ? strtoull(value, NULL, 10) : 0;
+}
+
+void host_uuid(uint8_t uuid[UUID_BYTES]) {
+    char text[LINE_MAX_BYTES] = "";
+    if (!read_field("/proc/sys/kernel/random/boot_id", "", text)) gethostname(text, sizeof text - 1);
+    memset(uuid, 0, UUID_BYTES);
+    for (size_t i = 0; text[i]; i++) uuid[i % UUID_BYTES] = (uint8_t)(uuid[i % UUID_BYTES] * 31 + text[i]);
+}
+
+static int vector_lanes(void) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f")) return 16;
+    if (__builtin_cpu_supports("avx")) return 8;
+#endif
+    return 4;
+}
+
+static gsync_status discover(struct hardware *hardware) {
+    gsync_device_info *info = &hardware->infos[hardware->count++];
+    struct utsname system;
+    char model[LINE_MAX_BYTES];
+    uname(&system);
+    snprintf(info->name, sizeof info->name, "%.127s",
+             read_field("/proc/cpuinfo", "model name", model) ? model : system.machine);
+    snprintf(info->driver, sizeof info->driver, "Linux %.57s", system.release);
+    host_uuid(info->uuid);
+    info->has_f64 = true;
+    info->compute_units = cpu_usable();
+    info->clock_mhz = (int)(read_number("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq", "") / 1000);
+    if (!info->clock_mhz) info->clock_mhz = (int)read_number("/proc/cpuinfo", "cpu MHz");
+    info->lanes = vector_lanes();
+    info->memory_total = info->max_allocation = (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    info->max_grid_size = INT32_MAX;
+    info->max_block_size = 1;
+    info->max_shared_bytes = SHARED_BYTES;
+    snprintf(hardware->report, REPORT_MAX, "%d usable cores", info->compute_units);
+    return GSYNC_OK;
+}
+
+static gsync_status queue_create(gsync_device *device, gsync_queue **queue) {
+    struct worker *worker;
+    TRY(worker_create("gsync-queue", ((struct host *)device->state)->queue_cpu, &worker));
+    *queue = (gsync_queue *)worker;
+    return GSYNC_OK;
+}
+
+static void queue_destroy(gsync_queue *queue) { worker_destroy((struct worker *)queue); }
+
+static gsync_status check_threads(const gsync_device_config *config) {
+    if (config->threads < 0 || config->threads > THREADS_MAX)
+        return FAIL(GSYNC_ERR_ARGUMENT, "threads is %d: expected 0 to %d", config->threads, THREADS_MAX);
+    if (config->cpus && config->threads == 0)
+        return FAIL(GSYNC_ERR_ARGUMENT, "cpus is set, but threads is not");
+    for (int t = 0; config->cpus && t < config->threads; t++)
+        if (config->cpus[t] < 0 || config->cpus[t] >= CPU_SETSIZE)
+            return FAIL(GSYNC_ERR_ARGUMENT, "cpus[%d] is %d, which is not a core", t, config->cpus[t]);
+    return GSYNC_OK;
+}
+
+static gsync_status open_host(gsync_device *device, const gsync_device_config *config) {
+    TRY(check_threads(config));
+    if (config->threads) device->info.compute_units = config->threads;
+    struct host *host = device->state = calloc(1, sizeof *host);
+    if (host) host->shared = aligned_alloc(CACHE_LINE, (size_t)device->info.compute_units * SHARED_BYTES);
+    if (!host || !host->shared) return FAIL_MEMORY("a device");
+    host->queue_cpu = config->cpus ? config->cpus[0] : ANY_CPU;
+    TRY(pool_create("gsync-kernel", device->info.compute_units, config->cpus, &host->pool));
+    return queue_create(device, &device->queue);
+}
+
+static void close_host(gsync_device *device) {
+    struct host *host = device->state;
+    if (!host) return;
+    queue_destroy(device->queue);
+    pool_destroy(host->pool);
+    free(host->shared);
+    free(host);
+}
+
+static gsync_status free_bytes(gsync_device *device, uint64_t *bytes) {
+    *bytes = min_size(read_number("/proc/meminfo", "MemAvailable") * 1024, device->info.memory_total);
+    if (*bytes == 0) *bytes = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    return GSYNC_OK;
+}
+
+static gsync_status alloc(gsync_device *device, struct allocation *allocation) {
+    if (allocation->bytes <= device->info.memory_total &&
+        posix_memalign(&allocation->handle, CACHE_LINE, allocation->bytes) == 0)
+        return GSYNC_OK;
+    return FAIL(GSYNC_ERR_MEMORY, "out of memory for %zu bytes", allocation->bytes);
+}
+
+static void release(gsync_device *device, struct allocation *allocation) {
+    (void)device;
+    free(allocation->handle);
+}
+
+static gsync_status extent(gsync_device *device, void *handle, size_t *bytes) {
+    *bytes = SIZE_MAX;
+    pthread_mutex_lock(&device->lock);
+    for (const struct allocation *allocation = device->allocations; allocation;
+         allocation = allocation->next) {
+        size_t offset = (uintptr_t)handle - (uintptr_t)allocation->handle;
+        if (offset < allocation->bytes) *bytes = allocation->bytes - offset;
+    }
+    pthread_mutex_unlock(&device->lock);
+    return GSYNC_OK;
+}
+
+struct command {
+    struct worker_job job;
+    void (*run)(void *argument);
+    max_align_t argument[];
+};
+
+static void run_command(struct worker_job *job) {
+    struct command *command = (struct command *)job;
+    command->run(command->argument);
+    free(command);
+}
+
+gsync_status host_post(gsync_queue *queue, void (*run)(void *argument), const void *argument, size_t bytes) {
+    struct command *command = malloc(sizeof *command + bytes);
+    if (!command) return FAIL_MEMORY("a queue's work");
+    command->job.run = run_command;
+    command->run = run;
+    memcpy(command->argument, argument, bytes);
+    worker_post((struct worker *)queue, &command->job);
+    return GSYNC_OK;
+}
+
+struct move {
+    void *to;
+    const void *from; /* NULL for zeroes */
+    size_t bytes;
+};
+
+static void run_move(void *argument) {
+    const struct move *move = argument;
+    if (move->from) memmove(move->to, move->from, move->bytes);
+    else memset(move->to, 0, move->bytes);
+}
+
+static gsync_status read_memory(gsync_queue *queue, void *to, gsync_memory from, size_t bytes) {
+    return host_post(queue, run_move, &(struct move){to, memory_pointer(from), bytes}, sizeof(struct move));
+}
+
+static gsync_status write_memory(gsync_queue *queue, gsync_memory to, const void *from, size_t bytes) {
+    return host_post(queue, run_move, &(struct move){memory_pointer(to), from, bytes}, sizeof(struct move));
+}
+
+static gsync_status zero(gsync_queue *queue, gsync_memory to, size_t bytes) {
+    return write_memory(queue, to, NULL, bytes);
+}
+
+static gsync_status copy(gsync_queue *queue, gsync_memory to, gsync_memory from, size_t bytes) {
+    return write_memory(queue, to, memory_pointer(from), bytes);
+}
+
+static bool reaches(gsync_device *device, gsync_device *other) { return device->backend == other->backend; }
+
+struct event {
+    pthread_mutex_t lock;
+    pthread_cond_t reached;
+    int64_t time; /* 0 until then */
+    atomic_int references;
+};
+
+static void event_destroy(void *native) {
+    struct event *event = native;
+    if (atomic_fetch_sub(&event->references, 1) == 1) free(event);
+}
+
+static gsync_status post_with_event(gsync_queue *queue, void (*run)(void *argument), struct event *event) {
+    event->references++;
+    gsync_status status = host_post(queue, run, &event, sizeof event);
+    if (status != GSYNC_OK) event->references--;
+    return status;
+}
+
+static void reach_event(void *argument) {
+    struct event *event = *(struct event **)argument;
+    pthread_mutex_lock(&event->lock);
+    event->time = clock_ns();
+    pthread_mutex_unlock(&event->lock);
+    pthread_cond_broadcast(&event->reached);
+    event_destroy(event);
+}
+
+static gsync_status event_record(gsync_queue *queue, void **native) {
+    struct event *event = malloc(sizeof *event);
+    if (!event) return FAIL_MEMORY("an event");
+    *event = (struct event){
+        .lock = PTHREAD_MUTEX_INITIALIZER, .reached = PTHREAD_COND_INITIALIZER, .references = 1};
+    gsync_status status = post_with_event(queue, reach_event, event);
+    if (status == GSYNC_OK) *native = event;
+    else free(event);
+    return status;
+}
+
+static gsync_status is_done(void *native, bool *done) {
+    struct event *event = native;
+    pthread_mutex_lock(&event->lock);
+    *done = event->time != 0;
+    pthread_mutex_unlock(&event->lock);
+    return GSYNC_OK;
+}
+
+static gsync_status event_finish(void *native) {
+    struct event *event = native;
+    pthread_mutex_lock(&event->lock);
+    while (event->time == 0) pthread_cond_wait(&event->reached, &event->lock);
+    pthread_mutex_unlock(&event->lock);
+    return GSYNC_OK;
+}
+
+static void await_event(void *argument) {
+    event_finish(*(struct event **)argument);
+    event_destroy(*(struct event **)argument);
+}
+
+static gsync_status event_wait(gsync_queue *queue, void *native) {
+    return post_with_event(queue, await_event, native);
+}
+
+static gsync_status event_seconds(void *start, void *end, double *seconds) {
+    *seconds = (double)(((struct event *)end)->time - ((struct event *)start)->time) / NS_PER_S;
+    return GSYNC_OK;
+}
+
+struct kernel_run {
+    struct host *host;
+    host_entry *entry;
+    uint64_t count, first;
+    uint32_t blocks;
+    void *values[GSYNC_MAX_ARGUMENTS];
+    uint64_t scalars[GSYNC_MAX_ARGUMENTS];
+    uint32_t scalar_mask;
+};
+
+static void run_block(void *context, size_t block, int thread) {
+    const struct kernel_run *run = context;
+    run->entry(run->count, run->first, (uint32_t)block, run->blocks,
+               run->host->shared + (size_t)thread * SHARED_BYTES, run->values);
+}
+
+static void run_kernel(void *argument) {
+    struct kernel_run *run = argument;
+    for (int i = 0; i < GSYNC_MAX_ARGUMENTS; i++)
+        if (run->scalar_mask >> i & 1) run->values[i] = &run->scalars[i];
+    pool_run(run->host->pool, run->blocks, run_block, run);
+}
+
+static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue, const struct launch *launch) {
+    struct kernel_run run = {.host = program->device->state,
+                             .count = launch->count,
+                             .first = launch->first,
+                             .blocks = (uint32_t)launch->geometry.grid_size};
+    memcpy(&run.entry, &launch->kernel, sizeof run.entry);
+    for (int i = 0; i < launch->signature->parameter_count; i++) {
+        const struct parameter *parameter = &launch->signature->parameters[i];
+        if (parameter->is_pointer)
+            run.values[i] = memory_pointer(*(const gsync_memory *)launch->arguments[i]);
+        else memcpy(&run.scalars[i], launch->arguments[i], dtype_size(parameter->dtype));
+        run.scalar_mask |= (uint32_t)!parameter->is_pointer << i;
+    }
+    return host_post(queue, run_kernel, &run, sizeof run);
+}
+
+const struct backend HOST_BACKEND = {
+    .name = "host",
+    .discover = discover,
+    .open = open_host,
+    .close = close_host,
+    .free_bytes = free_bytes,
+    .alloc = alloc,
+    .free = release,
+    .extent = extent,
+    .queue_create = queue_create,
+    .queue_destroy = queue_destroy,
+    .write = write_memory,
+    .read = read_memory,
+    .zero = zero,
+    .copy = copy,
+    .reaches = reaches,
+    .event_record = event_record,
+    .event_is_done = is_done,
+    .event_finish = event_finish,
+    .event_wait = event_wait,
+    .event_seconds = event_seconds,
+    .event_destroy = event_destroy,
+    .compile = host_compile,
+    .unload = host_unload,
+    .launch = launch_kernel,
+    .matmul = host_matmul,
+};

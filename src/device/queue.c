@@ -1,0 +1,166 @@
+/* Queues, the copies that go on them, and events. */
+#include <stdlib.h>
+
+#include "base/types.h"
+#include "device/backend.h"
+
+enum { RELAY_BYTES = 8 << 20 };
+
+struct gsync_event {
+    gsync_device *device;
+    void *native;
+};
+
+gsync_status gsync_queue_create(gsync_device *device, gsync_queue **queue) {
+    REQUIRE(device);
+    REQUIRE(queue);
+    return ON_DEVICE(device, device->backend->queue_create(device, queue));
+}
+
+void gsync_queue_destroy(gsync_device *device, gsync_queue *queue) {
+    if (!device || !queue) return;
+    gsync_queue_finish(device, queue);
+    if (device_enter(device) != GSYNC_OK) return;
+    device->backend->queue_destroy(queue);
+    device_leave(device);
+}
+
+static gsync_status finish(const struct backend *backend, gsync_queue *queue) {
+    void *event;
+    TRY(backend->event_record(queue, &event));
+    gsync_status status = backend->event_finish(event);
+    backend->event_destroy(event);
+    return status;
+}
+
+gsync_status gsync_queue_finish(gsync_device *device, gsync_queue *queue) {
+    REQUIRE(device);
+    return ON_DEVICE(device, finish(device->backend, queue_or_default(device, queue)));
+}
+
+gsync_status gsync_device_write(gsync_device *device, gsync_queue *queue, gsync_memory to, const void *from,
+                                size_t bytes) {
+    REQUIRE(device);
+    if (bytes == 0) return GSYNC_OK;
+    REQUIRE(from);
+    TRY(device_check_memory(device, to, bytes));
+    return ON_DEVICE(device, device->backend->write(queue_or_default(device, queue), to, from, bytes));
+}
+
+gsync_status gsync_device_read(gsync_device *device, gsync_queue *queue, void *to, gsync_memory from,
+                               size_t bytes) {
+    REQUIRE(device);
+    if (bytes == 0) return GSYNC_OK;
+    REQUIRE(to);
+    TRY(device_check_memory(device, from, bytes));
+    return ON_DEVICE(device, device->backend->read(queue_or_default(device, queue), to, from, bytes));
+}
+
+gsync_status gsync_device_zero(gsync_device *device, gsync_queue *queue, gsync_memory to, size_t bytes) {
+    REQUIRE(device);
+    if (bytes == 0) return GSYNC_OK;
+    TRY(device_check_memory(device, to, bytes));
+    return ON_DEVICE(device, device->backend->zero(queue_or_default(device, queue), to, bytes));
+}
+
+gsync_status device_read_now(gsync_device *device, gsync_queue *queue, void *to, gsync_memory from,
+                             size_t bytes) {
+    TRY(gsync_device_read(device, queue, to, from, bytes));
+    return gsync_queue_finish(device, queue);
+}
+
+gsync_status device_write_now(gsync_device *device, gsync_queue *queue, gsync_memory to, const void *from,
+                              size_t bytes) {
+    TRY(gsync_device_write(device, queue, to, from, bytes));
+    return gsync_queue_finish(device, queue);
+}
+
+static bool reaches(gsync_device *device, gsync_device *other) {
+    return device == other || (device->backend == other->backend && device->backend->reaches(device, other));
+}
+
+static gsync_status relay(gsync_device *device, gsync_queue *queue, gsync_memory to, gsync_device *source,
+                          gsync_memory from, size_t bytes) {
+    TRY(gsync_queue_finish(device, queue));
+    if (device->backend == &HOST_BACKEND)
+        return device_read_now(source, NULL, memory_pointer(to), from, bytes);
+    void *piece = malloc(min_size(bytes, RELAY_BYTES));
+    if (!piece) return FAIL_MEMORY("a copy between devices");
+    gsync_status status = GSYNC_OK;
+    for (size_t done = 0; done < bytes && status == GSYNC_OK; done += RELAY_BYTES) {
+        size_t length = min_size(bytes - done, RELAY_BYTES);
+        status = device_read_now(source, NULL, piece, memory_at(from, done), length);
+        if (status == GSYNC_OK) status = device_write_now(device, queue, memory_at(to, done), piece, length);
+    }
+    free(piece);
+    return status;
+}
+
+gsync_status gsync_device_copy(gsync_device *device, gsync_queue *queue, gsync_memory to,
+                               gsync_device *source, gsync_memory from, size_t bytes) {
+    REQUIRE(device);
+    REQUIRE(source);
+    if (bytes == 0) return GSYNC_OK;
+    TRY(device_check_memory(device, to, bytes));
+    TRY(device_check_memory(source, from, bytes));
+    if (!reaches(device, source)) return relay(device, queue, to, source, from, bytes);
+    return ON_DEVICE(device, device->backend->copy(queue_or_default(device, queue), to, from, bytes));
+}
+
+gsync_status gsync_event_record(gsync_device *device, gsync_queue *queue, gsync_event **event) {
+    REQUIRE(device);
+    REQUIRE(event);
+    gsync_event *made = malloc(sizeof *made);
+    if (!made) return FAIL_MEMORY("an event");
+    made->device = device;
+    gsync_status status =
+        ON_DEVICE(device, device->backend->event_record(queue_or_default(device, queue), &made->native));
+    if (status == GSYNC_OK) *event = made;
+    else free(made);
+    return status;
+}
+
+gsync_status gsync_event_finish(gsync_event *event) {
+    REQUIRE(event);
+    return ON_DEVICE(event->device, event->device->backend->event_finish(event->native));
+}
+
+gsync_status event_is_done(gsync_event *event, bool *done) {
+    return ON_DEVICE(event->device, event->device->backend->event_is_done(event->native, done));
+}
+
+void gsync_event_destroy(gsync_event *event) {
+    if (event && device_enter(event->device) == GSYNC_OK) {
+        event->device->backend->event_destroy(event->native);
+        device_leave(event->device);
+    }
+    free(event);
+}
+
+gsync_status gsync_queue_wait(gsync_device *device, gsync_queue *queue, gsync_event *event) {
+    REQUIRE(device);
+    REQUIRE(event);
+    if (!reaches(device, event->device)) return gsync_event_finish(event);
+    return ON_DEVICE(device, device->backend->event_wait(queue_or_default(device, queue), event->native));
+}
+
+gsync_status queue_follow(gsync_device *device, gsync_queue *queue, gsync_device *source,
+                          gsync_queue *earlier) {
+    if (device == source && queue == earlier) return GSYNC_OK;
+    gsync_event *event;
+    TRY(gsync_event_record(source, earlier, &event));
+    gsync_status status = gsync_queue_wait(device, queue, event);
+    gsync_event_destroy(event);
+    return status;
+}
+
+gsync_status gsync_event_seconds(gsync_event *start, gsync_event *end, double *seconds) {
+    REQUIRE(start);
+    REQUIRE(end);
+    REQUIRE(seconds);
+    if (start->device != end->device)
+        return FAIL(GSYNC_ERR_ARGUMENT, "the two events are of different devices");
+    TRY(gsync_event_finish(start));
+    TRY(gsync_event_finish(end));
+    return ON_DEVICE(end->device, end->device->backend->event_seconds(start->native, end->native, seconds));
+}

@@ -1,0 +1,30 @@
+/* The kernels that a source declares. Knowing their parameters lets us check every launch, and write the
+ * entry point that each backend needs. */
+#ifndef DEVICE_SIGNATURE_H
+#define DEVICE_SIGNATURE_H
+
+#include <gradsync/device.h>
+
+enum { KERNEL_NAME_MAX = 64, PARAMETER_TYPE_MAX = 96 };
+
+struct parameter {
+    char type[PARAMETER_TYPE_MAX], name[KERNEL_NAME_MAX];
+    bool is_pointer, is_const;
+    bool has_dtype; /* a scalar always has */
+    gsync_dtype dtype;
+};
+
+struct signature {
+    char name[KERNEL_NAME_MAX];
+    int parameter_count;
+    struct parameter parameters[GSYNC_MAX_ARGUMENTS];
+};
+
+/* The caller frees *signatures. */
+gsync_status signatures_parse(const char *source, struct signature **signatures, int *count);
+
+/* The dialect, the source, and an entry point `entry_NAME` for each kernel. The caller frees *text. */
+gsync_status source_translate(gsync_device_backend backend, const char *source,
+                              const struct signature *signatures, int count, char **text);
+
+#endif
