@@ -12,6 +12,8 @@ struct compression {
 
 enum { COMPRESSION_TEXT_MAX = 32 };
 
+const char *codec_name(enum codec codec);
+
 /* Parses config.compression, or GRADSYNC_COMPRESSION if `text` is NULL or empty. */
 gsync_status compression_parse(const char *text, struct compression *compression);
 

@@ -15,7 +15,7 @@ gsync_status residual_create(size_t count, struct residual **residual);
 void residual_destroy(struct residual *residual);
 
 /* The source for a bucket that stands for the `count` elements from `first` on. Between two commits or
- * discards, the ranges given to this and to residual_flush must not overlap. */
+ * discards, the ranges given to this and to residual_flush must not overlap. Sync one before the next. */
 struct host_source residual_source(struct residual *residual, size_t first, const void *gradient,
                                    void *result, size_t count, gsync_dtype dtype);
 

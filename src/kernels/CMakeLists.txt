@@ -1,4 +1,4 @@
-target_sources(gradsync_objects PRIVATE convert.c isa.c isa_scalar.c reduce.c)
+target_sources(gradsync_objects PRIVATE codec.c convert.c isa.c isa_scalar.c reduce.c topk.c)
 
 # Only these files may use instructions that some CPUs lack.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

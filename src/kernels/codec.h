@@ -31,6 +31,10 @@ static inline size_t block_bytes(enum codec codec) {
     return codec == CODEC_BF16 ? sizeof(struct bf16_block) : sizeof(struct int8_block);
 }
 
+static inline size_t encoded_bytes(enum codec codec, size_t count) {
+    return (count + BLOCK_COUNT - 1) / BLOCK_COUNT * block_bytes(codec);
+}
+
 /* Also writes errors[i] = (values[i] - its decoded value) * weight. `errors` may be `values`. */
 void kernel_encode(enum codec codec, const float *values, size_t block_count, float weight, void *blocks,
                    float *errors);

@@ -6,9 +6,10 @@
 #include <stdatomic.h>
 
 #include "base/types.h"
+#include "kernels/codec.h"
 #include "kernels/reduce.h"
 
-enum { FAN_IN_MAX = 8 };
+enum { FAN_IN_MAX = 8, MARK_COUNT = 64 };
 
 struct isa {
     const char *name;
@@ -18,6 +19,16 @@ struct isa {
     /* Reduces whole vectors from element `first` on, and returns where it stopped. Takes at most
      * FAN_IN_MAX inputs, and does not divide integers. */
     size_t (*reduce[DTYPE_COUNT])(const struct reduction *reduction, size_t first, size_t end);
+
+    /* By codec; see codec.h. */
+    void (*encode[CODEC_TOPK])(const float *values, size_t block_count, float weight, void *blocks,
+                               float *errors);
+    void (*decode[CODEC_TOPK])(const void *blocks, size_t block_count, bool add, float *values);
+    float (*largest[CODEC_TOPK])(const void *blocks, size_t block_count);
+
+    /* Sets a bit of `marks` for each 16-bit or 32-bit word that is at least `least` without its top bit.
+     * Reads MARK_COUNT words for each of the `mark_count`. */
+    void (*mark)(const void *array, bool half, size_t mark_count, uint32_t least, uint64_t *marks);
 };
 
 extern const struct isa isa_scalar, isa_avx2, isa_avx512, isa_neon;

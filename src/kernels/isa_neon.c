@@ -12,5 +12,18 @@ INLINE halves narrow_f16(floats value) { return (halves)vcvt_f16_f32((float32x4_
 INLINE words widen_words(halves value) { return (words)vmovl_u16((uint16x4_t)value); }
 INLINE halves narrow_words(words value) { return (halves)vmovn_u32((uint32x4_t)value); }
 
+INLINE ints widen_bytes(bytes value) {
+    return (ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32((uint32_t)value))));
+}
+
+INLINE bytes narrow_bytes(ints value) {
+    int16x4_t low = vmovn_s32((int32x4_t)value);
+    return (bytes)vget_lane_u32((uint32x2_t)vmovn_s16(vcombine_s16(low, low)), 0);
+}
+
+INLINE unsigned lanes_above(ints value, int32_t bound) {
+    return vaddvq_u32((uint32x4_t)((value > bound) & (ints){1, 2, 4, 8}));
+}
+
 #include "kernels/template/table.h"
 #endif

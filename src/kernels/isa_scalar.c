@@ -27,5 +27,8 @@ INLINE uint16_t narrow_f16(float value) {
 
 INLINE uint32_t widen_words(uint16_t value) { return value; }
 INLINE uint16_t narrow_words(uint32_t value) { return (uint16_t)value; }
+INLINE int32_t widen_bytes(int8_t value) { return value; }
+INLINE int8_t narrow_bytes(int32_t value) { return (int8_t)value; }
+INLINE unsigned lanes_above(int32_t value, int32_t bound) { return value > bound; }
 
 #include "kernels/template/table.h"

@@ -1,5 +1,7 @@
 /* Builds the table of the instruction set whose primitives are in scope. The includer defines ISA, its
  * name, and NARROWER, the set that finishes its arrays. */
+#include "kernels/template/codec.h"
+#include "kernels/template/mark.h"
 #include "kernels/template/reduce.h"
 
 #define QUOTED(name) #name
@@ -10,4 +12,8 @@ const struct isa JOIN(isa, ISA) = {
     .vector_bytes = VECTOR_BYTES,
     .narrower = NARROWER,
     .reduce = REDUCE_KERNELS,
+    .encode = {[CODEC_BF16] = encode_bf16, [CODEC_INT8] = encode_int8},
+    .decode = {[CODEC_BF16] = decode_bf16, [CODEC_INT8] = decode_int8},
+    .largest = {[CODEC_BF16] = largest_bf16, [CODEC_INT8] = largest_int8},
+    .mark = mark,
 };

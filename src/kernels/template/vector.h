@@ -13,6 +13,7 @@
 #define VECTOR_OF(type, bytes) type __attribute__((vector_size(bytes)))
 #define MASK(type, comparison) ((type)(comparison))
 #define BITS_AS(type, value) ((type)(value))
+#define CONVERT(type, value) __builtin_convertvector(value, type)
 #else
 #define VECTOR_OF(type, bytes) type
 #define MASK(type, comparison) ((type)((comparison) ? -1 : 0))
@@ -22,6 +23,7 @@
          type to;                \
      }){value})                  \
          .to)
+#define CONVERT(type, value) ((type)(value))
 #endif
 
 /* The lanes of `yes` where the mask is set, and else of `no`. */
@@ -36,13 +38,20 @@
 
 typedef VECTOR_OF(float, VECTOR_BYTES) floats;
 typedef VECTOR_OF(uint32_t, VECTOR_BYTES) words;
-typedef VECTOR_OF(uint16_t, VECTOR_BYTES / 2) halves; /* as many lanes as floats */
+typedef VECTOR_OF(int32_t, VECTOR_BYTES) ints;
+typedef VECTOR_OF(uint16_t, VECTOR_BYTES / 2) halves; /* all have the same number of lanes */
+typedef VECTOR_OF(int8_t, VECTOR_BYTES / 4) bytes;
+
+enum { LANES = sizeof(floats) / sizeof(float) };
 
 /* Each instruction set defines these. */
 INLINE floats widen_f16(halves value);
 INLINE halves narrow_f16(floats value); /* to nearest even; a NaN is the positive quiet one */
 INLINE words widen_words(halves value);
 INLINE halves narrow_words(words value); /* every lane fits */
+INLINE ints widen_bytes(bytes value);
+INLINE bytes narrow_bytes(ints value);                  /* the low byte of each lane */
+INLINE unsigned lanes_above(ints value, int32_t bound); /* a bit for each lane */
 
 INLINE floats widen_bf16(halves value) { return BITS_AS(floats, widen_words(value) << 16); }
 

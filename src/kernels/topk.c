@@ -1,0 +1,206 @@
+/* Top-k in one pass over the data.
+ *
+ * A sample gives a bound that slightly more than k elements should reach. One vector pass collects those
+ * that do, and a radix selection picks among them. If the list fills up, it is cut to its best k and the
+ * bound rises above the worst of those, which frees as much room as it costs time. If fewer than k reach the
+ * bound, the sample misled, and a second pass starts from a bound of zero. So any input takes linear time.
+ *
+ * Elements are handled as integers: without its sign, a float orders as its bits do. */
+#include "kernels/topk.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "kernels/isa.h"
+
+enum {
+    TILE_MARKS = 16,
+    TILE_COUNT = TILE_MARKS * MARK_COUNT,
+    LEAST_ROOM = 8192, /* beyond k; it also holds the sample */
+    SAMPLE_MAX = 32768,
+    SAMPLE_SPACING = 128,
+    SAMPLE_MIN = 32,
+    RADIX_BITS = 11,
+};
+
+struct order {
+    uint64_t magnitude_mask;
+    uint64_t nan; /* the key of every NaN: one above that of infinity */
+};
+
+/* Ascending by index. */
+struct candidates {
+    struct order order;
+    size_t count, limit; /* beyond the limit there is room for one more tile */
+    uint64_t *bits;
+    int32_t *indices;
+};
+
+/* The k-th largest key, and how many of the k largest equal it. */
+struct cut {
+    uint64_t key;
+    size_t ties;
+};
+
+static const struct order ORDERS[] = {
+    [GSYNC_F32] = {INT32_MAX, 0x7f800001},
+    [GSYNC_F64] = {INT64_MAX, UINT64_C(0x7ff0000000000001)},
+    [GSYNC_F16] = {INT16_MAX, 0x7c01},
+    [GSYNC_BF16] = {INT16_MAX, 0x7f81},
+};
+
+static inline uint64_t key_of(struct order order, uint64_t bits) {
+    uint64_t magnitude = bits & order.magnitude_mask;
+    return magnitude < order.nan ? magnitude : order.nan;
+}
+
+/* `size` is a constant wherever speed matters. Both supported architectures are little-endian. */
+static inline uint64_t bits_at(const void *values, size_t size, size_t index) {
+    uint64_t bits = 0;
+    memcpy(&bits, (const char *)values + index * size, size);
+    return bits;
+}
+
+/* Narrows the range that holds the k-th largest key, by RADIX_BITS a pass. */
+__attribute__((noinline)) static struct cut find_cut(const struct candidates *list, size_t k) {
+    struct order order = list->order;
+    uint64_t low = UINT64_MAX, high = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        uint64_t key = key_of(order, list->bits[i]);
+        low = key < low ? key : low;
+        high = key > high ? key : high;
+    }
+    for (uint64_t span = high - low; span > 0;) {
+        int span_bits = 64 - __builtin_clzll(span),
+            shift = span_bits > RADIX_BITS ? span_bits - RADIX_BITS : 0;
+        uint32_t bins[1 << RADIX_BITS];
+        size_t bin = span >> shift;
+        memset(bins, 0, (bin + 1) * sizeof *bins);
+        for (size_t i = 0; i < list->count; i++) {
+            uint64_t above_low = key_of(order, list->bits[i]) - low;
+            if (above_low <= span) bins[above_low >> shift]++;
+        }
+        for (; bin > 0 && bins[bin] < k; bin--) k -= bins[bin];
+        low += (uint64_t)bin << shift;
+        span = (UINT64_C(1) << shift) - 1;
+    }
+    return (struct cut){low, k};
+}
+
+/* Cuts the list to its best k, and returns the least key among them. */
+__attribute__((noinline)) static uint64_t keep_best(struct candidates *list, size_t k) {
+    struct cut cut = find_cut(list, k);
+    struct candidates all = *list;
+    size_t kept = 0;
+    for (size_t i = 0; i < all.count; i++) {
+        uint64_t key = key_of(all.order, all.bits[i]);
+        bool tie = (key == cut.key) & (cut.ties > 0);
+        cut.ties -= tie;
+        all.bits[kept] = all.bits[i];
+        all.indices[kept] = all.indices[i];
+        kept += (key > cut.key) | tie;
+    }
+    list->count = kept;
+    return cut.key;
+}
+
+/* Takes one element from a scrambled place in each stretch, so that no period of the data lines up with it.
+ */
+static inline uint64_t estimate_bound(struct candidates list, const void *values, size_t count, size_t size,
+                                      size_t k) {
+    list.count = min_size(min_size(count / SAMPLE_SPACING, SAMPLE_MAX), list.limit);
+    if (list.count < SAMPLE_MIN) return 0;
+    double expected = (double)k * (double)list.count / (double)count;
+    size_t rank = (size_t)(expected + 3.5 * sqrt(expected)) + 3, stretch = count / list.count;
+    if (rank >= list.count) return 0;
+    uint64_t random = 1;
+    for (size_t i = 0; i < list.count; i++) {
+        random = random * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
+        list.bits[i] = bits_at(values, size, i * stretch + ((random >> 32) * stretch >> 32));
+    }
+    return find_cut(&list, rank).key;
+}
+
+/* Writes the places of the set bits. Most marks have at most two, and taking that many whether or not they
+ * exist avoids a branch that could not be predicted. */
+static inline size_t list_marked(const uint64_t *marks, size_t mark_count, uint16_t *places) {
+    size_t count = 0;
+    for (size_t m = 0; m < mark_count; m++) {
+        uint64_t bits = marks[m];
+        do {
+            for (int i = 0; i < 2; i++) {
+                places[count] = (uint16_t)(m * MARK_COUNT + __builtin_ctzll(bits | UINT64_C(1) << 63));
+                count += bits != 0;
+                bits &= bits - 1;
+            }
+        } while (bits);
+    }
+    return count;
+}
+
+/* Lists at least those elements of a tile that reach `bound`. A double is two words, and is judged by its
+ * upper one. */
+static inline size_t list_likely(const void *tile, size_t count, size_t size, uint64_t bound,
+                                 uint16_t *places) {
+    size_t words_each = size == sizeof(double) ? 2 : 1, mark_count = count * words_each / MARK_COUNT;
+    uint64_t marks[2 * TILE_MARKS];
+    isa_current()->mark(tile, size == sizeof(uint16_t), mark_count,
+                        (uint32_t)(words_each == 2 ? bound >> 32 : bound), marks);
+    if (words_each == 2)
+        for (size_t m = 0; m < mark_count; m++) marks[m] &= UINT64_C(0xaaaaaaaaaaaaaaaa);
+    size_t listed = list_marked(marks, mark_count, places);
+    for (size_t i = 0; i < listed; i++) places[i] = (uint16_t)(places[i] / words_each);
+    for (size_t i = mark_count * MARK_COUNT / words_each; i < count; i++) places[listed++] = (uint16_t)i;
+    return listed;
+}
+
+static inline void collect(struct candidates *list, const char *values, size_t count, size_t size, size_t k,
+                           uint64_t bound) {
+    list->count = 0;
+    for (size_t first = 0; first < count && bound <= list->order.nan; first += TILE_COUNT) {
+        uint16_t places[TILE_COUNT + 1];
+        size_t listed =
+            list_likely(values + first * size, min_size(TILE_COUNT, count - first), size, bound, places);
+        struct candidates grown = *list;
+        for (size_t i = 0; i < listed; i++) {
+            uint64_t bits = bits_at(values, size, first + places[i]);
+            grown.bits[grown.count] = bits;
+            grown.indices[grown.count] = (int32_t)(first + places[i]);
+            grown.count += key_of(grown.order, bits) >= bound;
+        }
+        list->count = grown.count;
+        /* A later element that only ties with the worst of the best k has lost. */
+        if (list->count > list->limit) bound = keep_best(list, k) + 1;
+    }
+}
+
+static inline void select_sized(struct candidates *list, const void *values, size_t count, size_t size,
+                                size_t k, char *out) {
+    collect(list, values, count, size, k, estimate_bound(*list, values, count, size, k));
+    if (list->count < k) collect(list, values, count, size, k, 0);
+    if (list->count > k) keep_best(list, k);
+    for (size_t i = 0; i < k; i++) memcpy(out + i * size, &list->bits[i], size);
+}
+
+static size_t candidate_room(size_t count, size_t k) {
+    return min_size(count, 2 * k + LEAST_ROOM) + TILE_COUNT;
+}
+
+size_t topk_scratch_bytes(size_t count, size_t k) {
+    return candidate_room(count, k) * (sizeof(uint64_t) + sizeof(int32_t));
+}
+
+/* Flattened, so that each element size gets loops of its own. */
+__attribute__((flatten)) void kernel_topk(const void *values, size_t count, gsync_dtype dtype, size_t k,
+                                          void *scratch, void *out_values, int32_t *out_indices) {
+    if (k == 0) return;
+    size_t room = candidate_room(count, k);
+    struct candidates list = {.order = ORDERS[dtype], .limit = room - TILE_COUNT, .bits = scratch};
+    list.indices = (int32_t *)(list.bits + room);
+    switch (dtype) {
+    case GSYNC_F32: select_sized(&list, values, count, sizeof(float), k, out_values); break;
+    case GSYNC_F64: select_sized(&list, values, count, sizeof(double), k, out_values); break;
+    default: select_sized(&list, values, count, sizeof(uint16_t), k, out_values); break;
+    }
+    memcpy(out_indices, list.indices, k * sizeof *out_indices);
+}

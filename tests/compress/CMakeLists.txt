@@ -1,0 +1,3 @@
+gradsync_test(compression)
+gradsync_test(residual)
+gradsync_test(topk)

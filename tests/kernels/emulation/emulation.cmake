@@ -1,0 +1,61 @@
+# Runs the same suites on instruction sets that an x86-64 machine may lack.
+set(emulation ${CMAKE_CURRENT_LIST_DIR})
+set(kernels ${PROJECT_SOURCE_DIR}/src/kernels)
+
+function(skipped_test name reason)
+  add_test(NAME kernels.${name} COMMAND sh -c "echo 'skipped: ${reason}'; exit 77")
+  set_tests_properties(kernels.${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+# AVX-512, through SIMDe.
+find_path(SIMDE_INCLUDE_DIR simde/x86/f16c.h)
+file(STRINGS /proc/cpuinfo has_avx2 REGEX "^flags.* avx2" LIMIT_COUNT 1)
+if(SIMDE_INCLUDE_DIR AND has_avx2)
+  add_library(emulated_avx512 OBJECT ${kernels}/isa_avx512.c)
+  target_include_directories(emulated_avx512 PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(emulated_avx512 SYSTEM PRIVATE ${SIMDE_INCLUDE_DIR})
+  target_compile_options(emulated_avx512 PRIVATE -O1 -mavx2 -mf16c -Wno-psabi -include ${emulation}/avx512.h)
+  set_target_properties(emulated_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  foreach(suite ${suites})
+    add_executable(test_kernels_${suite}_avx512 test_${suite}.c)
+    target_link_libraries(test_kernels_${suite}_avx512 PRIVATE emulated_avx512 gradsync_testing)
+    set_target_properties(test_kernels_${suite}_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    add_test(NAME kernels.${suite}_avx512 COMMAND test_kernels_${suite}_avx512)
+  endforeach()
+else()
+  skipped_test(avx512 "needs SIMDe and a CPU with AVX2")
+endif()
+
+# NEON, through a cross compiler and qemu-user.
+find_program(AARCH64_COMPILER aarch64-linux-gnu-gcc)
+find_program(AARCH64_EMULATOR qemu-aarch64)
+if(NOT AARCH64_COMPILER OR NOT AARCH64_EMULATOR)
+  skipped_test(neon "needs aarch64-linux-gnu-gcc and qemu-aarch64")
+  return()
+endif()
+
+function(cross_compile source list)
+  get_filename_component(name ${source} NAME_WE)
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/neon_${name}.o)
+  add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
+    COMMAND ${CMAKE_C_COMPILER_LAUNCHER} ${AARCH64_COMPILER} -std=c11 -O2 -D_GNU_SOURCE -ffp-contract=off
+            -Wall -Wextra -Wconversion -Wno-sign-conversion -Werror -I${emulation} -I${PROJECT_SOURCE_DIR}/include
+            -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/tests -MD -MF ${object}.d -c ${source} -o ${object})
+  set(${list} ${${list}} ${object} PARENT_SCOPE)
+endfunction()
+
+foreach(name codec convert isa isa_neon isa_scalar reduce topk)
+  cross_compile(${kernels}/${name}.c library)
+endforeach()
+foreach(name error log settings settings_table types)
+  cross_compile(${PROJECT_SOURCE_DIR}/src/base/${name}.c library)
+endforeach()
+foreach(suite ${suites})
+  set(objects ${library})
+  cross_compile(${CMAKE_CURRENT_SOURCE_DIR}/test_${suite}.c objects)
+  set(program ${CMAKE_CURRENT_BINARY_DIR}/test_kernels_${suite}_neon)
+  add_custom_command(OUTPUT ${program} DEPENDS ${objects} COMMAND ${AARCH64_COMPILER} -static ${objects} -lm -o ${program})
+  list(APPEND programs ${program})
+  add_test(NAME kernels.${suite}_neon COMMAND ${AARCH64_EMULATOR} ${program})
+endforeach()
+add_custom_target(test_kernels_neon ALL DEPENDS ${programs})
