@@ -20,8 +20,8 @@
 
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, SPARE_DESCRIPTORS = 64 };
 
-struct launch launch_here(int ranks, char **command) {
-    return (struct launch){
+struct launch_plan launch_here(int ranks, char **command) {
+    return (struct launch_plan){
         .command = command, .ranks = ranks, .world_size = ranks, .master_addr = "127.0.0.1", .bind = true};
 }
 
@@ -32,7 +32,7 @@ int launch_self(int ranks, int argc, char **argv) {
     char **command = allocate(argc + 2, sizeof *command);
     command[0] = program;
     memcpy(command + 1, argv, argc * sizeof *argv);
-    struct launch launch = launch_here(ranks, command);
+    struct launch_plan launch = launch_here(ranks, command);
     int status = launch_run(&launch);
     free(command);
     return status;
@@ -65,7 +65,7 @@ static int free_port(void) {
     return ntohs(address.sin_port);
 }
 
-static void set_job_variables(const struct launch *launch) {
+static void set_job_variables(const struct launch_plan *launch) {
     set_number("WORLD_SIZE", launch->world_size, true);
     set_number("LOCAL_WORLD_SIZE", launch->ranks, true);
     setenv("MASTER_ADDR", launch->master_addr, true);
@@ -96,7 +96,7 @@ static void prepare_descriptors(int ranks) {
             (uintmax_t)limit.rlim_max);
 }
 
-static int start_ranks(const struct launch *launch, struct child *children) {
+static int start_ranks(const struct launch_plan *launch, struct child *children) {
     sigset_t signal_mask;
     supervise_hold_signals(&signal_mask);
     cpu_set_t *shares = allocate(launch->ranks, sizeof *shares);
@@ -116,7 +116,7 @@ static int start_ranks(const struct launch *launch, struct child *children) {
     return cause == 0 ? 0 : cause == ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_RUNNABLE;
 }
 
-int launch_run(const struct launch *launch) {
+int launch_run(const struct launch_plan *launch) {
     fflush(stdout);
     prepare_descriptors(launch->ranks);
     set_job_variables(launch);

@@ -6,7 +6,7 @@
 
 enum { LAUNCH_RANKS_MAX = 4096 };
 
-struct launch {
+struct launch_plan {
     char **command; /* ends in NULL */
     int ranks;      /* on this host */
     int first_rank, world_size;
@@ -17,7 +17,7 @@ struct launch {
 };
 
 /* A job of `ranks` on this host alone. */
-struct launch launch_here(int ranks, char **command);
+struct launch_plan launch_here(int ranks, char **command);
 
 /* Runs this program again, with these arguments, as each rank of such a job. */
 int launch_self(int ranks, int argc, char **argv);
@@ -29,6 +29,6 @@ void set_random_variable(const char *name);
 bool secret_is_set(void);
 
 /* Returns the exit status of the job. */
-int launch_run(const struct launch *launch);
+int launch_run(const struct launch_plan *launch);
 
 #endif

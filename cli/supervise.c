@@ -24,7 +24,7 @@ enum { EXIT_SIGNALLED = 128 };
 enum phase { RUNNING, FAILED, TOLD_TO_STOP, KILLED };
 
 struct supervisor {
-    const struct launch *launch;
+    const struct launch_plan *launch;
     struct child *children;
     struct pollfd *polled; /* two for each child, then the signals */
     int running;
@@ -202,7 +202,7 @@ static void die_of(int number) {
     sigprocmask(SIG_UNBLOCK, &set, NULL);
 }
 
-int supervise(const struct launch *launch, struct child *children, int status) {
+int supervise(const struct launch_plan *launch, struct child *children, int status) {
     struct supervisor self = {.launch = launch, .children = children, .deadline = NEVER, .status = status};
     for (int i = 0; i < launch->ranks; i++) self.running += children[i].pid != 0;
     sigset_t handled = handled_signals();

@@ -1,0 +1,2 @@
+include(../support/shell.cmake)
+gradsync_shell_test(run)
