@@ -52,7 +52,7 @@ gsync_status watch_broken(struct watch *watch, const struct call_id *call, int r
 
 /* A wait that has stopped spinning. Zero it whenever the call makes progress. */
 struct stall {
-    int64_t since, next_note;
+    int64_t since, next_note, last, waited, absent_since;
 };
 
 /* Called before each sleep, so at least every CHECK_INTERVAL_NS, by a thread that waits in `call` for

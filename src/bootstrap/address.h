@@ -1,0 +1,47 @@
+/* Where a rank listens: an IPv4 or IPv6 address and port, or an abstract Unix socket. */
+#ifndef BOOTSTRAP_ADDRESS_H
+#define BOOTSTRAP_ADDRESS_H
+
+#include <gradsync/core.h>
+#include <sys/socket.h>
+
+enum family { FAMILY_NONE, FAMILY_IPV4, FAMILY_IPV6, FAMILY_UNIX };
+
+/* Travels as it is. */
+struct address {
+    uint16_t family, port;
+    uint32_t scope; /* of a link-local IPv6 address; means nothing on another host */
+    uint8_t bytes[16];
+};
+
+enum { ADDRESSES_MAX = 32, ADDRESS_TEXT_MAX = 64, HOST_TEXT_MAX = 256 };
+
+struct addresses {
+    int count;
+    struct address at[ADDRESSES_MAX];
+};
+
+struct address address_loopback(enum family family, int port);
+struct address address_any(int port); /* of both families, where the host has both */
+
+bool address_is_loopback(const struct address *address);
+bool address_same_ip(const struct address *a, const struct address *b);
+struct address address_with_port(struct address address, int port);
+
+/* Returns the length of `raw`. */
+socklen_t address_to_raw(const struct address *address, struct sockaddr_storage *raw);
+struct address address_from_raw(const struct sockaddr *raw);
+
+/* "10.0.0.2:4001" or "[fd00::2]:4001". Returns `text`. */
+const char *address_format(const struct address *address, char text[ADDRESS_TEXT_MAX]);
+
+/* Whether `host` is an address, or a name that means loopback on every host. */
+bool address_is_literal(const char *host);
+
+/* IPv4 comes first. A name may have to be asked for over the network. */
+gsync_status address_resolve(const char *host, int port, struct addresses *found);
+
+/* The addresses of the interface `name`; or if that is "", of all that are up but loopback. */
+gsync_status address_list_interfaces(const char *name, struct addresses *found);
+
+#endif

@@ -1,0 +1,149 @@
+/* Data connections: dialled by the thread that needs one, and parked by the job thread at the other end
+ * until that rank takes it. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/fd.h"
+#include "base/thread.h"
+#include "bootstrap/state.h"
+
+/* A port that refuses for this long, with no news of why, is blocked. */
+static const int64_t REFUSAL_LIMIT_NS = 700 * NS_PER_MS;
+
+bool connection_is_expected(const struct job *job, const struct intent *intent) {
+    return !job->leaving && !watch_was_left(job, intent->group);
+}
+
+int connection_count_parked(const struct job *job, uint64_t group) {
+    int count = 0;
+    for (const struct parked *parked = job->parked; parked; parked = parked->next)
+        count += parked->intent.group == group;
+    return count;
+}
+
+static void count_change(struct job *job, uint64_t group, int change) {
+    for (struct watch *watch = job->watches; watch; watch = watch->state->next)
+        if (watch->id == group) atomic_fetch_add(&watch->state->parked, change);
+}
+
+void connection_park(struct job *job, const struct intent *intent, int *fd) {
+    struct parked *parked = malloc(sizeof *parked), **end = &job->parked;
+    if (!parked) return;
+    *parked = (struct parked){NULL, *intent, *fd};
+    *fd = -1;
+    while (*end) end = &(*end)->next;
+    *end = parked;
+    count_change(job, intent->group, 1);
+    pthread_cond_broadcast(&job->changed);
+}
+
+static int unpark(struct job *job, struct parked **place) {
+    struct parked *parked = *place;
+    int fd = parked->fd;
+    *place = parked->next;
+    count_change(job, parked->intent.group, -1);
+    free(parked);
+    return fd;
+}
+
+void connection_close_parked(struct job *job, const uint64_t *group) {
+    for (struct parked **place = &job->parked; *place;) {
+        if (group && (*place)->intent.group != *group) {
+            place = &(*place)->next;
+            continue;
+        }
+        int fd = unpark(job, place);
+        fd_close(&fd);
+    }
+}
+
+static int take_parked(struct watch *watch, uint32_t lane, int *rank) {
+    for (struct parked **place = &watch->job->parked; *place; place = &(*place)->next) {
+        const struct intent *intent = &(*place)->intent;
+        int from = watch->state->ranks[intent->from];
+        if (intent->group != watch->id || intent->lane != lane || from == NO_RANK) continue;
+        if (*rank != NO_RANK && *rank != from) continue;
+        *rank = from;
+        return unpark(watch->job, place);
+    }
+    return -1;
+}
+
+int job_take(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank) {
+    if (wait_ns <= 0 && atomic_load_explicit(&watch->state->parked, memory_order_relaxed) == 0) return -1;
+    struct job *job = watch->job;
+    int64_t end = clock_ns() + wait_ns;
+    int fd;
+    pthread_mutex_lock(&job->lock);
+    while ((fd = take_parked(watch, lane, rank)) < 0 && (wait_ns = end - clock_ns()) > 0)
+        thread_wait(&job->changed, &job->lock, wait_ns);
+    pthread_mutex_unlock(&job->lock);
+    return fd;
+}
+
+struct dial {
+    struct watch *watch;
+    int rank;
+    const struct address *address;
+    struct handshake handshake;
+    struct deadline deadline;
+    int64_t since;
+};
+
+static gsync_status fail_dial(struct dial *dial) {
+    char who[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX], why[CAUSE_TEXT_MAX];
+    watch_describe(dial->watch, dial->rank, who);
+    if (dial->handshake.outcome == OUTCOME_DECLINED || watch_is_gone(dial->watch, dial->rank))
+        return FAIL_RANK(GSYNC_ERR_PEER, dial->rank, "%s has left the group", who);
+    bool blocked = !dial->handshake.challenged && dial->address->family != FAMILY_UNIX;
+    return FAIL_RANK(
+        GSYNC_ERR_PEER, dial->rank, "rank %d cannot reach %s at %s: %s%s", dial->watch->rank, who,
+        address_format(dial->address, where), handshake_explain(&dial->handshake, why),
+        blocked ? ". If a firewall blocks that port, open a range and name it in GRADSYNC_LISTEN_PORTS" : "");
+}
+
+static gsync_status wait_once(struct dial *dial, int fd, int64_t ns) {
+    TRY(stall_check_failure(dial->watch, dial->since));
+    gsync_status status = deadline_poll(&dial->deadline, &(struct pollfd){fd, POLLIN, 0}, 1, ns);
+    return status == GSYNC_ERR_TIMEOUT ? fail_dial(dial) : status;
+}
+
+static gsync_status try_dial(struct dial *dial, struct intent intent) {
+    int fd = socket_connect(dial->address);
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+        return FAIL_ERRNO("cannot open a connection to rank %d", dial->rank);
+    handshake_dial(&dial->handshake, fd, &dial->watch->job->pass, intent);
+    while (handshake_step(&dial->handshake, NULL, NULL) == OUTCOME_PENDING)
+        TRY(wait_once(dial, fd, NS_PER_S));
+    return GSYNC_OK;
+}
+
+/* A busy listener drops callers, and a dead one refuses them a moment before the news arrives. */
+static gsync_status keep_dialling(struct dial *dial, struct intent intent) {
+    for (;;) {
+        TRY(try_dial(dial, intent));
+        const struct handshake *handshake = &dial->handshake;
+        if (handshake->outcome == OUTCOME_ADMITTED) return GSYNC_OK;
+        fd_close(&dial->handshake.fd);
+        bool refused = handshake->outcome != OUTCOME_BROKEN || handshake->cause == ECONNREFUSED;
+        if (refused && dial->deadline.spent >= REFUSAL_LIMIT_NS) return fail_dial(dial);
+        TRY(wait_once(dial, -1, deadline_pause(&dial->deadline)));
+    }
+}
+
+gsync_status job_dial(struct watch *watch, int rank, enum route route, uint32_t lane, int *fd) {
+    const struct job *job = watch->job;
+    int member = watch->members[rank];
+    /* A little over the silence limit, so that a rank which has fallen silent is reported as that. */
+    int64_t limit_ns = min_ns(watch->timeout_ns, job->plan.silence_ns + NS_PER_S);
+    struct dial dial = {watch,     rank, job_address(job, member, route), {.fd = -1}, deadline_in(limit_ns),
+                        clock_ns()};
+    gsync_status status =
+        keep_dialling(&dial, (struct intent){PURPOSE_DATA, job->plan.rank, member, lane, watch->id});
+    if (status == GSYNC_OK) {
+        *fd = dial.handshake.fd;
+        return GSYNC_OK;
+    }
+    fd_close(&dial.handshake.fd);
+    return watch_fail(watch, status);
+}

@@ -1,0 +1,32 @@
+/* Time limits that stand still while the process is stopped, so that a job which is suspended and
+ * resumed as a whole does not time out. */
+#ifndef BOOTSTRAP_DEADLINE_H
+#define BOOTSTRAP_DEADLINE_H
+
+#include <poll.h>
+#include <stdatomic.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+
+struct deadline {
+    int64_t limit, spent, last;
+    const atomic_bool *cancel; /* may be NULL; once true, waits end as if interrupted */
+};
+
+struct deadline deadline_in(int64_t ns);
+
+/* Call it at least every CHECK_INTERVAL_NS: a much longer gap is taken for a stop, and not counted. */
+bool deadline_passed(struct deadline *deadline);
+
+/* One slice of a wait: polls `fds` for at most `ns` and CHECK_INTERVAL_NS. GSYNC_OK means look, and go on.
+ * GSYNC_ERR_TIMEOUT and GSYNC_ERR_ABORTED come with a general message, for the caller to improve on. */
+gsync_status deadline_poll(struct deadline *deadline, struct pollfd *fds, size_t count, int64_t ns);
+
+/* How long to wait before trying again: short at first, so that ranks started together meet at once. */
+int64_t deadline_pause(const struct deadline *deadline);
+
+static inline int64_t min_ns(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline double seconds_of(int64_t ns) { return (double)ns / NS_PER_S; }
+
+#endif

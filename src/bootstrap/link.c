@@ -1,0 +1,122 @@
+/* A control link: a connection that carries notices, and whose end is the sign of a death. So a link to a
+ * member that lives is never closed, not even once that member is given up. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/fd.h"
+#include "bootstrap/state.h"
+
+/* A member this far behind is about to be found silent; it loses notices rather than fill our memory. */
+enum { QUEUE_BYTES_MAX = 8 << 20 };
+
+static bool make_room_for_link(struct job *job) {
+    if (job->link_count < job->link_capacity) return true;
+    int capacity = 2 * job->link_capacity + 8;
+    struct link **links = realloc(job->links, (size_t)capacity * sizeof *links);
+    if (!links) return false;
+    job->links = links;
+    job->link_capacity = capacity;
+    return true;
+}
+
+void link_add(struct job *job, int member, int *fd) {
+    struct link *link = make_room_for_link(job) ? calloc(1, sizeof *link) : NULL;
+    if (!link) return;
+    link->fd = *fd;
+    link->member = member;
+    *fd = -1;
+    job->links[job->link_count++] = link;
+    struct contact *contact = &job->contacts[member];
+    contact->links++;
+    contact->heard = job->clock;
+    contact->refused = 0;
+    contact->sought = false;
+    gossip_greet(job, link);
+    pthread_cond_broadcast(&job->changed);
+}
+
+void link_free(struct link *link) {
+    fd_close(&link->fd);
+    free(link->queue);
+    free(link);
+}
+
+/* A failure to send is left for the reading side to find, after whatever the other member said last. */
+void link_flush(struct link *link) {
+    if (link->queued == 0) return;
+    ssize_t sent = send(link->fd, link->queue, link->queued, MSG_NOSIGNAL);
+    size_t gone = sent >= 0 ? (size_t)sent : socket_would_block() ? 0 : link->queued;
+    link->queued -= gone;
+    memmove(link->queue, link->queue + gone, link->queued);
+}
+
+void link_send(struct link *link, const struct notice *notice, const char *text) {
+    size_t needed = link->queued + sizeof *notice + notice->text_bytes;
+    if (needed > link->capacity) {
+        char *queue = needed > QUEUE_BYTES_MAX ? NULL : realloc(link->queue, 2 * needed);
+        if (!queue) return;
+        link->queue = queue;
+        link->capacity = 2 * needed;
+    }
+    memcpy(link->queue + link->queued, notice, sizeof *notice);
+    if (notice->text_bytes) memcpy(link->queue + link->queued + sizeof *notice, text, notice->text_bytes);
+    link->queued = needed;
+    link_flush(link);
+}
+
+static bool is_member(const struct job *job, int member) { return member >= 0 && member < job->plan.size; }
+
+static bool is_well_formed(const struct job *job, const struct notice *notice) {
+    if (notice->kind >= NOTICE_KINDS || notice->text_bytes >= ERROR_TEXT_MAX) return false;
+    if (!is_member(job, notice->origin) || (notice->to != TO_ALL && !is_member(job, notice->to)))
+        return false;
+    if (notice->kind == NOTICE_FATE)
+        return is_member(job, notice->subject) && notice->value > FATE_ALIVE && notice->value < FATES;
+    return notice->kind != NOTICE_FAILED || (notice->value > GSYNC_OK && notice->value <= GSYNC_ERR_STATE);
+}
+
+/* Returns false if what came is not a notice. */
+static bool take_notices(struct job *job, struct link *link) {
+    size_t used = 0;
+    struct notice notice;
+    while (link->got - used >= sizeof notice) {
+        memcpy(&notice, link->input + used, sizeof notice);
+        if (!is_well_formed(job, &notice)) return false;
+        if (link->got - used < sizeof notice + notice.text_bytes) break;
+        char text[ERROR_TEXT_MAX];
+        memcpy(text, link->input + used + sizeof notice, notice.text_bytes);
+        text[notice.text_bytes] = '\0';
+        used += sizeof notice + notice.text_bytes;
+        link->confirmed = true;
+        job->contacts[link->member].heard = job->clock;
+        gossip_receive(job, link, &notice, text);
+    }
+    link->got -= used;
+    memmove(link->input, link->input + used, link->got);
+    return true;
+}
+
+/* A dialler may give up a link that we already hold, so one that was never confirmed proves nothing. */
+static void end_link(struct job *job, struct link *link, int cause) {
+    link->ended = true;
+    job->mend_at = job->mend_at ? job->mend_at : job->clock;
+    if (!link->confirmed) return;
+    bool local = job->cards[link->member].member.host == job->cards[job->plan.rank].member.host;
+    bool closed = cause == 0 || cause == ECONNRESET || cause == EPIPE;
+    gossip_declare(job, link->member,
+                   closed && (local || job->clock >= job->doubt_until) ? FATE_DEAD : FATE_SILENT);
+}
+
+void link_read(struct job *job, struct link *link) {
+    ssize_t got = recv(link->fd, link->input + link->got, sizeof link->input - link->got, 0);
+    if (got < 0 && socket_would_block()) return;
+    if (got <= 0) {
+        end_link(job, link, got ? errno : 0);
+        return;
+    }
+    link->got += (size_t)got;
+    if (take_notices(job, link)) return;
+    link->got = 0;
+    gossip_declare(job, link->member, FATE_UNREACHABLE);
+}

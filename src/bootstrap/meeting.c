@@ -1,0 +1,159 @@
+#include "bootstrap/meeting.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/fd.h"
+
+/* How long a guest that gives up waits to hear the chair's account, which names the ranks at fault. */
+static const int64_t ACCOUNT_NS = NS_PER_S;
+
+const char *member_describe(const struct member *member, int rank, char text[MEMBER_TEXT_MAX]) {
+    snprintf(text, MEMBER_TEXT_MAX, "rank %d (%.63s, pid %d)", rank, member->name, member->pid);
+    return text;
+}
+
+gsync_status meeting_send(int fd, const void *data, size_t bytes, struct deadline *deadline) {
+    TRY(socket_write(fd, &(struct letter){GSYNC_OK, NO_RANK, bytes}, sizeof(struct letter), deadline));
+    return socket_write(fd, data, bytes, deadline);
+}
+
+/* One try, which cannot block: whoever misses it still sees the connection close. */
+void meeting_send_error(int fd, const struct saved_error *error) {
+    struct {
+        struct letter letter;
+        char text[ERROR_TEXT_MAX];
+    } message = {{(int32_t)error->status, error->rank, strlen(error->text)}, ""};
+    memcpy(message.text, error->text, message.letter.bytes);
+    if (fd >= 0) send(fd, &message, sizeof message.letter + message.letter.bytes, MSG_NOSIGNAL);
+}
+
+gsync_status meeting_read(int fd, struct letter *letter, void *data, size_t capacity,
+                          struct deadline *deadline) {
+    TRY(socket_read(fd, letter, sizeof *letter, deadline));
+    bool is_error = letter->status != GSYNC_OK;
+    if (letter->bytes > (is_error ? ERROR_TEXT_MAX - 1 : capacity))
+        return FAIL(GSYNC_ERR_CORRUPT, "a message is too long");
+    if (!is_error) return socket_read(fd, data, letter->bytes, deadline);
+    char text[ERROR_TEXT_MAX];
+    TRY(socket_read(fd, text, letter->bytes, deadline));
+    error_set(letter->rank, "%.*s", (int)letter->bytes, text);
+    return GSYNC_OK;
+}
+
+static bool is_chair(const struct meeting *meeting) { return meeting->plan->rank == meeting->plan->chair; }
+
+static const char *describe(const struct meeting *meeting, int rank, char text[MEMBER_TEXT_MAX]) {
+    if (is_chair(meeting)) return member_describe(&meeting->claims[rank].card.member, rank, text);
+    snprintf(text, MEMBER_TEXT_MAX, "rank %d", rank);
+    return text;
+}
+
+static gsync_status blame(struct meeting *meeting, int rank, gsync_status status) {
+    if (status == GSYNC_OK || status == GSYNC_ERR_ABORTED) return status;
+    char who[MEMBER_TEXT_MAX];
+    describe(meeting, rank, who);
+    if (status == GSYNC_ERR_TIMEOUT)
+        return FAIL_RANK(status, rank, "%s waiting for %s", gsync_last_error(), who);
+    meeting->adjourned = status == GSYNC_ERR_PEER && !is_chair(meeting);
+    return FAIL_RANK(status, rank, "%s was lost while the ranks met: %s", who, gsync_last_error());
+}
+
+static gsync_status read_from(struct meeting *meeting, int rank, void *data, size_t bytes) {
+    struct letter letter;
+    TRY(blame(meeting, rank, meeting_read(meeting->fds[rank], &letter, data, bytes, &meeting->deadline)));
+    if (letter.status == GSYNC_OK)
+        return letter.bytes == bytes
+                   ? GSYNC_OK
+                   : blame(meeting, rank, FAIL(GSYNC_ERR_CORRUPT, "a message is too short"));
+    char who[MEMBER_TEXT_MAX];
+    meeting->told = !is_chair(meeting);
+    if (meeting->told || letter.rank != NO_RANK) return (gsync_status)letter.status;
+    return FAIL_RANK((gsync_status)letter.status, rank, "%s: %s", describe(meeting, rank, who),
+                     gsync_last_error());
+}
+
+static gsync_status send_to(struct meeting *meeting, int rank, const void *data, size_t bytes) {
+    return blame(meeting, rank, meeting_send(meeting->fds[rank], data, bytes, &meeting->deadline));
+}
+
+gsync_status meeting_open(const struct plan *plan, const atomic_bool *cancel, struct meeting *meeting) {
+    *meeting = (struct meeting){.plan = plan, .deadline = deadline_in(plan->timeout_ns)};
+    meeting->deadline.cancel = cancel;
+    meeting->fds = malloc((size_t)plan->size * sizeof *meeting->fds);
+    for (int rank = 0; meeting->fds && rank < plan->size; rank++) meeting->fds[rank] = -1;
+    if (is_chair(meeting)) meeting->claims = calloc((size_t)plan->size, sizeof *meeting->claims);
+    return meeting->fds && (meeting->claims || !is_chair(meeting)) ? GSYNC_OK : FAIL_MEMORY("the meeting");
+}
+
+static void report_to_chair(struct meeting *meeting, struct saved_error *error) {
+    int fd = meeting->fds[meeting->plan->chair];
+    if (fd < 0) return;
+    meeting_send_error(fd, error);
+    struct deadline deadline = deadline_in(ACCOUNT_NS);
+    struct letter letter;
+    if (error->status == GSYNC_ERR_ABORTED || meeting_read(fd, &letter, NULL, 0, &deadline) != GSYNC_OK)
+        return;
+    if (letter.status == GSYNC_OK) return;
+    error_save((gsync_status)letter.status, error);
+    meeting->adjourned = false;
+}
+
+gsync_status meeting_close(struct meeting *meeting, gsync_status status) {
+    struct saved_error error;
+    error_save(status, &error);
+    bool cancelled = meeting->deadline.cancel && atomic_load(meeting->deadline.cancel);
+    bool tell = status != GSYNC_OK && meeting->fds && !meeting->told && !cancelled;
+    if (tell && !is_chair(meeting)) report_to_chair(meeting, &error);
+    for (int rank = 0; meeting->fds && rank < meeting->plan->size; rank++) {
+        if (tell && is_chair(meeting)) meeting_send_error(meeting->fds[rank], &error);
+        fd_close(&meeting->fds[rank]);
+    }
+    free(meeting->fds);
+    free(meeting->claims);
+    return error_restore(&error);
+}
+
+gsync_status meeting_attend(struct meeting *meeting, struct claim *own) {
+    int chair = meeting->plan->chair;
+    TRY(venue_reach(meeting->plan, &meeting->deadline, &meeting->fds[chair], &meeting->pass));
+    struct address here = socket_local(meeting->fds[chair]), there = socket_peer(meeting->fds[chair]);
+    own->near = address_is_loopback(&there) || address_same_ip(&here, &there);
+    return send_to(meeting, chair, own, sizeof *own);
+}
+
+static gsync_status gather_in_any_order(struct meeting *meeting, struct pollfd *fds, size_t bytes,
+                                        char *all) {
+    int size = meeting->plan->size;
+    for (int rank = 0; rank < size; rank++) fds[rank] = (struct pollfd){meeting->fds[rank], POLLIN, 0};
+    for (int first = 0; first < size;) {
+        if (fds[first].fd < 0) {
+            first++;
+            continue;
+        }
+        TRY(blame(meeting, first, deadline_poll(&meeting->deadline, fds, (size_t)size, NS_PER_S)));
+        for (int rank = first; rank < size; rank++) {
+            if (fds[rank].fd < 0 || !fds[rank].revents) continue;
+            TRY(read_from(meeting, rank, bytes ? all + rank * bytes : NULL, bytes));
+            fds[rank].fd = -1;
+        }
+    }
+    return GSYNC_OK;
+}
+
+gsync_status meeting_gather(struct meeting *meeting, const void *own, size_t bytes, void *all) {
+    if (!is_chair(meeting)) return send_to(meeting, meeting->plan->chair, own, bytes);
+    if (bytes) memcpy((char *)all + meeting->plan->rank * bytes, own, bytes);
+    struct pollfd *fds = malloc((size_t)meeting->plan->size * sizeof *fds);
+    gsync_status status = fds ? gather_in_any_order(meeting, fds, bytes, all) : FAIL_MEMORY("the meeting");
+    free(fds);
+    return status;
+}
+
+gsync_status meeting_share(struct meeting *meeting, void *data, size_t bytes) {
+    if (!is_chair(meeting)) return read_from(meeting, meeting->plan->chair, data, bytes);
+    for (int rank = 0; rank < meeting->plan->size; rank++)
+        if (rank != meeting->plan->rank) TRY(send_to(meeting, rank, data, bytes));
+    return GSYNC_OK;
+}

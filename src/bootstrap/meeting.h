@@ -1,0 +1,78 @@
+/* The meeting at which a job forms: every guest holds a connection to the chair, through which the ranks
+ * exchange what they must know of each other. An error on any rank reaches all. */
+#ifndef BOOTSTRAP_MEETING_H
+#define BOOTSTRAP_MEETING_H
+
+#include <sched.h>
+
+#include "bootstrap/job.h"
+#include "bootstrap/venue.h"
+
+/* What every member learns of every other. */
+struct card {
+    struct member member;
+    struct address local;   /* its Unix listener */
+    struct address network; /* its TCP listener; of no family: wherever you reached the chair */
+    int32_t seat;
+};
+
+/* What a rank brings to the meeting. */
+struct claim {
+    uint32_t version; /* first in every version */
+    int32_t rank, size;
+    uint32_t near; /* it is on the chair's host, as far as addresses go */
+    int64_t terms[TERMS];
+    int64_t silence_ns;
+    double quota;
+    cpu_set_t cpus;
+    struct card card;
+};
+
+struct meeting {
+    const struct plan *plan;
+    struct deadline deadline;
+    struct pass pass;
+    int *fds;             /* by rank; a guest has only the chair's */
+    struct claim *claims; /* by rank, at the chair */
+    bool told;            /* the error came from the chair, or has gone out from it */
+    bool adjourned;       /* the chair went away with no error */
+};
+
+/* Close the meeting whether or not it opened. */
+gsync_status meeting_open(const struct plan *plan, const atomic_bool *cancel, struct meeting *meeting);
+
+/* If `status` is a failure, first tells the others, and returns the failure that they will all report. */
+gsync_status meeting_close(struct meeting *meeting, gsync_status status);
+
+/* The chair's part: returns once every rank has come, with a claim that agrees with `own`.
+ * It closes the venue. */
+gsync_status meeting_receive(struct meeting *meeting, struct venue *venue, const struct claim *own);
+
+/* A guest's part. It sets `near` in the claim. */
+gsync_status meeting_attend(struct meeting *meeting, struct claim *own);
+
+/* Every rank passes `bytes` to the chair, which gets them by rank in `all`. */
+gsync_status meeting_gather(struct meeting *meeting, const void *own, size_t bytes, void *all);
+
+/* The chair passes `bytes` to every rank. */
+gsync_status meeting_share(struct meeting *meeting, void *data, size_t bytes);
+
+/* The messages of a meeting. One that is not GSYNC_OK holds the text of an error. */
+struct letter {
+    int32_t status, rank;
+    uint64_t bytes;
+};
+
+gsync_status meeting_send(int fd, const void *data, size_t bytes, struct deadline *deadline);
+void meeting_send_error(int fd, const struct saved_error *error);
+
+/* Reads a letter of at most `capacity` bytes. If it holds an error, that becomes this thread's last, and
+ * the call succeeds. */
+gsync_status meeting_read(int fd, struct letter *letter, void *data, size_t capacity,
+                          struct deadline *deadline);
+
+/* "rank 2 (node7, pid 3811)". Returns `text`. */
+enum { MEMBER_TEXT_MAX = 112 };
+const char *member_describe(const struct member *member, int rank, char text[MEMBER_TEXT_MAX]);
+
+#endif

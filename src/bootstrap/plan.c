@@ -1,0 +1,175 @@
+#include "bootstrap/plan.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sized.h"
+#include "bootstrap/job.h"
+
+enum { PORT_MAX = 65535 };
+
+/* Below the ports that Linux gives to outgoing connections, and PyTorch's customary ones. */
+static const struct port_range DERIVED_PORTS = {20000, 28999};
+
+static const enum setting_id TERM_SETTINGS[TERMS] = {
+    SETTING_TRANSPORT,   SETTING_ALGORITHM,   SETTING_LOCAL_GROUP_SIZE, SETTING_PIPELINE_DEPTH,
+    SETTING_CHUNK_BYTES, SETTING_CONNECTIONS, SETTING_CHECKSUM};
+
+const struct setting *plan_term(int term) { return setting_get(TERM_SETTINGS[term]); }
+
+int plan_derived_port(const struct plan *plan, int use, int choice) {
+    struct port_range range = plan->ports.first ? plan->ports : DERIVED_PORTS;
+    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->seats, (uint64_t)use};
+    uint64_t place = (secret_digest(facts, sizeof facts) >> 1) + (uint64_t)choice;
+    return range.first + (int)(place % (uint64_t)(range.last - range.first + 1));
+}
+
+static gsync_status copy_text(const char *name, const char *given, char *text, size_t capacity) {
+    if (strlen(given) >= capacity)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s is longer than %zu characters", name, capacity - 1);
+    memcpy(text, given, strlen(given) + 1);
+    return GSYNC_OK;
+}
+
+/* The config's field if it is set, and else the variable `name`. */
+static gsync_status read_text(const char *given, const char *name, char *text, size_t capacity) {
+    char value[SETTING_TEXT_MAX];
+    TRY(environment_text(name, value));
+    return copy_text(name, given && *given ? given : value, text, capacity);
+}
+
+static gsync_status read_identity(const gsync_group_config *config, struct launch *launch,
+                                  struct plan *plan) {
+    gsync_status status = launcher_read(launch);
+    if (config->world_size == 0) {
+        plan->rank = launch->rank;
+        plan->size = launch->size ? launch->size : 1;
+        return status;
+    }
+    if (config->world_size < 0 || config->world_size > JOB_MEMBERS_MAX)
+        return FAIL(GSYNC_ERR_ARGUMENT, "config.world_size is %d: expected 1 to %d", config->world_size,
+                    JOB_MEMBERS_MAX);
+    if (config->rank < 0 || config->rank >= config->world_size)
+        return FAIL(GSYNC_ERR_ARGUMENT, "config.rank is %d: expected 0 to %d", config->rank,
+                    config->world_size - 1);
+    plan->rank = config->rank;
+    plan->size = config->world_size;
+
+    /* The launcher speaks only for its own ranks, which these may be some of, or not be at all. */
+    bool one_host = status == GSYNC_OK && launch->one_host && launch->size >= plan->size;
+    if (status != GSYNC_OK || launch->rank != plan->rank || launch->size != plan->size)
+        *launch = (struct launch){.one_host = one_host};
+    return GSYNC_OK;
+}
+
+static gsync_status read_ports(struct port_range *range) {
+    char text[SETTING_TEXT_MAX], *end;
+    TRY(setting_text(SETTING_LISTEN_PORTS, text));
+    if (!*text) return GSYNC_OK;
+    long first = strtol(text, &end, 10), last = first;
+    end += strspn(end, " ");
+    if (*end == '-') last = strtol(end + 1, &end, 10);
+    if (*end || first < 1 || last < first || last > PORT_MAX)
+        return FAIL(GSYNC_ERR_ARGUMENT, "GRADSYNC_LISTEN_PORTS=\"%s\": expected a range such as 40000-40099",
+                    text);
+    *range = (struct port_range){(int)first, (int)last};
+    return GSYNC_OK;
+}
+
+static gsync_status read_network(const gsync_group_config *config, struct plan *plan) {
+    int64_t port = config->master_port;
+    if (port < 0 || port > PORT_MAX)
+        return FAIL(GSYNC_ERR_ARGUMENT, "config.master_port is %d: expected 1 to %d", config->master_port,
+                    PORT_MAX);
+    if (port == 0) TRY(environment_integer("MASTER_PORT", 0, PORT_MAX, &port));
+    plan->port = (int)port;
+
+    TRY(read_text(config->master_addr, "MASTER_ADDR", plan->master, sizeof plan->master));
+    size_t length = strlen(plan->master);
+    if (length > 2 && plan->master[0] == '[' && plan->master[length - 1] == ']') {
+        memmove(plan->master, plan->master + 1, length - 2);
+        plan->master[length - 2] = '\0';
+    }
+    const char *colon = strchr(plan->master, ':');
+    if (strchr(plan->master, '/') || (colon && !strchr(colon + 1, ':')))
+        return FAIL(GSYNC_ERR_ARGUMENT,
+                    "MASTER_ADDR=\"%s\": expected a host alone; the port goes in MASTER_PORT", plan->master);
+
+    TRY(read_text(config->interface_name, "GRADSYNC_INTERFACE", plan->interface, sizeof plan->interface));
+    struct addresses addresses;
+    if (*plan->interface) TRY(address_list_interfaces(plan->interface, &addresses));
+    return read_ports(&plan->ports);
+}
+
+static gsync_status read_store(const gsync_store *store, struct plan *plan) {
+    TRY(sized_read("gsync_store", store, &plan->store, sizeof plan->store));
+    if (!plan->store.set || !plan->store.get)
+        return FAIL(GSYNC_ERR_ARGUMENT, "config.store needs both set and get");
+    plan->way = WAY_STORE;
+    return GSYNC_OK;
+}
+
+/* What the program says comes before what the user exported, and that before what the launcher offers. */
+static gsync_status choose_way(const gsync_group_config *config, const struct launch *launch,
+                               struct plan *plan) {
+    if (config->store) return read_store(config->store, plan);
+    bool addressed = (config->master_addr && *config->master_addr) || config->master_port;
+    if (config->store_file || !addressed)
+        TRY(read_text(config->store_file, "GRADSYNC_STORE_FILE", plan->file, sizeof plan->file));
+    plan->launcher_store = launch->store;
+    if (*plan->file) plan->way = WAY_FILE;
+    else if (launch->store == STORE_TORCHRUN && !config->master_port) plan->way = WAY_LAUNCHER_STORE;
+    else if (launch->store != STORE_NONE && !*plan->master && !launch->one_host)
+        plan->way = WAY_LAUNCHER_STORE;
+    if (plan->way != WAY_ADDRESS) return GSYNC_OK;
+
+    if (!*plan->master)
+        snprintf(plan->master, sizeof plan->master, "%s",
+                 launch->one_host ? "localhost" : launch->first_host);
+    if (*plan->master && (plan->port || *launch->id)) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT,
+                "%s is not set, so %d ranks cannot meet: set MASTER_ADDR and MASTER_PORT to rank 0's "
+                "host and a free port there, or start them with gradsync run",
+                *plan->master ? "MASTER_PORT" : "MASTER_ADDR", plan->size);
+}
+
+/* A launcher's id is left out where the user names the place, so that a rank started by hand, or by
+ * another launch, can come there too. */
+static gsync_status read_pass(const gsync_group_config *config, const struct launch *launch,
+                              struct plan *plan) {
+    char id[SETTING_TEXT_MAX + HOST_TEXT_MAX];
+    TRY(read_text(config->job_id, "GRADSYNC_JOB_ID", id, SETTING_TEXT_MAX));
+    if (plan->way == WAY_LAUNCHER_STORE || (plan->way == WAY_ADDRESS && !plan->port))
+        snprintf(id + strlen(id), HOST_TEXT_MAX, "%s", launch->id);
+    return secret_load(config->secret, id, &plan->pass, &plan->secrecy);
+}
+
+/* An address that somebody typed, with a secret to go with it, is meant; otherwise one host needs only
+ * loopback, whatever it is called. */
+static bool stays_on_host(const struct launch *launch, const struct plan *plan) {
+    struct addresses found;
+    bool literal = address_is_literal(plan->master);
+    if (literal && address_resolve(plan->master, 0, &found) == GSYNC_OK && address_is_loopback(&found.at[0]))
+        return plan->way != WAY_FILE;
+    return launch->one_host && !(literal && plan->way == WAY_ADDRESS && plan->secrecy != SECRET_MISSING);
+}
+
+gsync_status plan_read(const gsync_group_config *config, struct plan *plan) {
+    *plan = (struct plan){
+        .version = GSYNC_VERSION_MAJOR << 16 | GSYNC_VERSION_MINOR << 8 | GSYNC_VERSION_PATCH,
+        .terms = {config->transport, config->algorithm, config->local_group_size, config->pipeline_depth,
+                  (int64_t)config->chunk_bytes, config->connections, config->checksum},
+        .timeout_ns = config->timeout_ms * NS_PER_MS,
+        .silence_ns = config->silence_ms * NS_PER_MS};
+    struct launch launch;
+    TRY(read_identity(config, &launch, plan));
+    plan->seat = plan->rank;
+    plan->seats = plan->size;
+    if (plan->size == 1) return GSYNC_OK;
+    TRY(read_network(config, plan));
+    TRY(choose_way(config, &launch, plan));
+    TRY(read_pass(config, &launch, plan));
+    plan->one_host = stays_on_host(&launch, plan);
+    return GSYNC_OK;
+}

@@ -1,0 +1,62 @@
+/* Everything that a rank knows before it has met the others: its config, the launcher's variables and
+ * the settings, checked and merged. */
+#ifndef BOOTSTRAP_PLAN_H
+#define BOOTSTRAP_PLAN_H
+
+#include <gradsync/group.h>
+#include <net/if.h>
+
+#include "base/settings.h"
+#include "bootstrap/launcher.h"
+#include "bootstrap/secret.h"
+#include "bootstrap/socket.h"
+
+/* Where a meeting is, and the random token that its key is derived from. Travels as it is. */
+struct sign {
+    uint8_t token[KEY_BYTES];
+    struct addresses addresses;
+};
+
+enum way {
+    WAY_ADDRESS,        /* at `master` and `port` */
+    WAY_STORE,          /* by a sign in the program's store */
+    WAY_FILE,           /* by a sign in `file` */
+    WAY_LAUNCHER_STORE, /* by a sign in the launcher's store */
+    WAY_INVITED         /* by `sign`: a running job takes ranks back */
+};
+
+enum { TERMS = 7, PORT_CHOICES = 4 };
+
+struct plan {
+    int rank, size;
+    int chair;       /* the rank that hosts the meeting */
+    int seat, seats; /* rank and size at the launch */
+    uint32_t version;
+    int64_t terms[TERMS]; /* the settings that all ranks must share */
+    int64_t timeout_ns, silence_ns;
+
+    enum way way;
+    bool one_host;
+    bool may_rejoin; /* ranks may come to the meeting and go again */
+    char master[HOST_TEXT_MAX];
+    int port; /* 0: derived from the job's id */
+    gsync_store store;
+    enum launcher_store launcher_store;
+    char file[SETTING_TEXT_MAX];
+    struct sign sign;
+
+    struct pass pass;
+    enum secrecy secrecy;
+    char interface[IF_NAMESIZE];
+    struct port_range ports;
+};
+
+gsync_status plan_read(const gsync_group_config *config, struct plan *plan);
+
+/* The setting behind terms[term]. */
+const struct setting *plan_term(int term);
+
+/* A port that all ranks compute alike. It may be taken, so there are PORT_CHOICES for each `use`. */
+int plan_derived_port(const struct plan *plan, int use, int choice);
+
+#endif

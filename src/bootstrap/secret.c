@@ -1,0 +1,82 @@
+#include "bootstrap/secret.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sodium.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/fd.h"
+#include "base/settings.h"
+
+void secret_random(void *bytes, size_t count) { randombytes_buf(bytes, count); }
+
+uint64_t secret_digest(const void *bytes, size_t count) {
+    uint64_t hash[2];
+    crypto_generichash((uint8_t *)hash, sizeof hash, bytes, count, NULL, 0);
+    return hash[0];
+}
+
+struct pass secret_derive(const struct pass *base, const uint8_t token[KEY_BYTES]) {
+    struct pass derived = {.tag = secret_digest(token, KEY_BYTES)};
+    crypto_generichash(derived.key, KEY_BYTES, token, KEY_BYTES, base->key, KEY_BYTES);
+    return derived;
+}
+
+static gsync_status read_private(const char *setting, const char *path, int fd, void *data, size_t capacity,
+                                 size_t *bytes) {
+    struct stat file;
+    if (fstat(fd, &file) != 0) return FAIL_ERRNO("%s: cannot read %s", setting, path);
+    if (!S_ISREG(file.st_mode))
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is not a regular file", setting, path);
+    /* Root's is as safe as our own, and is what a container's mounted secret is. */
+    if ((file.st_uid != geteuid() && file.st_uid != 0) || file.st_mode & (S_IRWXG | S_IRWXO))
+        return FAIL(GSYNC_ERR_DENIED, "%s: %s must belong to this user alone: chmod 600 it", setting, path);
+    if ((size_t)file.st_size > capacity)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is longer than %zu bytes", setting, path, capacity);
+    ssize_t got = read(fd, data, capacity);
+    if (got < 0) return FAIL_ERRNO("%s: cannot read %s", setting, path);
+    *bytes = (size_t)got;
+    return GSYNC_OK;
+}
+
+gsync_status secret_read_file(const char *setting, const char *path, bool optional, void *data,
+                              size_t capacity, size_t *bytes) {
+    *bytes = 0;
+    int fd = FD_OPEN(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (fd < 0 && optional && (errno == ENOENT || errno == ESTALE)) return GSYNC_OK;
+    if (fd < 0) return FAIL_ERRNO("%s: cannot open %s", setting, path);
+    gsync_status status = read_private(setting, path, fd, data, capacity, bytes);
+    fd_close(&fd);
+    return status;
+}
+
+static gsync_status read_environment(char text[SETTING_TEXT_MAX], size_t *length) {
+    char path[SETTING_TEXT_MAX];
+    TRY(setting_text(SETTING_SECRET, text));
+    TRY(setting_text(SETTING_SECRET_FILE, path));
+    *length = strlen(text);
+    if (*length || !*path) return GSYNC_OK;
+    TRY(secret_read_file("GRADSYNC_SECRET_FILE", path, false, text, SETTING_TEXT_MAX, length));
+    while (*length && isspace((unsigned char)text[*length - 1])) --*length;
+    return *length ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "GRADSYNC_SECRET_FILE: %s is empty", path);
+}
+
+gsync_status secret_load(const char *secret, const char *job_id, struct pass *pass, enum secrecy *secrecy) {
+    if (sodium_init() < 0) return FAIL(GSYNC_ERR_SYSTEM, "libsodium cannot start");
+    char text[SETTING_TEXT_MAX];
+    size_t length = secret ? strlen(secret) : 0;
+    if (length == 0) {
+        TRY(read_environment(text, &length));
+        secret = text;
+    }
+    bool waived = length == strlen("none") && strncasecmp(secret, "none", length) == 0;
+    *secrecy = waived ? SECRET_WAIVED : length ? SECRET_GIVEN : SECRET_MISSING;
+    pass->tag = secret_digest(job_id, strlen(job_id));
+    crypto_generichash(pass->key, KEY_BYTES, (const uint8_t *)secret, waived ? 0 : length, NULL, 0);
+    sodium_memzero(text, sizeof text);
+    return GSYNC_OK;
+}

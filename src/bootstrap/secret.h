@@ -1,0 +1,34 @@
+/* The job's secret, and the keys that are derived from it. */
+#ifndef BOOTSTRAP_SECRET_H
+#define BOOTSTRAP_SECRET_H
+
+#include <gradsync/core.h>
+
+enum { KEY_BYTES = 32 };
+
+/* What a connection must show. */
+struct pass {
+    uint64_t tag; /* public: tells a rank of another job from one with the wrong secret */
+    uint8_t key[KEY_BYTES];
+};
+
+enum secrecy { SECRET_MISSING, SECRET_WAIVED, SECRET_GIVEN };
+
+/* The pass of the job `job_id`, from `secret` (may be NULL), GRADSYNC_SECRET or GRADSYNC_SECRET_FILE.
+ * With no secret the key is one that anybody can compute. Call it before the others here. */
+gsync_status secret_load(const char *secret, const char *job_id, struct pass *pass, enum secrecy *secrecy);
+
+/* Only those who know both `base` and `token` can show the result. */
+struct pass secret_derive(const struct pass *base, const uint8_t token[KEY_BYTES]);
+
+void secret_random(void *bytes, size_t count);
+
+/* A hash that is the same on every host. */
+uint64_t secret_digest(const void *bytes, size_t count);
+
+/* Reads a file that only this user can have read or written. `*bytes` is 0 if there is no such file and
+ * it is `optional`. Errors start with `setting`. */
+gsync_status secret_read_file(const char *setting, const char *path, bool optional, void *data,
+                              size_t capacity, size_t *bytes);
+
+#endif

@@ -1,0 +1,142 @@
+#include "bootstrap/socket.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+
+static void set_option(int fd, int level, int option, int value) {
+    setsockopt(fd, level, option, &value, sizeof value);
+}
+
+/* Accepted sockets inherit the options. SO_REUSEADDR is on those that dial too, or the port that the kernel
+ * picked for one of them would keep the next job from listening there. */
+static int open_for(const struct sockaddr_storage *raw) {
+    int fd = FD_OPEN(socket(raw->ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (fd < 0 || raw->ss_family == AF_UNIX) return fd;
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    if (raw->ss_family == AF_INET6) set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    return fd;
+}
+
+static int listen_on(const struct address *address) {
+    struct sockaddr_storage raw;
+    socklen_t length = address_to_raw(address, &raw);
+    int fd = open_for(&raw);
+    if (fd >= 0 && (bind(fd, (struct sockaddr *)&raw, length) != 0 || listen(fd, SOMAXCONN) != 0))
+        fd_close(&fd);
+    return fd;
+}
+
+int socket_listen(const struct address *address) {
+    struct address any = address_any(0);
+    int fd = listen_on(address);
+    if (fd >= 0 || errno != EAFNOSUPPORT || !address_same_ip(address, &any)) return fd;
+    return listen_on(&(struct address){.family = FAMILY_IPV4, .port = address->port});
+}
+
+gsync_status socket_listen_in(struct port_range range, struct address *address, int *listener) {
+    char text[ADDRESS_TEXT_MAX];
+    for (int port = range.first; port <= range.last; port++) {
+        *address = address_with_port(*address, port);
+        *listener = socket_listen(address);
+        if (*listener >= 0) {
+            address->port = socket_local(*listener).port;
+            return GSYNC_OK;
+        }
+        if (errno != EADDRINUSE || port == 0)
+            return FAIL_ERRNO("cannot listen on %s", address_format(address, text));
+    }
+    return FAIL(GSYNC_ERR_SYSTEM,
+                "GRADSYNC_LISTEN_PORTS=%d-%d: every port is taken; allow two for each rank of a host",
+                range.first, range.last);
+}
+
+static bool peer_is_this_user(int fd) {
+    struct ucred peer;
+    socklen_t length = sizeof peer;
+    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+}
+
+int socket_accept(int listener) {
+    int fd = FD_OPEN(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (fd >= 0 && socket_local(fd).family == FAMILY_UNIX && !peer_is_this_user(fd)) {
+        errno = EACCES;
+        fd_close(&fd);
+    }
+    return fd;
+}
+
+/* Dialling a local port that nobody listens on can be given that very port, and reach itself. */
+static bool reaches_itself(int fd, const struct address *address) {
+    struct address local = socket_local(fd);
+    return local.family != FAMILY_UNIX && local.port == address->port && address_same_ip(&local, address);
+}
+
+int socket_connect(const struct address *address) {
+    struct sockaddr_storage raw;
+    socklen_t length = address_to_raw(address, &raw);
+    int fd = open_for(&raw);
+    if (fd >= 0 && connect(fd, (struct sockaddr *)&raw, length) != 0 && errno != EINPROGRESS) fd_close(&fd);
+    if (fd >= 0 && reaches_itself(fd, address)) {
+        errno = ECONNREFUSED;
+        fd_close(&fd);
+    }
+    return fd;
+}
+
+gsync_status socket_probe(const struct address *address, bool *reached) {
+    int fd = socket_connect(address);
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+        return FAIL_ERRNO("cannot open a socket");
+    *reached = fd >= 0 ? peer_is_this_user(fd) : errno == EAGAIN; /* only a listener has a full queue */
+    fd_close(&fd);
+    return GSYNC_OK;
+}
+
+static struct address end_of(int fd, bool peer) {
+    struct sockaddr_storage raw = {0};
+    socklen_t length = sizeof raw;
+    if (peer) getpeername(fd, (struct sockaddr *)&raw, &length);
+    else getsockname(fd, (struct sockaddr *)&raw, &length);
+    return address_from_raw((struct sockaddr *)&raw);
+}
+
+struct address socket_local(int fd) {
+    return end_of(fd, false);
+}
+
+struct address socket_peer(int fd) {
+    return end_of(fd, true);
+}
+
+bool socket_would_block(void) { return errno == EAGAIN || errno == EINTR; }
+
+const char *socket_cause(int cause, char text[CAUSE_TEXT_MAX]) {
+    return cause ? strerror_r(cause, text, CAUSE_TEXT_MAX) : "the connection was closed";
+}
+
+static gsync_status transfer(int fd, char *data, size_t bytes, short direction, struct deadline *deadline) {
+    while (bytes > 0) {
+        ssize_t moved = direction == POLLOUT ? send(fd, data, bytes, MSG_NOSIGNAL | MSG_DONTWAIT)
+                                             : recv(fd, data, bytes, MSG_DONTWAIT);
+        char text[CAUSE_TEXT_MAX];
+        if (moved > 0) data += moved, bytes -= (size_t)moved;
+        else if (moved == 0 || !socket_would_block())
+            return FAIL(GSYNC_ERR_PEER, "%s", socket_cause(moved ? errno : 0, text));
+        else TRY(deadline_poll(deadline, &(struct pollfd){fd, direction, 0}, 1, NS_PER_S));
+    }
+    return GSYNC_OK;
+}
+
+gsync_status socket_write(int fd, const void *data, size_t bytes, struct deadline *deadline) {
+    return transfer(fd, (char *)data, bytes, POLLOUT, deadline);
+}
+
+gsync_status socket_read(int fd, void *data, size_t bytes, struct deadline *deadline) {
+    return transfer(fd, data, bytes, POLLIN, deadline);
+}

@@ -1,0 +1,41 @@
+/* Non-blocking stream sockets from FD_OPEN. Calls that return a descriptor give -1, with errno set. */
+#ifndef BOOTSTRAP_SOCKET_H
+#define BOOTSTRAP_SOCKET_H
+
+#include "bootstrap/address.h"
+#include "bootstrap/deadline.h"
+
+struct port_range {
+    int first, last; /* zeroes: any port that the kernel picks */
+};
+
+int socket_listen(const struct address *address);
+
+/* Listens on a free port of `range`, and sets it in `address`. */
+gsync_status socket_listen_in(struct port_range range, struct address *address, int *listener);
+
+/* Refuses a Unix connection from another user, with EACCES. */
+int socket_accept(int listener);
+
+/* Only starts connecting. A failure on the way shows when the socket is read. */
+int socket_connect(const struct address *address);
+
+/* Whether a process of this user listens on the Unix socket `address`. */
+gsync_status socket_probe(const struct address *address, bool *reached);
+
+struct address socket_local(int fd);
+struct address socket_peer(int fd);
+
+/* Move all the bytes. A connection that ends is GSYNC_ERR_PEER. */
+gsync_status socket_write(int fd, const void *data, size_t bytes, struct deadline *deadline);
+gsync_status socket_read(int fd, void *data, size_t bytes, struct deadline *deadline);
+
+/* Whether errno only says to try again. */
+bool socket_would_block(void);
+
+enum { CAUSE_TEXT_MAX = 96 };
+
+/* The text of the errno `cause`, where 0 is the end of a connection. */
+const char *socket_cause(int cause, char text[CAUSE_TEXT_MAX]);
+
+#endif

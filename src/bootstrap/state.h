@@ -1,0 +1,164 @@
+/* What the files of this layer share about a running job. One lock guards all of it. Functions declared
+ * here are called with that lock held, unless they say otherwise. */
+#ifndef BOOTSTRAP_STATE_H
+#define BOOTSTRAP_STATE_H
+
+#include <pthread.h>
+
+#include "bootstrap/lobby.h"
+#include "bootstrap/meeting.h"
+#include "bootstrap/notice.h"
+#include "bootstrap/watch.h"
+
+/* A member's first fate is its last. */
+enum fate {
+    FATE_ALIVE,
+    FATE_LEFT,        /* in good order, or it was found gone with nobody there to see how */
+    FATE_DEAD,        /* its kernel closed a control link */
+    FATE_SILENT,      /* for the silence limit; it may still run */
+    FATE_UNREACHABLE, /* its port refuses, which a firewall can do too */
+    FATES
+};
+
+static inline bool fate_is_proven(enum fate fate) { return fate == FATE_LEFT || fate == FATE_DEAD; }
+
+struct contact {
+    enum fate fate;
+    int links;
+    bool sought;           /* a link to it is wanted, and there is none yet */
+    int64_t heard;         /* on the job's clock: its last sign of life, or when the search began */
+    int64_t refused;       /* since when its listener refuses; 0 if it does not */
+    bool quiet;            /* for half the silence limit */
+    uint64_t newest, seen; /* of its flooded notices: the last number, and a bit for each before it */
+};
+
+struct link {
+    int fd, member;
+    bool confirmed; /* something came over it, so the other side knows of it too */
+    bool ended;
+    size_t got, queued, capacity;
+    char *queue;
+    char input[NOTICE_BYTES_MAX];
+};
+
+struct parked {
+    struct parked *next;
+    struct intent intent;
+    int fd;
+};
+
+/* A notice about a group that is not watched here, and may be yet. */
+struct early {
+    uint64_t group, value;
+    int32_t origin;
+    uint16_t kind;
+};
+
+struct early_failure {
+    uint64_t family;
+    int origin;
+    struct saved_error error;
+};
+
+enum { EARLY_MAX = 2048, EARLY_FAILURES_MAX = 16 };
+
+struct job {
+    atomic_int references;
+    struct plan plan;
+    struct card *cards;
+    struct pass pass;
+    int64_t heartbeat_ns;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    pthread_t thread;
+    bool running, leaving;
+    int wake;
+    struct lobby lobby; /* the job thread's alone */
+
+    int64_t clock;       /* stands still while this process does */
+    int64_t doubt_until; /* after a long stop, a closed connection proves nothing */
+    int64_t mend_at;     /* when to look for missing links; 0 if none can be missing */
+    struct contact *contacts;
+    struct link **links;
+    int link_count, link_capacity;
+    uint64_t floods;
+    bool expelled; /* the others have given this member up */
+
+    struct watch *watches;
+    struct parked *parked;
+    size_t early_count, early_failure_count; /* ever; the arrays are rings */
+    struct early early[EARLY_MAX];
+    struct early_failure early_failures[EARLY_FAILURES_MAX];
+};
+
+/* What a watch has heard from one of its ranks. */
+struct standing {
+    bool left, answered;
+    uint64_t started, finished;
+    uint64_t vote, decision; /* of a shrink; 0 if none */
+};
+
+struct watch_state {
+    struct watch *next;
+    uint64_t family; /* the id of the first of its twins */
+    bool whole;      /* it holds every member that was not lost */
+    bool withdrawn;  /* the others have been told that this rank left */
+    bool shrunk;
+    int *ranks; /* by member; NO_RANK for those outside */
+    struct standing *standings;
+    atomic_int parked;
+    struct call_id stalled; /* the last collective that waited long */
+    int64_t died_at;        /* if the failure is a death, which waits outlast a little; else 0 */
+    struct saved_error error;
+};
+
+/* forming.c. No lock is held. The chair may bring a venue that is open already; either way it is closed. */
+gsync_status job_form(const struct plan *plan, struct venue *venue, const atomic_bool *cancel,
+                      struct job **job);
+
+/* job.c */
+gsync_status job_allocate(const struct plan *plan, struct job **job);
+const struct address *job_address(const struct job *job, int member, enum route route);
+const struct address *job_control_address(const struct job *job, int member);
+void job_wake(struct job *job);
+
+/* sentry.c: the job thread. No lock is held. */
+gsync_status sentry_start(struct job *job);
+gsync_status sentry_await_links(struct job *job, struct deadline *deadline);
+void sentry_stop(struct job *job);
+
+/* link.c */
+void link_add(struct job *job, int member, int *fd);
+void link_send(struct link *link, const struct notice *notice, const char *text);
+void link_flush(struct link *link);
+void link_read(struct job *job, struct link *link);
+void link_free(struct link *link);
+
+/* gossip.c */
+void gossip_flood(struct job *job, struct notice notice, const char *text);
+void gossip_send(struct job *job, int member, struct notice notice);
+void gossip_receive(struct job *job, struct link *link, const struct notice *notice, const char *text);
+void gossip_greet(struct job *job, struct link *link);
+void gossip_declare(struct job *job, int member, enum fate fate);
+
+/* connection.c */
+bool connection_is_expected(const struct job *job, const struct intent *intent);
+void connection_park(struct job *job, const struct intent *intent, int *fd);
+int connection_count_parked(const struct job *job, uint64_t group);
+void connection_close_parked(struct job *job, const uint64_t *group); /* NULL: of every group */
+
+/* watch.c */
+void watch_hear(struct job *job, const struct notice *notice, const char *text);
+void watch_hear_fate(struct job *job, int member);
+bool watch_was_left(const struct job *job, uint64_t group);
+void watch_withdraw(struct watch *watch);
+gsync_status watch_fail_locked(struct watch *watch, gsync_status status);
+
+/* stall.c */
+void stall_hear(struct watch *watch, int rank, const struct notice *notice);
+
+/* As watch_stalled, for a wait that belongs to no call. No lock is held. */
+gsync_status stall_check_failure(struct watch *watch, int64_t since);
+
+#endif

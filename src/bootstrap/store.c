@@ -1,0 +1,66 @@
+#include "bootstrap/store.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { KEY_TEXT_MAX = 64 };
+
+bool store_parse_sign(const void *data, size_t bytes, struct sign *sign) {
+    struct sign parsed;
+    if (bytes != sizeof parsed) return false;
+    memcpy(&parsed, data, sizeof parsed);
+    if (parsed.addresses.count < 1 || parsed.addresses.count > ADDRESSES_MAX) return false;
+    *sign = parsed;
+    return true;
+}
+
+static const char *next_key(const struct store *store, char key[KEY_TEXT_MAX]) {
+    snprintf(key, KEY_TEXT_MAX, "gradsync/%016" PRIx64 "/%d", store->plan->pass.tag, store->number);
+    return key;
+}
+
+/* A program's callback cannot set our last error, so its status is all that there is to show. */
+static gsync_status explain(const struct store *store, gsync_status status, const char *verb,
+                            const char *key) {
+    if (status == GSYNC_OK || store->plan->way != WAY_STORE) return status;
+    return FAIL(status, "config.store could not %s \"%s\": %s", verb, key, gsync_status_name(status));
+}
+
+/* A key is set only once, so each meeting through the same store takes the next number. */
+static gsync_status read_keys(struct store *store, struct sign *sign) {
+    for (;; store->number++) {
+        char key[KEY_TEXT_MAX], value[sizeof *sign];
+        size_t bytes = 0;
+        next_key(store, key);
+        TRY(explain(store, store->keys.get(store->keys.context, key, value, sizeof value, &bytes), "get",
+                    key));
+        if (bytes == 0) return GSYNC_OK;
+        if (!store_parse_sign(value, bytes, sign))
+            return FAIL(GSYNC_ERR_CORRUPT, "the store's key \"%s\" is damaged, or from another version", key);
+    }
+}
+
+static gsync_status post_key(struct store *store, const struct sign *sign) {
+    struct sign earlier;
+    char key[KEY_TEXT_MAX];
+    TRY(read_keys(store, &earlier));
+    next_key(store, key);
+    return explain(store, store->keys.set(store->keys.context, key, sign, sizeof *sign), "set", key);
+}
+
+const struct store_calls STORE_OF_KEYS = {post_key, read_keys, NULL};
+
+gsync_status store_open(const struct plan *plan, struct deadline *deadline, struct store *store) {
+    *store = (struct store){.plan = plan, .deadline = deadline, .keys = plan->store, .fd = -1};
+    if (plan->way == WAY_STORE) store->calls = &STORE_OF_KEYS;
+    if (plan->way == WAY_FILE) store->calls = &STORE_IN_FILE;
+    if (plan->way == WAY_LAUNCHER_STORE)
+        return FAIL(GSYNC_ERR_UNSUPPORTED, "this launcher's store cannot be used: set GRADSYNC_STORE_FILE");
+    return GSYNC_OK;
+}
+
+void store_close(struct store *store) {
+    if (store->calls && store->calls->close) store->calls->close(store);
+    store->calls = NULL;
+}

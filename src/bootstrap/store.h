@@ -1,0 +1,36 @@
+/* Where the chair of a meeting posts its sign and the guests read it: the program's store, a file, or the
+ * launcher's own store. */
+#ifndef BOOTSTRAP_STORE_H
+#define BOOTSTRAP_STORE_H
+
+#include "bootstrap/plan.h"
+
+struct store;
+
+struct store_calls {
+    gsync_status (*post)(struct store *store, const struct sign *sign);
+    /* Reads the newest sign, which may be that of an earlier meeting. With none, `sign` is left alone. */
+    gsync_status (*read)(struct store *store, struct sign *sign);
+    void (*close)(struct store *store); /* may be NULL */
+};
+
+struct store {
+    const struct store_calls *calls;
+    const struct plan *plan;
+    struct deadline *deadline;
+    gsync_store keys; /* for STORE_OF_KEYS */
+    int number;       /* of the first key not seen to be set */
+    int fd;
+    bool posted;
+};
+
+extern const struct store_calls STORE_OF_KEYS, STORE_IN_FILE;
+
+/* A store that failed to open, or is all zeroes, can still be closed. */
+gsync_status store_open(const struct plan *plan, struct deadline *deadline, struct store *store);
+void store_close(struct store *store);
+
+/* Copies `bytes` of `data` to `sign` if they are one. */
+bool store_parse_sign(const void *data, size_t bytes, struct sign *sign);
+
+#endif

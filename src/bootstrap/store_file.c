@@ -1,0 +1,72 @@
+/* A sign in a file on a shared disk. It appears whole, by a rename, and needs no lock, which many network
+ * file systems lack. Only its owner can read it, since it holds the meeting's token. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+#include "bootstrap/store.h"
+
+static const char SETTING[] = "GRADSYNC_STORE_FILE", HEADING[16] = "gradsync store\n";
+
+struct contents {
+    char heading[sizeof HEADING];
+    struct sign sign;
+};
+
+/* A client of NFS remembers that a file was missing until it looks at the folder again. */
+static void refresh_folder(const char *path) {
+    char folder[SETTING_TEXT_MAX];
+    const char *slash = strrchr(path, '/');
+    snprintf(folder, sizeof folder, "%.*s.", slash ? (int)(slash - path + 1) : 0, path);
+    int fd = FD_OPEN(open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    fd_close(&fd);
+}
+
+static gsync_status read_file(struct store *store, struct sign *sign) {
+    const char *path = store->plan->file;
+    struct stat file;
+    refresh_folder(path);
+    if (stat(path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size == 0)
+        return GSYNC_OK; /* as mktemp leaves it */
+    struct contents contents;
+    size_t bytes;
+    TRY(secret_read_file(SETTING, path, true, &contents, sizeof contents, &bytes));
+    if (bytes == 0) return GSYNC_OK;
+    if (bytes == sizeof contents && memcmp(contents.heading, HEADING, sizeof HEADING) == 0 &&
+        store_parse_sign(&contents.sign, sizeof contents.sign, sign))
+        return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s holds something else: name a file that does not exist", SETTING,
+                path);
+}
+
+static gsync_status post_file(struct store *store, const struct sign *sign) {
+    const char *path = store->plan->file;
+    struct contents contents = {.sign = *sign};
+    struct sign stale;
+    TRY(read_file(store, &stale)); /* never replace a file of the user's */
+    memcpy(contents.heading, HEADING, sizeof HEADING);
+
+    char draft[SETTING_TEXT_MAX + 32];
+    snprintf(draft, sizeof draft, "%s.%016" PRIx64, path, secret_digest(sign, sizeof *sign));
+    int fd = FD_OPEN(open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
+    if (fd < 0) return FAIL_ERRNO("%s: cannot create %s", SETTING, path);
+    errno = ENOSPC; /* what a short write means */
+    bool written = write(fd, &contents, sizeof contents) == sizeof contents;
+    fd_close(&fd);
+    store->posted = written && rename(draft, path) == 0;
+    if (store->posted) return GSYNC_OK;
+    gsync_status status = FAIL_ERRNO("%s: cannot write %s", SETTING, path);
+    unlink(draft);
+    return status;
+}
+
+static void remove_file(struct store *store) {
+    if (store->posted) unlink(store->plan->file);
+}
+
+const struct store_calls STORE_IN_FILE = {post_file, read_file, remove_file};

@@ -1,0 +1,24 @@
+/* How the chair of a meeting makes itself found, and how a guest finds it. */
+#ifndef BOOTSTRAP_VENUE_H
+#define BOOTSTRAP_VENUE_H
+
+#include "bootstrap/store.h"
+
+struct venue {
+    int listener;
+    bool taken; /* it failed to open because somebody listens there already */
+    struct pass pass;
+    struct store store;
+};
+
+/* Close the venue whether or not it opened. */
+gsync_status venue_open(const struct plan *plan, struct deadline *deadline, struct venue *venue);
+void venue_close(struct venue *venue);
+
+/* Listens on a port that a sign will name. Sets the sign's token, and the port of its one address. */
+gsync_status venue_open_signed(const struct plan *plan, struct venue *venue, struct sign *sign);
+
+/* Dials until the chair admits this rank. */
+gsync_status venue_reach(const struct plan *plan, struct deadline *deadline, int *fd, struct pass *pass);
+
+#endif
