@@ -8,6 +8,8 @@
 /* Small enough that the partial results of a deep tree stay in the first-level cache. */
 enum { TILE_BYTES = 2048 };
 
+enum { TINY_COUNT = 4 }; /* the fewest floats that fill a vector */
+
 union tile {
     _Alignas(CACHE_LINE) int8_t i8[TILE_BYTES];
     uint8_t u8[TILE_BYTES];
@@ -83,6 +85,10 @@ static bool divides_integers(const struct reduction *reduction) {
     return reduction->divisor > 1 && !dtype_is_float(reduction->dtype);
 }
 
+static bool needs_tiles(const struct reduction *reduction) {
+    return reduction->input_count > FAN_IN_MAX || divides_integers(reduction);
+}
+
 /* Not inlined, so that the common path does not pay for its stack. */
 __attribute__((noinline)) static void reduce_by_tiles(const struct reduction *reduction, size_t count) {
     size_t tile_count = TILE_BYTES / element_size(reduction->dtype, true);
@@ -97,9 +103,16 @@ __attribute__((noinline)) static void reduce_by_tiles(const struct reduction *re
     }
 }
 
-void kernel_reduce(const struct reduction *reduction, size_t count) {
+__attribute__((noinline)) static void reduce_any(const struct reduction *reduction, size_t count) {
     float_mode callers = float_mode_enter();
-    if (reduction->input_count > FAN_IN_MAX || divides_integers(reduction)) reduce_by_tiles(reduction, count);
+    if (needs_tiles(reduction)) reduce_by_tiles(reduction, count);
     else reduce_in_registers(reduction, count);
     float_mode_leave(callers);
+}
+
+/* The latency of a tiny collective includes this, so it goes straight to the scalar kernel. */
+void kernel_reduce(const struct reduction *reduction, size_t count) {
+    if (count < TINY_COUNT && !needs_tiles(reduction) && float_mode_is_standard(float_mode_get()))
+        isa_scalar.reduce[reduction->dtype](reduction, 0, count);
+    else reduce_any(reduction, count);
 }

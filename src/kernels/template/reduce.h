@@ -10,27 +10,57 @@ enum { UNROLL_MAX = 4 };
 struct pass {
     gsync_op op;
     size_t unroll; /* vectors at a time */
-    int input_count, divisor;
+    int input_count, output_count, divisor;
     bool wide_output;
-    const void *const *inputs;
+    const void *const *inputs, *first_inputs[2];
     const bool *wide_inputs;
-    void *const *outputs, *const *outputs_end;
+    void *const *outputs, *first_outputs[2];
 };
 
-INLINE struct pass plan_pass(const struct reduction *reduction, gsync_op op, size_t unroll) {
-    static const bool NONE_WIDE[FAN_IN_MAX];
-    return (struct pass){.op = op,
-                         .unroll = unroll,
-                         .input_count = reduction->input_count,
-                         .divisor = reduction->divisor,
-                         .wide_output = reduction->wide_output,
-                         .inputs = reduction->inputs,
-                         .wide_inputs = reduction->wide_inputs ? reduction->wide_inputs : NONE_WIDE,
-                         .outputs = reduction->outputs,
-                         .outputs_end = reduction->outputs + reduction->output_count};
+static const bool NONE_WIDE[FAN_IN_MAX];
+
+INLINE struct pass plan_pass(const struct reduction *reduction, gsync_op op) {
+    return (struct pass){
+        .op = op,
+        .input_count = reduction->input_count,
+        .output_count = reduction->output_count,
+        .divisor = reduction->divisor,
+        .wide_output = reduction->wide_output,
+        .inputs = reduction->inputs,
+        .first_inputs = {reduction->inputs[0], reduction->inputs[reduction->input_count > 1]},
+        .wide_inputs = reduction->wide_inputs ? reduction->wide_inputs : NONE_WIDE,
+        .outputs = reduction->outputs,
+        .first_outputs = {reduction->outputs[0], reduction->outputs[reduction->output_count > 1]},
+    };
+}
+
+/* Most work is a sum of two arrays of one type into one or two, which is worth a loop with no other case. */
+INLINE bool is_plain_pair(const struct reduction *reduction) {
+    if (reduction->op > GSYNC_AVG || reduction->input_count != 2 || reduction->output_count > 2) return false;
+    const bool *wide = reduction->wide_inputs;
+    return !dtype_is_half(reduction->dtype) || !(reduction->wide_output || (wide && (wide[0] || wide[1])));
+}
+
+INLINE struct pass plan_pair(const struct reduction *reduction) {
+    struct pass pass = plan_pass(reduction, GSYNC_SUM);
+    pass.input_count = 2;
+    pass.output_count = pass.output_count > 1 ? 2 : 1;
+    pass.wide_output = false;
+    pass.wide_inputs = NONE_WIDE;
+    return pass;
 }
 
 #define UNROLLED(u) _Pragma("GCC unroll 4") for (size_t u = 0; u < pass->unroll; u++)
+#define STORE_AT(type, array, vectors) UNROLLED(u) STORE((type *)(array) + at + u * LANE_COUNT, (vectors)[u])
+#define STORE_EVERYWHERE(type, vectors)                                              \
+    do {                                                                             \
+        STORE_AT(type, pass->first_outputs[0], vectors);                             \
+        if (pass->output_count > 1) STORE_AT(type, pass->first_outputs[1], vectors); \
+        for (int output = 2; output < pass->output_count; output++) {                \
+            void *array = pass->outputs[output];                                     \
+            STORE_AT(type, array, vectors);                                          \
+        }                                                                            \
+    } while (0)
 #define JOINED(stem, name) stem##_##name
 #define JOIN(stem, name) JOINED(stem, name)
 #define NAMED(stem) JOIN(stem, NAME)

@@ -40,7 +40,7 @@ INLINE lanes NAMED(combine)(gsync_op op, lanes a, lanes b) {
 }
 
 INLINE void NAMED(load)(const struct pass *pass, int input, size_t at, lanes *into) {
-    const void *array = pass->inputs[input];
+    const void *array = input < 2 ? pass->first_inputs[input] : pass->inputs[input];
 #ifdef HALF
     if (!pass->wide_inputs[input]) {
         UNROLLED(u) {
@@ -69,22 +69,15 @@ TREE_LEVEL(eight, four, 4)
 #undef TREE_LEVEL
 
 INLINE void NAMED(store)(const struct pass *pass, size_t at, const lanes *result) {
-    void *const *output = pass->outputs;
 #ifdef HALF
     if (!pass->wide_output) {
         halves narrow[UNROLL_MAX];
         UNROLLED(u) narrow[u] = NAMED(narrow)(result[u]);
-        do {
-            uint16_t *array = *output;
-            UNROLLED(u) STORE(array + at + u * LANE_COUNT, narrow[u]);
-        } while (++output < pass->outputs_end);
+        STORE_EVERYWHERE(uint16_t, narrow);
         return;
     }
 #endif
-    do {
-        LANE *array = *output;
-        UNROLLED(u) STORE(array + at + u * LANE_COUNT, result[u]);
-    } while (++output < pass->outputs_end);
+    STORE_EVERYWHERE(LANE, result);
 }
 
 #ifdef QUIET_NAN
@@ -93,7 +86,10 @@ INLINE void NAMED(finish)(const struct pass *pass, LANE reciprocal, lanes *resul
         if (pass->divisor & (pass->divisor - 1)) UNROLLED(u) result[u] /= (LANE)pass->divisor;
         else UNROLLED(u) result[u] *= reciprocal; /* exact for a power of two */
     }
-    /* CPUs differ in which NaN an operation returns. */
+    /* CPUs differ in which NaN an operation returns. One sum tells whether any result may hold one. */
+    lanes probe = result[0];
+    UNROLLED(u) if (u > 0) probe += result[u];
+    if (__builtin_expect(!ANY_LANE(IS_NAN(probe)), 1)) return;
     UNROLLED(u) {
         bits nan = MASK(bits, IS_NAN(result[u]));
         result[u] = BITS_AS(lanes, SELECT(nan, QUIET_NAN, BITS_AS(bits, result[u])));
@@ -101,11 +97,10 @@ INLINE void NAMED(finish)(const struct pass *pass, LANE reciprocal, lanes *resul
 }
 #endif
 
-/* `op` and `unroll` are constants, so each call becomes its own loop. The other branches are the same for
- * every vector, and cost little when they are shared by several. */
-INLINE size_t NAMED(run)(const struct reduction *reduction, gsync_op op, size_t unroll, size_t at,
-                         size_t end) {
-    const struct pass pass = plan_pass(reduction, op, unroll);
+/* What is constant in `pass` gives each call a loop of its own. The other branches are the same for every
+ * vector, and cost little when several share them. */
+INLINE size_t NAMED(run)(struct pass pass, size_t unroll, size_t at, size_t end) {
+    pass.unroll = unroll;
 #ifdef QUIET_NAN
     LANE reciprocal = pass.divisor > 1 ? 1 / (LANE)pass.divisor : 1;
 #endif
@@ -120,26 +115,37 @@ INLINE size_t NAMED(run)(const struct reduction *reduction, gsync_op op, size_t 
     return at;
 }
 
-static size_t NAMED(reduce)(const struct reduction *reduction, size_t first, size_t end) {
+INLINE size_t NAMED(run_sum)(struct pass pass, size_t first, size_t end) {
+#if defined(QUIET_NAN) && VECTOR_BYTES
+    first = NAMED(run)(pass, UNROLL_MAX, first, end);
+#endif
+    return NAMED(run)(pass, 1, first, end);
+}
+
+__attribute__((noinline)) static size_t NAMED(reduce_any)(const struct reduction *reduction, size_t first,
+                                                          size_t end) {
     switch (reduction->op) {
-    case GSYNC_MIN: return NAMED(run)(reduction, GSYNC_MIN, 1, first, end);
-    case GSYNC_MAX: return NAMED(run)(reduction, GSYNC_MAX, 1, first, end);
-#if defined(UNSIGNED)
+    case GSYNC_MIN: return NAMED(run)(plan_pass(reduction, GSYNC_MIN), 1, first, end);
+    case GSYNC_MAX: return NAMED(run)(plan_pass(reduction, GSYNC_MAX), 1, first, end);
+#ifdef UNSIGNED
     default: return UNSIGNED(reduction, first, end);
 #else
-    case GSYNC_PROD: return NAMED(run)(reduction, GSYNC_PROD, 1, first, end);
+    case GSYNC_PROD: return NAMED(run)(plan_pass(reduction, GSYNC_PROD), 1, first, end);
 #ifndef QUIET_NAN
-    case GSYNC_BAND: return NAMED(run)(reduction, GSYNC_BAND, 1, first, end);
-    case GSYNC_BOR: return NAMED(run)(reduction, GSYNC_BOR, 1, first, end);
-    case GSYNC_BXOR: return NAMED(run)(reduction, GSYNC_BXOR, 1, first, end);
+    case GSYNC_BAND: return NAMED(run)(plan_pass(reduction, GSYNC_BAND), 1, first, end);
+    case GSYNC_BOR: return NAMED(run)(plan_pass(reduction, GSYNC_BOR), 1, first, end);
+    case GSYNC_BXOR: return NAMED(run)(plan_pass(reduction, GSYNC_BXOR), 1, first, end);
 #endif
-    default:
-#if defined(QUIET_NAN) && VECTOR_BYTES
-        first = NAMED(run)(reduction, GSYNC_SUM, UNROLL_MAX, first, end);
-#endif
-        return NAMED(run)(reduction, GSYNC_SUM, 1, first, end);
+    default: return NAMED(run_sum)(plan_pass(reduction, GSYNC_SUM), first, end);
 #endif
     }
+}
+
+static size_t NAMED(reduce)(const struct reduction *reduction, size_t first, size_t end) {
+#ifdef QUIET_NAN
+    if (is_plain_pair(reduction)) return NAMED(run_sum)(plan_pair(reduction), first, end);
+#endif
+    return NAMED(reduce_any)(reduction, first, end);
 }
 
 #undef lanes

@@ -14,6 +14,7 @@
 #define MASK(type, comparison) ((type)(comparison))
 #define BITS_AS(type, value) ((type)(value))
 #define CONVERT(type, value) __builtin_convertvector(value, type)
+#define ANY_LANE(comparison) lanes_above(~(ints)(comparison), -1)
 #else
 #define VECTOR_OF(type, bytes) type
 #define MASK(type, comparison) ((type)((comparison) ? -1 : 0))
@@ -24,6 +25,7 @@
      }){value})                  \
          .to)
 #define CONVERT(type, value) ((type)(value))
+#define ANY_LANE(comparison) (comparison)
 #endif
 
 /* The lanes of `yes` where the mask is set, and else of `no`. */
