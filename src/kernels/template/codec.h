@@ -42,7 +42,8 @@ static void encode_bf16(const float *values, size_t block_count, float weight, v
     for (size_t i = 0; i < block_count * BLOCK_COUNT; i += LANES) {
         floats value = load_floats(values + i);
         words nan = MASK(words, IS_NAN(value));
-        halves narrow = narrow_bf16(BITS_AS(floats, SELECT(nan, QUIET_NAN_F32, BITS_AS(words, value))));
+        words quiet = SELECT(nan, QUIET_NAN_F32, BITS_AS(words, value));
+        halves narrow = narrow_bf16(BITS_AS(floats, quiet));
         STORE(encoded + i, narrow);
         store_floats(errors + i, (value - widen_bf16(narrow)) * weight);
     }

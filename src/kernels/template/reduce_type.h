@@ -92,7 +92,8 @@ INLINE void NAMED(finish)(const struct pass *pass, LANE reciprocal, lanes *resul
     if (__builtin_expect(!ANY_LANE(IS_NAN(probe)), 1)) return;
     UNROLLED(u) {
         bits nan = MASK(bits, IS_NAN(result[u]));
-        result[u] = BITS_AS(lanes, SELECT(nan, QUIET_NAN, BITS_AS(bits, result[u])));
+        bits quiet = SELECT(nan, QUIET_NAN, BITS_AS(bits, result[u]));
+        result[u] = BITS_AS(lanes, quiet);
     }
 }
 #endif

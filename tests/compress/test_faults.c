@@ -1,0 +1,142 @@
+/* What a compressed sync does when numbers or ranks go wrong. */
+#include <float.h>
+#include <signal.h>
+
+#include "compress/syncing.h"
+
+enum { COUNT = 10000, CHUNK_COUNT = 2048, PLACE = 7777 };
+
+static const char *const COMPRESSIONS[] = {"bf16", "int8", "topk:0.02"};
+
+static void check_same_step(struct syncer *a, struct syncer *b, uint64_t seed) {
+    syncer_fill(a, seed);
+    syncer_fill(b, seed);
+    CHECK_OK(syncer_step(a, GSYNC_AVG));
+    CHECK_OK(syncer_step(b, GSYNC_AVG));
+    CHECK(a->outcome.finite && memcmp(a->values, b->values, COUNT * sizeof(float)) == 0);
+}
+
+static void overflow_once(struct rank *self) {
+    static const float BAD[] = {INFINITY, -INFINITY, NAN, FLT_MAX};
+    for (size_t c = 0; c < COUNT_OF(COMPRESSIONS); c++) {
+        struct syncer clean = syncer_open(self->group, COMPRESSIONS[c], COUNT, GSYNC_F32, CHUNK_COUNT);
+        struct syncer hit = syncer_open(self->group, COMPRESSIONS[c], COUNT, GSYNC_F32, CHUNK_COUNT);
+        float *values = hit.values;
+        check_same_step(&clean, &hit, self->rank);
+        for (size_t b = 0; b < COUNT_OF(BAD); b++) {
+            /* The rest of an overflowing gradient is huge too, and must not linger either. */
+            for (size_t i = 0; i < COUNT; i++) values[i] = 1e30F;
+            if (self->rank == 1 || isfinite(BAD[b])) values[PLACE] = BAD[b];
+            CHECK_OK(syncer_step(&hit, GSYNC_SUM));
+            CHECK(!hit.outcome.finite && !isfinite(values[PLACE]));
+            CHECK(!isinf(BAD[b]) || values[PLACE] == BAD[b]);
+            check_same_step(&clean, &hit, 10 * b + self->rank);
+        }
+        syncer_close(&clean), syncer_close(&hit);
+    }
+}
+
+TEST(every_rank_sees_an_overflow_and_the_next_step_is_as_without_it) {
+    run_ranks((struct ranks){.size = 3}, overflow_once);
+}
+
+static void overflow_f16(struct rank *self) {
+    for (size_t c = 1; c < COUNT_OF(COMPRESSIONS); c++) {
+        struct syncer syncer = syncer_open(self->group, COMPRESSIONS[c], COUNT, GSYNC_F16, CHUNK_COUNT);
+        for (gsync_op op = GSYNC_SUM; op <= GSYNC_AVG; op++) {
+            put_real(syncer.values, GSYNC_F16, PLACE, 60000);
+            CHECK_OK(syncer_step(&syncer, op));
+            CHECK(syncer.outcome.finite == (op == GSYNC_AVG));
+            CHECK(get_real(syncer.values, GSYNC_F16, PLACE) == (op == GSYNC_AVG ? 60000 : INFINITY));
+        }
+        syncer_close(&syncer);
+    }
+}
+
+TEST(an_f16_sum_overflows_where_its_mean_does_not) { run_ranks((struct ranks){.size = 2}, overflow_f16); }
+
+static void differ(struct rank *self) {
+    bool odd = self->rank == 1;
+    int what = *(int *)self->context;
+    static const char *const WORDS[] = {"9999 x f32", "10000 x f64", "as topk:0.02001", "for the sum"};
+    struct syncer syncer =
+        syncer_open(self->group, odd && what == 2 ? "topk:0.02001" : "topk:0.02", COUNT - (odd && what == 0),
+                    odd && what == 1 ? GSYNC_F64 : GSYNC_F32, 0);
+    CHECK_ERROR(syncer_step(&syncer, odd && what == 3 ? GSYNC_SUM : GSYNC_AVG), GSYNC_ERR_MISMATCH,
+                WORDS[what]);
+    CHECK(strstr(gsync_last_error(), "10000 x f32 as topk:0.02, for the mean") &&
+          gsync_last_error_rank() == 1);
+    syncer_close(&syncer);
+}
+
+TEST(ranks_that_differ_get_an_error_with_both_sides) {
+    for (int what = 0; what < 4; what++) run_ranks((struct ranks){.size = 3, .context = &what}, differ);
+}
+
+enum fault { INDEX_TOO_HIGH, INDEX_NEGATIVE, INDEX_REPEATED, DEATH };
+
+/* A host source that goes wrong in its third chunk, while earlier ones are in flight. */
+struct faulty_source {
+    struct host_source host;
+    const struct source_calls *sound;
+    enum fault fault;
+};
+
+static gsync_status select_wrongly(const struct source *source, size_t first, size_t count, void *scratch,
+                                   const struct entries *selected) {
+    const struct faulty_source *faulty = (const struct faulty_source *)source;
+    CHECK_OK(faulty->sound->select(source, first, count, scratch, selected));
+    if (first != 2 * (size_t)CHUNK_COUNT) return GSYNC_OK;
+    if (faulty->fault == DEATH) raise(SIGKILL);
+    size_t last = selected->count - 1;
+    if (faulty->fault == INDEX_REPEATED) selected->indices[last] = selected->indices[last - 1];
+    else selected->indices[last] = faulty->fault == INDEX_NEGATIVE ? -1 : (int32_t)count;
+    selected->values[last] = selected->values[last - 1] = 1000;
+    return GSYNC_OK;
+}
+
+static void go_wrong(struct rank *self) {
+    static const char *const WORDS[] = {"index 2048, out of range", "index -1, out of range",
+                                        "out of its place", "rank 1"};
+    enum fault fault = *(enum fault *)self->context;
+    struct syncer syncer = syncer_open(self->group, "topk:0.02", COUNT, GSYNC_F32, CHUNK_COUNT);
+    syncer_fill(&syncer, self->rank);
+    struct faulty_source source = {
+        residual_source(syncer.residual, 0, syncer.values, syncer.values, COUNT, GSYNC_F32), NULL, fault};
+    source.sound = source.host.source.calls;
+    struct source_calls calls = *source.sound;
+    if (self->rank == 1) calls.select = select_wrongly;
+    source.host.source.calls = &calls;
+
+    gsync_status expected = fault == DEATH ? GSYNC_ERR_PEER : GSYNC_ERR_CORRUPT;
+    CHECK_ERROR(compressor_allreduce(syncer.compressor, CODEC_TOPK, &source.host.source, 1, &syncer.outcome),
+                expected, WORDS[fault]);
+    CHECK(gsync_last_error_rank() == 1 && gsync_group_status(self->group) == expected);
+    residual_discard(syncer.residual);
+    for (size_t i = 0; i < COUNT; i++) CHECK(residual_values(syncer.residual)[i] == 0);
+    syncer_close(&syncer);
+}
+
+TEST(a_bad_index_is_an_error_on_all_ranks_that_names_its_sender) {
+    for (enum fault fault = INDEX_TOO_HIGH; fault <= INDEX_REPEATED; fault++)
+        run_ranks((struct ranks){.size = 3, .context = &fault}, go_wrong);
+}
+
+TEST(a_death_between_chunks_is_named_and_leaves_the_residual_as_it_was) {
+    enum fault fault = DEATH;
+    run_ranks(
+        (struct ranks){
+            .size = 3, .killed = 1 << 1, .context = &fault, .config.transport = GSYNC_TRANSPORT_TCP},
+        go_wrong);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_rank_sees_an_overflow_and_the_next_step_is_as_without_it),
+        cmocka_unit_test(an_f16_sum_overflows_where_its_mean_does_not),
+        cmocka_unit_test(ranks_that_differ_get_an_error_with_both_sides),
+        cmocka_unit_test(a_bad_index_is_an_error_on_all_ranks_that_names_its_sender),
+        cmocka_unit_test(a_death_between_chunks_is_named_and_leaves_the_residual_as_it_was),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
