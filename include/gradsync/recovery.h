@@ -4,8 +4,8 @@
  *     gsync_group_catch_up(group, state, regions);
  *     while (training) {
  *         gsync_group *next = NULL;
- *         gsync_status status = train_one_step(group);
- *         if (status == GSYNC_OK) status = gsync_group_admit(group, &next);
+ *         gsync_status status = train_one_step(group, &step);
+ *         if (status == GSYNC_OK) status = gsync_group_admit(group, step, &next);
  *         while (status != GSYNC_OK || next) {
  *             if (!next && gsync_group_shrink(group, &next) != GSYNC_OK) give_up();
  *             gsync_group_destroy(group);
@@ -37,8 +37,12 @@ GSYNC_API gsync_status gsync_group_join(const gsync_group_config *config, gsync_
 /* Collective; call it between steps. If restarted ranks are waiting in gsync_group_join, *grown is a new
  * group that includes them, ordered by launch rank, and the caller destroys `group`. Otherwise *grown is
  * NULL. It costs nothing while no rank is missing, and one small broadcast while one is.
+ * Should a rank be lost during the call, *grown may have failed already, or be the survivors' group.
+ *
+ * `step` numbers this place in the training, and grows. A failure can leave survivors a step apart, so
+ * after a shrink the call does nothing for the steps that any of them had reached.
  * `group` must hold the whole job, less the ranks that were lost: a part from gsync_group_split is refused. */
-GSYNC_API gsync_status gsync_group_admit(gsync_group *group, gsync_group **grown);
+GSYNC_API gsync_status gsync_group_admit(gsync_group *group, uint64_t step, gsync_group **grown);
 
 typedef struct gsync_region {
     void *data;
