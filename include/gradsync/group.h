@@ -87,6 +87,9 @@ GSYNC_API void gsync_group_abort(gsync_group *group, const char *reason);
 /* GSYNC_OK, or the error that the group has failed with. Any thread may call it. */
 GSYNC_API gsync_status gsync_group_status(gsync_group *group);
 
+/* Local. Changes the timeout of this rank's waits; 0 restores the one that the group was made with. */
+GSYNC_API gsync_status gsync_group_set_timeout(gsync_group *group, int64_t timeout_ms);
+
 /* Local. Requests still pending are aborted, but must still be given to gsync_wait. No other thread
  * may be inside a call on the group. In a forked child this does nothing. */
 GSYNC_API void gsync_group_destroy(gsync_group *group);

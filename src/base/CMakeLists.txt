@@ -1,2 +1,8 @@
-target_sources(gradsync_objects PRIVATE call.c clock.c cpu.c error.c fd.c log.c settings.c settings_table.c
-                                        sized.c thread.c types.c)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT XXHASH_INCLUDE_DIR)
+  message(FATAL_ERROR "xxhash.h is missing: install libxxhash-dev (Debian, Ubuntu) or xxhash-devel (Fedora)")
+endif()
+target_include_directories(gradsync_objects SYSTEM PUBLIC ${XXHASH_INCLUDE_DIR})
+
+target_sources(gradsync_objects PRIVATE backoff.c bell.c call.c clock.c cpu.c error.c fd.c log.c settings.c
+                                        settings_table.c sized.c thread.c types.c)

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -12,13 +13,33 @@ static _Thread_local struct {
     int64_t due;
 } interrupt;
 
+static _Thread_local bool background;
+
+struct start {
+    void *(*run)(void *);
+    void *argument;
+};
+
+static void *run_in_background(void *argument) {
+    struct start start = *(struct start *)argument;
+    free(argument);
+    background = true;
+    return start.run(start.argument);
+}
+
+bool thread_is_background(void) { return background; }
+
 gsync_status thread_start(const char *name, void *(*run)(void *), void *argument, pthread_t *thread) {
+    struct start *start = malloc(sizeof *start);
+    if (!start) return FAIL_MEMORY("a thread");
+    *start = (struct start){run, argument};
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int failure = pthread_create(thread, NULL, run, argument);
+    int failure = pthread_create(thread, NULL, run_in_background, start);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (failure) {
+        free(start);
         errno = failure;
         return FAIL_ERRNO("cannot start the thread %s", name);
     }

@@ -12,6 +12,9 @@
  * `name` has at most 15 characters. */
 gsync_status thread_start(const char *name, void *(*run)(void *), void *argument, pthread_t *thread);
 
+/* Whether thread_start made this thread. */
+bool thread_is_background(void);
+
 /* pthread_cond_wait, for at most `ns` on the monotonic clock. */
 void thread_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t ns);
 

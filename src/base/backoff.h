@@ -1,0 +1,27 @@
+/* How every wait in the library passes its time: spin, then yield, then sleep. */
+#ifndef BASE_BACKOFF_H
+#define BASE_BACKOFF_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum pace {
+    PACE_ALONE,    /* each rank has a core */
+    PACE_CROWDED,  /* more ranks than cores: whoever we wait for may need ours, so yield at once */
+    PACE_THROTTLED /* a CPU quota binds: even yielding would spend what the others need */
+};
+
+/* Start from {.pace = ...}, and again whenever there is progress. */
+struct backoff {
+    enum pace pace;
+    unsigned spins;
+    int64_t began, waited; /* zero in the first microsecond or so, which reads no clock */
+};
+
+/* Spins or yields once. False means that the caller should sleep instead. */
+bool backoff_spin(struct backoff *backoff);
+
+/* How long to sleep when nothing will wake us: short enough to add little to the wait so far. */
+int64_t backoff_nap(const struct backoff *backoff);
+
+#endif

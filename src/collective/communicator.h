@@ -1,0 +1,27 @@
+/* Runs a group's collectives, one at a time: directly in shared memory, or by a schedule. */
+#ifndef COLLECTIVE_COMMUNICATOR_H
+#define COLLECTIVE_COMMUNICATOR_H
+
+#include "collective/direct/direct.h"
+#include "collective/executor.h"
+
+struct communicator {
+    struct team team;
+    struct direct *direct;     /* if all ranks share memory */
+    struct executor *executor; /* if there are several ranks */
+    struct ladder ladders[LADDER_KINDS];
+    struct topology local_groups; /* if config.local_group_size is set */
+    _Atomic gsync_algorithm last_algorithm;
+};
+
+/* Collective. The communicator starts zeroed, and must be destroyed even on failure. */
+gsync_status communicator_create(struct watch *watch, const gsync_group_config *config,
+                                 struct communicator *communicator);
+void communicator_destroy(struct communicator *communicator);
+
+gsync_status communicator_check_algorithm(const struct communicator *communicator, gsync_algorithm algorithm);
+
+/* By the algorithm in the task's id. A failure fails the group. */
+gsync_status communicator_run(struct communicator *communicator, const struct task *task);
+
+#endif

@@ -1,0 +1,27 @@
+/* Collectives among ranks that all share memory, with no messages: each posts its call, checks everybody's,
+ * and then reads what it needs where it lies.
+ *
+ * A small input is copied into the post. A larger one is used in place if it came from gsync_alloc, and
+ * else passes through its rank's slots, a piece of each part in every round. A reduction's owner sums its
+ * piece from all ranks and writes the result back to all in the same pass.
+ *
+ *     cost = one cache-line hand-off when small; else one pass over 1/p of every buffer, plus a copy in and
+ *            out of the other (p - 1)/p for a buffer that is not shared */
+#ifndef COLLECTIVE_DIRECT_DIRECT_H
+#define COLLECTIVE_DIRECT_DIRECT_H
+
+#include "collective/task.h"
+#include "collective/team.h"
+
+struct direct;
+
+gsync_status direct_create(struct team *team, struct direct **direct);
+void direct_destroy(struct direct *direct);
+
+/* Any kind but an uneven all-to-all. */
+gsync_status direct_run(struct direct *direct, const struct task *task);
+
+/* Returns once all ranks are known to have made `call`. */
+gsync_status direct_check(struct direct *direct, const struct call_id *call);
+
+#endif

@@ -1,0 +1,118 @@
+/* How the ranks of a direct collective keep in step, and part after a failure. */
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/thread.h"
+#include "collective/direct/pass.h"
+
+static const int64_t RETREAT_PATIENCE_NS = 200 * NS_PER_MS;
+
+/* The counters wrap around. The acquire pairs with the release in meet or meet_publish. */
+static bool reached(const _Atomic uint32_t *counter, uint32_t target) {
+    return (int32_t)(atomic_load_explicit(counter, memory_order_acquire) - target) >= 0;
+}
+
+static gsync_status await(struct direct *direct, const struct call_id *call, int peer,
+                          const _Atomic uint32_t *counter, uint32_t target) {
+    struct backoff backoff = {.pace = direct->team->pace};
+    struct stall stall = {0};
+    struct bell *bell = &direct->memory->bell;
+    while (!reached(counter, target)) {
+        if (backoff_spin(&backoff)) continue;
+        TRY(watch_stalled(direct->team->watch, call, peer, &stall));
+        uint32_t ticket = bell_arm(bell);
+        if (!reached(counter, target)) bell_sleep(bell, ticket, CHECK_INTERVAL_NS);
+        bell_disarm(bell);
+        backoff.waited = clock_ns() - backoff.began;
+    }
+    if (backoff.waited) tally(&direct->team->waited_ns[peer], backoff.waited);
+    return GSYNC_OK;
+}
+
+static const char *after_number(const struct call_id *call) {
+    return (const char *)call + sizeof call->number;
+}
+
+static gsync_status fail_mismatch(const struct direct *direct, const struct call_id *call, int peer) {
+    struct call_id theirs = *call;
+    const struct post *post = post_of(direct, peer);
+    memcpy((char *)after_number(&theirs), post->call, sizeof post->call);
+    return watch_mismatch(direct->team->watch, call, peer, &theirs);
+}
+
+gsync_status meet(struct direct *direct, const struct call_id *call, uint32_t flags) {
+    struct post *mine = post_of(direct, direct->rank);
+    mine->flags = flags;
+    memcpy(mine->call, after_number(call), sizeof mine->call);
+    atomic_store_explicit(&mine->turn, direct->turn, memory_order_release);
+    /* The fence in bell_ring waits for that store; these fetch meanwhile. */
+    for (int peer = 0; peer < direct->size; peer++) __builtin_prefetch(post_of(direct, peer));
+    bell_ring(&direct->memory->bell);
+
+    for (int peer = 0; peer < direct->size; peer++) {
+        if (peer == direct->rank) continue;
+        const struct post *post = post_of(direct, peer);
+        if (!reached(&post->turn, direct->turn)) TRY(await(direct, call, peer, &post->turn, direct->turn));
+        if (memcmp(post->call, after_number(call), sizeof post->call) != 0)
+            return fail_mismatch(direct, call, peer);
+    }
+    return GSYNC_OK;
+}
+
+void meet_publish(struct direct *direct, size_t rounds) {
+    atomic_store_explicit(&direct->memory->desks[direct->rank].tick, (uint32_t)(direct->tick + rounds),
+                          memory_order_release);
+    bell_ring(&direct->memory->bell);
+}
+
+gsync_status meet_await(struct direct *direct, const struct call_id *call, int peer, size_t rounds) {
+    return await(direct, call, peer, &direct->memory->desks[peer].tick, (uint32_t)(direct->tick + rounds));
+}
+
+/* A rank that has given up tells why through the job, which takes a moment longer than the flag. */
+gsync_status meet_confirm(struct direct *direct, const struct call_id *call) {
+    struct stall stall = {0};
+    while (atomic_load(&direct->memory->failed)) {
+        TRY(watch_stalled(direct->team->watch, call, NO_RANK, &stall));
+        clock_sleep(NS_PER_MS);
+    }
+    return team_check(direct->team, call);
+}
+
+/* A peer that has not posted yet will see the flag before it touches anything: it fences after posting. */
+static bool may_touch(const struct pass *pass, int peer) {
+    const struct direct *direct = pass->direct;
+    const struct desk *desk = &direct->memory->desks[peer];
+    return reached(&post_of(direct, peer)->turn, direct->turn) &&
+           !reached(&desk->tick, (uint32_t)(direct->tick + pass->rounds)) && !atomic_load(&desk->quit);
+}
+
+/* A stopped process could wake at any time and finish its piece, so the buffers are moved from under it.
+ * A thread of this process uses our own addresses, but cannot be stopped alone. */
+static bool outwait_peers(const struct pass *pass) {
+    const struct team *team = pass->direct->team;
+    int64_t deadline = clock_ns() + RETREAT_PATIENCE_NS;
+    bool clear = true;
+    for (int peer = 0; peer < team->size; peer++) {
+        bool is_thread = !team->segment.windows[peer].file;
+        while (may_touch(pass, peer) && !watch_is_gone(team->watch, peer)) {
+            if (!is_thread && clock_ns() > deadline) {
+                clear = false;
+                break;
+            }
+            clock_sleep(NS_PER_MS / 4);
+        }
+    }
+    return clear;
+}
+
+void meet_retreat(struct direct *direct, const struct pass *pass) {
+    atomic_store(&direct->memory->failed, true);
+    atomic_store(&direct->memory->desks[direct->rank].quit, true);
+    bell_wake(&direct->memory->bell);
+    full_fence();
+    if (!pass || !pass->flags || outwait_peers(pass)) return;
+    const struct exposure *first = &pass->exposures[0], *second = &pass->exposures[1];
+    if (arena_detach(first->address) != GSYNC_OK ||
+        (second->length && second->range != first->range && arena_detach(second->address) != GSYNC_OK))
+        log_line(LOG_INFO, "a stopped rank may still write to a shared buffer: %s", gsync_last_error());
+}

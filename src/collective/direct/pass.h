@@ -1,0 +1,98 @@
+/* The inside of a direct collective. */
+#ifndef COLLECTIVE_DIRECT_PASS_H
+#define COLLECTIVE_DIRECT_PASS_H
+
+#include "collective/direct/direct.h"
+
+/* A rank's buffers as this one reaches them; NULL for one that passes through that rank's slots. */
+struct view {
+    const char *send;
+    char *recv;
+};
+
+struct direct {
+    struct team *team;
+    struct segment_memory *memory;
+    int rank, size;
+    uint32_t turn; /* of the last post */
+    uint64_t tick; /* rounds before this call; the same on all ranks */
+
+    /* By rank. */
+    struct view *views;
+    const void **inputs;
+    void **outputs;
+};
+
+/* In a post's flags. exposures[0] is the first buffer that is exposed, and [1] a second. */
+enum { SEND_EXPOSED = 1, RECV_EXPOSED = 2, RECV_IS_SEND = 4 };
+
+/* One call that takes rounds. */
+struct pass {
+    struct direct *direct;
+    const struct task *task;
+    size_t element; /* bytes */
+    size_t piece;   /* elements of each part in a round */
+    size_t rounds;
+    uint32_t flags;
+    struct exposure exposures[2];
+};
+
+/* What differs between reducing and copying. */
+struct movement {
+    /* Finishes a call whose inputs all lie in the posts. */
+    void (*from_posts)(struct direct *direct, const struct task *task);
+    /* Puts what others need in `round` into this rank's slot. */
+    void (*stage)(const struct pass *pass, size_t round);
+    /* Once all have staged it. */
+    void (*work)(const struct pass *pass, size_t round);
+    /* Once all have worked on it, takes results from this rank's slot. NULL if none come that way. */
+    void (*collect)(const struct pass *pass, size_t round);
+};
+
+extern const struct movement REDUCING, COPYING;
+
+/* Where the piece of `lane` lies in the slot that `rank` uses in `round`. */
+static inline char *pass_slot(const struct pass *pass, int rank, size_t round, int lane) {
+    const struct direct *direct = pass->direct;
+    return direct->memory->desks[rank].slots[(direct->tick + round) % SLOTS] +
+           lane * pass->piece * pass->element;
+}
+
+static inline struct range pass_piece(const struct pass *pass, struct range part, size_t round) {
+    return range_clip(part, round * pass->piece, pass->piece);
+}
+
+/* Stages the piece of every other rank's part, each in that rank's lane. */
+void pass_stage_parts(const struct pass *pass, size_t round);
+
+/* Whether `rank` is sent all of this kind's result, rather than none or only its part. */
+static inline bool task_delivers_to(const struct task *task, int rank) {
+    return task->kind == CALL_REDUCE || task->kind == CALL_GATHER ? rank == task->root
+                                                                  : task->kind != CALL_REDUCE_SCATTER;
+}
+
+static inline struct post *post_of(const struct direct *direct, int rank) {
+    return &direct->memory->desks[rank].posts[direct->turn & 1];
+}
+
+/* Starts the next turn, and returns this rank's post for the caller to fill in. */
+static inline struct post *meet_prepare(struct direct *direct) {
+    direct->turn++;
+    return post_of(direct, direct->rank);
+}
+
+/* Publishes the post, and waits until all ranks have posted the same call. */
+gsync_status meet(struct direct *direct, const struct call_id *call, uint32_t flags);
+
+/* Publishes that this rank has finished `rounds` of this call, and waits until `peer` has. */
+void meet_publish(struct direct *direct, size_t rounds);
+gsync_status meet_await(struct direct *direct, const struct call_id *call, int peer, size_t rounds);
+
+/* Fails if any rank has given up, and so may be using its buffers for something else. */
+gsync_status meet_confirm(struct direct *direct, const struct call_id *call);
+
+/* After a failure: returns once no peer can touch the buffers that this rank exposed in `pass`, which may
+ * be NULL. */
+void meet_retreat(struct direct *direct, const struct pass *pass);
+
+#endif

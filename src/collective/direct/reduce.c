@@ -1,0 +1,57 @@
+/* All-reduce, reduce and reduce-scatter in shared memory. */
+#include "kernels/reduce.h"
+#include "collective/direct/pass.h"
+
+static void sum(const struct direct *direct, const struct task *task, int outputs, size_t count) {
+    struct reduction reduction = {.dtype = task->dtype,
+                                  .op = task->op,
+                                  .divisor = task_divisor(task, direct->size),
+                                  .input_count = direct->size,
+                                  .output_count = outputs,
+                                  .inputs = direct->inputs,
+                                  .outputs = direct->outputs};
+    kernel_reduce(&reduction, count);
+}
+
+static void reduce_from_posts(struct direct *direct, const struct task *task) {
+    struct range range = {0, task->count};
+    if (task->kind == CALL_REDUCE_SCATTER) range = task_part(task, direct->size, direct->rank);
+    else if (!task_delivers_to(task, direct->rank)) return;
+    if (range.count == 0) return;
+    for (int rank = 0; rank < direct->size; rank++)
+        direct->inputs[rank] = direct->views[rank].send + range.start * dtype_size(task->dtype);
+    direct->outputs[0] = task->recv;
+    sum(direct, task, 1, range.count);
+}
+
+/* A result goes into the very lines that the input came from, which this core has just fetched. */
+static void reduce_piece(const struct pass *pass, size_t round) {
+    const struct direct *direct = pass->direct;
+    const struct task *task = pass->task;
+    struct range piece = pass_piece(pass, task_part(task, direct->size, direct->rank), round);
+    if (piece.count == 0) return;
+    size_t offset = piece.start * pass->element;
+    int outputs = 0;
+    for (int rank = 0; rank < direct->size; rank++) {
+        const struct view *view = &direct->views[rank];
+        char *slot = pass_slot(pass, rank, round, direct->rank);
+        direct->inputs[rank] = view->send ? view->send + offset : slot;
+        if (task_delivers_to(task, rank))
+            direct->outputs[outputs++] = view->recv ? view->recv + offset : slot;
+    }
+    if (task->kind == CALL_REDUCE_SCATTER)
+        direct->outputs[outputs++] = task->recv + round * pass->piece * pass->element;
+    sum(direct, task, outputs, piece.count);
+}
+
+static void collect_pieces(const struct pass *pass, size_t round) {
+    const struct direct *direct = pass->direct;
+    for (int owner = 0; owner < direct->size; owner++) {
+        struct range piece = pass_piece(pass, task_part(pass->task, direct->size, owner), round);
+        if (owner != direct->rank && piece.count > 0)
+            memcpy(pass->task->recv + piece.start * pass->element,
+                   pass_slot(pass, direct->rank, round, owner), piece.count * pass->element);
+    }
+}
+
+const struct movement REDUCING = {reduce_from_posts, pass_stage_parts, reduce_piece, collect_pieces};

@@ -1,0 +1,17 @@
+/* Runs any schedule over any links. All that one tick sends to a peer goes as one frame. */
+#ifndef COLLECTIVE_EXECUTOR_H
+#define COLLECTIVE_EXECUTOR_H
+
+#include "collective/schedule/schedule.h"
+#include "collective/team.h"
+
+struct executor;
+
+gsync_status executor_create(struct team *team, struct executor **executor);
+void executor_destroy(struct executor *executor);
+
+/* `checked`: all ranks are already known to have made this call. */
+gsync_status executor_run(struct executor *executor, const struct schedule *schedule,
+                          const struct problem *problem, bool checked);
+
+#endif

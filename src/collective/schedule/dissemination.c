@@ -1,0 +1,48 @@
+/* Dissemination: in round k each rank passes all it has to the rank 2^k places back. With no data this is
+ * the barrier, and with data Bruck's all-gather.
+ *
+ *     cost = log p (latency + overhead) + n per_byte (p - 1) / p, for each rank of a host */
+#include "collective/schedule/schedule.h"
+
+static struct shape dissemination_shape(const struct problem *problem) {
+    int size = problem->topology->size;
+    size_t piece = schedule_piece(problem->task, problem->chunk_bytes, size);
+    return (struct shape){.blocks = schedule_blocks(problem->task->count, piece),
+                          .piece = piece,
+                          .rounds = log2_up(size),
+                          .hears_from_all = true};
+}
+
+static void dissemination_plan(const struct problem *problem, const struct shape *shape, size_t block,
+                               struct plan *plan) {
+    const struct topology *topology = problem->topology;
+    bool gathers = problem->task->kind == CALL_ALLGATHER;
+    int rank = problem->rank;
+    struct span own = in_send(plan, schedule_own_part(problem, shape, block));
+    if (gathers) plan_copy(plan, own, in_recv(plan, schedule_part(problem, shape, block, rank)));
+    for (int round = 0; round < shape->rounds; round++) {
+        int distance = 1 << round, parts = gathers ? (int)min_size(distance, topology->size - distance) : 1;
+        int to = topology_neighbour(topology, rank, -distance),
+            from = topology_neighbour(topology, rank, distance);
+        plan_round(plan, round);
+        for (int i = 0; i < parts; i++) {
+            plan_send(plan, to,
+                      i == 0 ? own
+                             : in_recv(plan, schedule_part(problem, shape, block,
+                                                           topology_neighbour(topology, rank, i))));
+            plan_recv(
+                plan, from,
+                in_recv(plan, schedule_part(problem, shape, block, topology_neighbour(topology, from, i))));
+        }
+    }
+}
+
+static double dissemination_cost(const struct problem *problem, const struct network *network) {
+    const struct topology *topology = problem->topology;
+    int size = topology->size, sharers = topology->hosts > 1 ? topology->widest : 1;
+    return log2_up(size) * (network->latency + network->overhead) +
+           sharers * (size - 1.0) / size * schedule_bytes(problem) * network->per_byte;
+}
+
+const struct schedule DISSEMINATION = {GSYNC_ALGORITHM_DOUBLING, KIND(BARRIER) | KIND(ALLGATHER),
+                                       dissemination_shape, dissemination_plan, dissemination_cost};

@@ -1,0 +1,43 @@
+#include "collective/schedule/select.h"
+
+/* On a tie, the first wins. */
+static const struct schedule *const SCHEDULES[] = {
+    &DOUBLING, &HALVING, &TREE, &DISSEMINATION, &BINOMIAL, &RING, &CHAIN, &HIERARCHICAL, &PAIRWISE};
+
+/* Loopback TCP, and 10 Gbit/s Ethernet. Only the ratios matter. */
+static const struct network LOOPBACK = {.latency = 1500, .overhead = 4500, .per_byte = 0.2};
+static const struct network ETHERNET = {.latency = 20000, .overhead = 5000, .per_byte = 0.8};
+
+/* Past this many ranks, only schedules that need O(log p) connections are chosen, where there is one. */
+enum { ALL_PAIRS_RANKS_MAX = 32 };
+
+static bool serves(const struct schedule *schedule, enum call_kind kind) {
+    return schedule->kinds >> kind & 1;
+}
+
+const struct schedule *schedule_named(gsync_algorithm algorithm, enum call_kind kind) {
+    if (algorithm == GSYNC_ALGORITHM_AUTO || algorithm == GSYNC_ALGORITHM_DIRECT) return NULL;
+    for (size_t i = 0; i < COUNT_OF(SCHEDULES); i++)
+        if (SCHEDULES[i]->algorithm == algorithm && serves(SCHEDULES[i], kind)) return SCHEDULES[i];
+    return NULL;
+}
+
+static bool is_eligible(const struct schedule *schedule, const struct problem *problem) {
+    enum call_kind kind = problem->task->kind;
+    if (!serves(schedule, kind)) return false;
+    if (schedule == &RING) return !task_reduces(problem->task);
+    return schedule != &HIERARCHICAL || kind == CALL_REDUCE_SCATTER ||
+           problem->topology->size <= ALL_PAIRS_RANKS_MAX;
+}
+
+const struct schedule *schedule_cheapest(const struct problem *problem) {
+    const struct network *network = problem->topology->hosts == 1 ? &LOOPBACK : &ETHERNET;
+    const struct schedule *best = NULL;
+    double least = 0;
+    for (size_t i = 0; i < COUNT_OF(SCHEDULES); i++) {
+        if (!is_eligible(SCHEDULES[i], problem)) continue;
+        double cost = SCHEDULES[i]->cost(problem, network);
+        if (!best || cost < least) best = SCHEDULES[i], least = cost;
+    }
+    return best;
+}

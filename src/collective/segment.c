@@ -1,0 +1,66 @@
+#include "collective/segment.h"
+
+#include <stdlib.h>
+
+#include "base/fd.h"
+
+enum { RING_BYTES_MAX = 256 << 10, RING_BYTES_MIN = 4 << 10, RINGS_BYTES_PER_RANK = 2 << 20 };
+
+static size_t ring_bytes_for(int ranks) {
+    size_t bytes = RING_BYTES_MAX;
+    while (bytes > RING_BYTES_MIN && bytes * ranks > RINGS_BYTES_PER_RANK) bytes /= 2;
+    return bytes;
+}
+
+static size_t ring_offset(const struct segment *segment, size_t index) {
+    return sizeof(struct segment_memory) + segment->ranks * sizeof(struct desk) +
+           index * (sizeof(struct ring) + segment->ring_bytes);
+}
+
+struct ring *segment_ring(const struct segment *segment, enum purpose purpose, int from, int to) {
+    size_t index = ((size_t)purpose * segment->ranks + from) * segment->ranks + to;
+    return (struct ring *)((char *)segment->memory + ring_offset(segment, index));
+}
+
+/* With one host, a rank's place is its rank. Threads of this process need no window. */
+static gsync_status share_with_arenas(struct watch *watch, const int *ranks, struct segment *segment) {
+    struct shared_file *arenas[LOCAL_RANKS_MAX] = {0};
+    segment->windows = calloc(segment->ranks, sizeof *segment->windows);
+    if (!segment->windows) return FAIL_MEMORY("a group");
+    TRY(arena_retain(&arenas[watch->rank]));
+    segment->holds_arena = true;
+    gsync_status status = segment_share(watch, ranks, segment->ranks, &segment->file, arenas);
+    for (int rank = 0; rank < segment->ranks; rank++) {
+        if (job_member(watch->job, watch->members[rank])->process != process_token())
+            segment->windows[rank].file = arenas[rank];
+        else if (rank != watch->rank) shared_file_release(arenas[rank]);
+    }
+    return status;
+}
+
+gsync_status segment_open(struct watch *watch, const struct topology *topology, struct segment *segment) {
+    int host = topology->host[watch->rank], count = topology_host_size(topology, host);
+    const int *ranks = topology->order + topology->starts[host];
+    if (count == 1) return GSYNC_OK;
+    if (count > LOCAL_RANKS_MAX)
+        return FAIL(GSYNC_ERR_UNSUPPORTED, "%d ranks on one host are past the limit of %d for shared memory",
+                    count, LOCAL_RANKS_MAX);
+    segment->ranks = count;
+    segment->ring_bytes = ring_bytes_for(count);
+    size_t bytes = ring_offset(segment, (size_t)PURPOSES * count * count);
+    if (ranks[0] == watch->rank) TRY(shared_file_create(bytes, &segment->file));
+    if (topology->hosts == 1) TRY(share_with_arenas(watch, ranks, segment));
+    else TRY(segment_share(watch, ranks, count, &segment->file, NULL));
+    void *memory;
+    TRY(shared_file_map(segment->file, bytes, &memory));
+    segment->memory = memory;
+    return GSYNC_OK;
+}
+
+void segment_close(struct segment *segment) {
+    for (int rank = 0; segment->windows && rank < segment->ranks; rank++)
+        windows_close(&segment->windows[rank]);
+    free(segment->windows);
+    if (segment->holds_arena) arena_release();
+    shared_file_release(segment->file);
+}

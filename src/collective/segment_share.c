@@ -1,0 +1,112 @@
+/* Passes shared files among the ranks of a host, through the first of them. */
+#include <errno.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/thread.h"
+#include "collective/team.h"
+
+static const struct call_id SETUP = {.kind = CALL_SPLIT};
+
+/* One byte that carries one descriptor. */
+struct envelope {
+    char byte;
+    struct iovec part;
+    alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    struct msghdr message;
+};
+
+static struct msghdr *envelope_open(struct envelope *envelope) {
+    *envelope = (struct envelope){.part = {&envelope->byte, 1}};
+    envelope->message = (struct msghdr){.msg_iov = &envelope->part,
+                                        .msg_iovlen = 1,
+                                        .msg_control = envelope->control,
+                                        .msg_controllen = sizeof envelope->control};
+    return &envelope->message;
+}
+
+static int try_receive(int socket) {
+    struct envelope envelope;
+    ssize_t got = recvmsg(socket, envelope_open(&envelope), MSG_CMSG_CLOEXEC);
+    if (got < 0) return -1;
+    const struct cmsghdr *header = got > 0 ? CMSG_FIRSTHDR(&envelope.message) : NULL;
+    int fd = -1;
+    if (header && header->cmsg_type == SCM_RIGHTS) memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    else errno = got == 0 ? 0 : EMFILE; /* the kernel drops a descriptor that there is no room for */
+    return fd;
+}
+
+static bool try_send(int socket, int fd) {
+    struct envelope envelope;
+    struct cmsghdr *header = CMSG_FIRSTHDR(envelope_open(&envelope));
+    *header =
+        (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    return sendmsg(socket, &envelope.message, MSG_NOSIGNAL) == 1;
+}
+
+/* After a try that failed with errno. The wait names no rank, since the peer may rightly have left by now:
+ * its socket tells. */
+static gsync_status wait_to_retry(struct watch *watch, int peer, struct pollfd wanted, struct stall *stall) {
+    int cause = errno;
+    if (cause == EMFILE || cause == ENOMEM) return FAIL_ERRNO("cannot pass shared memory");
+    if (cause == ETOOMANYREFS) clock_sleep(NS_PER_MS); /* too many in flight, until the peers take theirs */
+    else if (cause == EAGAIN || cause == EINTR) poll(&wanted, 1, CHECK_INTERVAL_NS / NS_PER_MS);
+    else return watch_broken(watch, &SETUP, peer, cause);
+    return wanted.revents ? GSYNC_OK : watch_stalled(watch, &SETUP, NO_RANK, stall);
+}
+
+static gsync_status send_file(struct watch *watch, int peer, int socket, const struct shared_file *file) {
+    struct stall stall = {0};
+    while (!try_send(socket, shared_file_descriptor(file)))
+        TRY(wait_to_retry(watch, peer, (struct pollfd){socket, POLLOUT, 0}, &stall));
+    return GSYNC_OK;
+}
+
+static gsync_status receive_file(struct watch *watch, int peer, int socket, struct shared_file **file) {
+    struct stall stall = {0};
+    int fd;
+    while ((fd = FD_OPEN(try_receive(socket))) < 0)
+        TRY(wait_to_retry(watch, peer, (struct pollfd){socket, POLLIN, 0}, &stall));
+    return shared_file_adopt(fd, file);
+}
+
+static gsync_status serve(struct watch *watch, const int *ranks, int count, int *sockets,
+                          const struct shared_file *file, struct shared_file **arenas) {
+    for (int i = 1; i < count; i++) {
+        struct stall stall = {0};
+        int peer = ranks[i];
+        while ((sockets[i] = job_take(watch, LANE_SEGMENT, CHECK_INTERVAL_NS, &peer)) < 0)
+            TRY(watch_stalled(watch, &SETUP, peer, &stall));
+        if (arenas) TRY(receive_file(watch, peer, sockets[i], &arenas[i]));
+    }
+    for (int i = 1; i < count; i++) {
+        TRY(send_file(watch, ranks[i], sockets[i], file));
+        for (int owner = 0; arenas && owner < count; owner++)
+            if (owner != i) TRY(send_file(watch, ranks[i], sockets[i], arenas[owner]));
+        fd_close(&sockets[i]);
+    }
+    return GSYNC_OK;
+}
+
+static gsync_status fetch(struct watch *watch, const int *ranks, int count, int *socket,
+                          struct shared_file **file, struct shared_file **arenas) {
+    TRY(job_dial(watch, ranks[0], ROUTE_UNIX, LANE_SEGMENT, socket));
+    if (arenas) TRY(send_file(watch, ranks[0], *socket, arenas[watch->rank]));
+    TRY(receive_file(watch, ranks[0], *socket, file));
+    for (int owner = 0; arenas && owner < count; owner++)
+        if (owner != watch->rank) TRY(receive_file(watch, ranks[0], *socket, &arenas[owner]));
+    return GSYNC_OK;
+}
+
+gsync_status segment_share(struct watch *watch, const int *ranks, int count, struct shared_file **file,
+                           struct shared_file **arenas) {
+    int sockets[LOCAL_RANKS_MAX];
+    memset(sockets, -1, sizeof sockets);
+    gsync_status status = ranks[0] == watch->rank ? serve(watch, ranks, count, sockets, *file, arenas)
+                                                  : fetch(watch, ranks, count, sockets, file, arenas);
+    for (int i = 0; i < count; i++) fd_close(&sockets[i]);
+    return status;
+}

@@ -1,0 +1,66 @@
+/* One collective, as the algorithms see it. */
+#ifndef COLLECTIVE_TASK_H
+#define COLLECTIVE_TASK_H
+
+#include "base/call.h"
+#include "base/types.h"
+
+/* For the gathering kinds `send` is this rank's part alone, and for the scattering kinds `recv` is. In
+ * place, that part lies where it belongs in the other buffer. A broadcast has send == recv. */
+struct task {
+    struct call_id id; /* the user's call, which may take several tasks */
+    enum call_kind kind;
+    gsync_dtype dtype;
+    gsync_op op;
+    int root;
+    size_t count; /* for each rank, in the kinds that have parts; with uneven parts, the longest */
+    const char *send;
+    char *recv;
+    const size_t *starts;      /* of uneven parts, and their end; else NULL. For all-to-all, in `send` */
+    const size_t *recv_starts; /* of an uneven all-to-all's parts in `recv` */
+};
+
+/* In elements. */
+struct range {
+    size_t start, count;
+};
+
+static inline bool task_reduces(const struct task *task) {
+    return task->kind == CALL_ALLREDUCE || task->kind == CALL_REDUCE || task->kind == CALL_REDUCE_SCATTER;
+}
+
+/* Whether `count` is that of the whole buffer, which has no parts of its own. */
+static inline bool task_is_whole(const struct task *task) {
+    return task->kind == CALL_ALLREDUCE || task->kind == CALL_REDUCE || task->kind == CALL_BROADCAST;
+}
+
+static inline int task_divisor(const struct task *task, int ranks) {
+    return task->op == GSYNC_AVG ? ranks : 1;
+}
+
+/* What lies between `offset` and `offset + length` within `range`. */
+static inline struct range range_clip(struct range range, size_t offset, size_t length) {
+    size_t skipped = min_size(offset, range.count);
+    return (struct range){range.start + skipped, min_size(length, range.count - skipped)};
+}
+
+/* The longest part. A whole buffer is cut into equal ones, at cache lines. */
+static inline size_t task_part_length(const struct task *task, int ranks) {
+    if (!task_is_whole(task)) return task->count;
+    size_t line = CACHE_LINE / dtype_size(task->dtype);
+    return (divide_up(task->count, ranks) + line - 1) & -line;
+}
+
+static inline struct range part_in(const size_t *starts, size_t count, int rank) {
+    if (starts) return (struct range){starts[rank], starts[rank + 1] - starts[rank]};
+    return (struct range){count * rank, count};
+}
+
+/* The part that `rank` owns. */
+static inline struct range task_part(const struct task *task, int ranks, int rank) {
+    if (!task_is_whole(task)) return part_in(task->starts, task->count, rank);
+    size_t length = task_part_length(task, ranks);
+    return range_clip((struct range){0, task->count}, length * rank, length);
+}
+
+#endif

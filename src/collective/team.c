@@ -1,0 +1,54 @@
+#include "collective/team.h"
+
+#include <stdlib.h>
+
+#include "base/cpu.h"
+
+/* Counts the whole job's ranks on this host: those outside the group compete for the cores too. */
+static enum pace choose_pace(const struct job *job) {
+    const struct member *self = job_member(job, job_self(job));
+    int neighbours = 0;
+    for (int member = 0; member < job_size(job); member++)
+        neighbours += job_member(job, member)->host == self->host;
+    double quota = cpu_quota();
+    if (quota < neighbours && quota < self->cores + 1) return PACE_THROTTLED;
+    return neighbours > self->cores ? PACE_CROWDED : PACE_ALONE;
+}
+
+static gsync_status find_hosts(struct team *team) {
+    int *labels = malloc(team->size * sizeof *labels);
+    if (!labels) return FAIL_MEMORY("the list of hosts");
+    for (int rank = 0; rank < team->size; rank++)
+        labels[rank] = job_member(team->watch->job, team->watch->members[rank])->host;
+    gsync_status status = topology_create(labels, team->size, 0, &team->topology);
+    free(labels);
+    return status;
+}
+
+static gsync_status check_one_host(const struct team *team) {
+    if (team->config.transport != GSYNC_TRANSPORT_SHM || team->topology.hosts == 1) return GSYNC_OK;
+    int stranger = team->topology.order[team->topology.starts[1]];
+    char first[RANK_TEXT_MAX], second[RANK_TEXT_MAX];
+    return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, stranger,
+                     "the transport is shm, but %s shares no memory with %s: use auto or tcp",
+                     watch_describe(team->watch, stranger, first), watch_describe(team->watch, 0, second));
+}
+
+gsync_status team_create(struct watch *watch, const gsync_group_config *config, struct team *team) {
+    *team = (struct team){.watch = watch, .rank = watch->rank, .size = watch->size, .config = *config};
+    team->pace = choose_pace(watch->job);
+    team->waited_ns = calloc(team->size, sizeof *team->waited_ns);
+    if (!team->waited_ns) return FAIL_MEMORY("a group");
+    TRY(find_hosts(team));
+    TRY(check_one_host(team));
+    if (config->transport == GSYNC_TRANSPORT_MPI)
+        return FAIL(GSYNC_ERR_UNSUPPORTED, "this build has no MPI transport");
+    if (config->transport == GSYNC_TRANSPORT_TCP) return GSYNC_OK;
+    return segment_open(watch, &team->topology, &team->segment);
+}
+
+void team_destroy(struct team *team) {
+    segment_close(&team->segment);
+    topology_destroy(&team->topology);
+    free(team->waited_ns);
+}

@@ -1,0 +1,88 @@
+/* Groups made from a group. */
+#include <stdlib.h>
+
+#include "base/hash.h"
+#include "group/state.h"
+
+/* Gathers `count` numbers from each rank into *all, which the caller frees, as one call of `kind`. Sets *id
+ * to a number that no other call of the job gives. */
+static gsync_status exchange(gsync_group *group, enum call_kind kind, const int64_t *mine, size_t count,
+                             int64_t **all, uint64_t *id) {
+    *all = calloc(count * group->size, sizeof **all);
+    if (!*all) return watch_fail(group->watch, FAIL_MEMORY("a new group"));
+    struct call call = {.task = {.id.kind = (uint8_t)kind,
+                                 .kind = CALL_ALLGATHER,
+                                 .dtype = GSYNC_I64,
+                                 .count = count,
+                                 .send = (const char *)mine,
+                                 .recv = (char *)*all}};
+    TRY(queue_run(group, &call));
+    *id = hash_add(group->watch->id, call.task.id.number);
+    return GSYNC_OK;
+}
+
+static int by_key_then_rank(const void *a, const void *b, void *choices) {
+    int x = *(const int *)a, y = *(const int *)b;
+    int64_t difference = ((const int64_t *)choices)[2 * x + 1] - ((const int64_t *)choices)[2 * y + 1];
+    return difference ? (difference > 0) - (difference < 0) : x - y;
+}
+
+static gsync_status open_part(gsync_group *group, int color, int64_t *choices, uint64_t id,
+                              gsync_group **part) {
+    int *members = malloc(group->size * sizeof *members), count = 0;
+    if (!members) return watch_fail(group->watch, FAIL_MEMORY("a new group"));
+    for (int rank = 0; rank < group->size; rank++)
+        if (choices[2 * rank] == color) members[count++] = rank;
+    qsort_r(members, count, sizeof *members, by_key_then_rank, choices);
+    for (int i = 0; i < count; i++) members[i] = group->watch->members[members[i]];
+    gsync_status status =
+        group_open(group->watch->job, hash_add(id, color), members, count, group_config(group), NULL, part);
+    free(members);
+    return status;
+}
+
+gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_group **part) {
+    TRY(group_check_sound(group));
+    if (!part) return FAIL(GSYNC_ERR_ARGUMENT, "split: part is NULL");
+    int64_t *choices;
+    uint64_t id;
+    gsync_status status = exchange(group, CALL_SPLIT, (int64_t[]){color, key}, 2, &choices, &id);
+    if (status == GSYNC_OK && color >= 0) status = open_part(group, color, choices, id, part);
+    else if (status == GSYNC_OK) *part = NULL;
+    free(choices);
+    return status;
+}
+
+static gsync_status check_same_settings(const gsync_group *group, const int64_t *all) {
+    for (int rank = 1; rank < group->size; rank++) {
+        for (int field = 0; field < SHARED_FIELDS; field++) {
+            int64_t theirs = all[rank * SHARED_FIELDS + field];
+            char who[RANK_TEXT_MAX];
+            if (theirs != all[field])
+                return watch_fail(group->watch,
+                                  FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
+                                            "duplicate: %s set %s to %lld, but rank 0 set it to %lld",
+                                            watch_describe(group->watch, rank, who),
+                                            config_shared_field_name(field), (long long)theirs,
+                                            (long long)all[field]));
+        }
+    }
+    return GSYNC_OK;
+}
+
+gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config *config,
+                                   gsync_group **duplicate) {
+    TRY(group_check_sound(group));
+    if (!duplicate) return FAIL(GSYNC_ERR_ARGUMENT, "duplicate: duplicate is NULL");
+    gsync_group_config resolved;
+    TRY(config_inherit(config, group_config(group), &resolved));
+    int64_t mine[SHARED_FIELDS], *all;
+    uint64_t id;
+    config_shared_fields(&resolved, mine);
+    gsync_status status = exchange(group, CALL_DUPLICATE, mine, SHARED_FIELDS, &all, &id);
+    if (status == GSYNC_OK) status = check_same_settings(group, all);
+    free(all);
+    TRY(status);
+    struct watch *watch = group->watch;
+    return group_open(watch->job, id, watch->members, watch->size, &resolved, watch, duplicate);
+}

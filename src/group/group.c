@@ -1,0 +1,200 @@
+/* A group's life, and what can be asked of it. */
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/settings.h"
+#include "base/sized.h"
+#include "group/state.h"
+#include "kernels/reduce.h"
+
+enum { WORLD_ID = 1 };
+
+/* What the user's config points to may be gone after the call. */
+static gsync_group_config without_pointers(gsync_group_config config) {
+    config.master_addr = config.store_file = config.job_id = config.secret = config.interface_name = NULL;
+    config.store = NULL;
+    return config;
+}
+
+static gsync_status equip(gsync_group *group, gsync_group_config config) {
+    group->starts = calloc(2 * ((size_t)group->size + 1), sizeof *group->starts);
+    group->last_words = calloc(1, sizeof *group->last_words);
+    if (!group->starts || !group->last_words) return FAIL_MEMORY("a group");
+    group->recv_starts = group->starts + group->size + 1;
+    return communicator_create(group->watch, &config, &group->communicator);
+}
+
+gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
+                        const gsync_group_config *config, struct watch *twin, gsync_group **group) {
+    struct watch *watch;
+    TRY(watch_create(job, id, members, size, config->timeout_ms, twin, &watch));
+    gsync_group *made = malloc(sizeof *made);
+    if (!made) {
+        gsync_status status = watch_fail(watch, FAIL_MEMORY("a group"));
+        watch_destroy(watch);
+        return status;
+    }
+    *made = (gsync_group){.process = process_token(),
+                          .rank = watch->rank,
+                          .size = size,
+                          .collectives = {.group = made, .drive = queue_drive},
+                          .algorithm = config->algorithm,
+                          .messenger = {.group = made, .drive = messages_drive},
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .references = 1,
+                          .watch = watch};
+    gsync_status status = equip(made, without_pointers(*config));
+    if (status != GSYNC_OK) {
+        status = watch_fail(watch, status);
+        gsync_group_destroy(made);
+        return status;
+    }
+    *group = made;
+    return GSYNC_OK;
+}
+
+static gsync_status open_world(struct job *job, const gsync_group_config *config, gsync_group **group) {
+    int size = job_size(job), *members = malloc(size * sizeof *members);
+    if (!members) return FAIL_MEMORY("a group");
+    for (int member = 0; member < size; member++) members[member] = member;
+    gsync_status status = group_open(job, WORLD_ID, members, size, config, NULL, group);
+    free(members);
+    return status;
+}
+
+gsync_status gsync_group_create(const gsync_group_config *config, gsync_group **group) {
+    if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_create: group is NULL");
+    gsync_group_config resolved;
+    struct job *job;
+    TRY(group_resolve_config(config, &resolved));
+    TRY(kernels_init());
+    TRY(job_create(&resolved, &job));
+    gsync_status status = open_world(job, &resolved, group);
+    job_release(job);
+    return status;
+}
+
+void group_release(gsync_group *group) {
+    pthread_mutex_lock(&group->lock);
+    bool last = --group->references == 0;
+    pthread_mutex_unlock(&group->lock);
+    if (!last) return;
+    for (gsync_request *request; (request = requests_take(&group->spare, NULL)); free(request))
+        free(request->counts);
+    pthread_mutex_destroy(&group->lock);
+    free(group->last_words);
+    free(group);
+}
+
+void gsync_group_destroy(gsync_group *group) {
+    if (!group || !group_is_ours(group)) return;
+    struct saved_error callers; /* a program may clean up first, and print its error afterwards */
+    error_save(GSYNC_ERR_STATE, &callers);
+    if (atomic_load(&group->collectives.pending) || atomic_load(&group->messenger.pending))
+        gsync_group_abort(group, "the group was destroyed with requests pending");
+    worker_stop(&group->collectives);
+    worker_stop(&group->messenger);
+    messages_destroy(group->messages);
+    communicator_destroy(&group->communicator);
+    free(group->starts);
+
+    struct watch *watch = group->watch;
+    pthread_mutex_lock(&group->lock);
+    if (group->last_words) error_save(watch_error(watch), group->last_words);
+    group->watch = NULL;
+    pthread_mutex_unlock(&group->lock);
+    watch_destroy(watch);
+    group_release(group);
+    error_restore(&callers);
+}
+
+void gsync_group_abort(gsync_group *group, const char *reason) {
+    if (!group || !group_is_ours(group)) return;
+    char who[RANK_TEXT_MAX];
+    pthread_mutex_lock(&group->lock);
+    if (group->watch)
+        watch_fail(group->watch, FAIL_RANK(GSYNC_ERR_ABORTED, group->rank, "aborted by %s%s%s",
+                                           watch_describe(group->watch, group->rank, who), reason ? ": " : "",
+                                           reason ? reason : ""));
+    pthread_mutex_unlock(&group->lock);
+}
+
+gsync_status gsync_group_status(gsync_group *group) {
+    TRY(group_check(group));
+    pthread_mutex_lock(&group->lock);
+    gsync_status status = group->watch ? watch_error(group->watch) : error_restore(group->last_words);
+    pthread_mutex_unlock(&group->lock);
+    return status;
+}
+
+gsync_status gsync_group_set_timeout(gsync_group *group, int64_t timeout_ms) {
+    TRY(group_check(group));
+    if (timeout_ms == 0) timeout_ms = group_config(group)->timeout_ms;
+    TRY(setting_resolve(SETTING_TIMEOUT_MS, "timeout_ms", timeout_ms, &timeout_ms));
+    group->watch->timeout_ns = timeout_ms * NS_PER_MS;
+    return GSYNC_OK;
+}
+
+static const struct topology *topology_of(const gsync_group *group) {
+    return &group->communicator.team.topology;
+}
+
+int gsync_rank(const gsync_group *group) { return group ? group->rank : -1; }
+
+int gsync_world_size(const gsync_group *group) { return group ? group->size : -1; }
+
+int gsync_local_rank(const gsync_group *group) {
+    return group ? topology_local_rank(topology_of(group), group->rank) : -1;
+}
+
+int gsync_local_size(const gsync_group *group) {
+    return group ? topology_host_size(topology_of(group), topology_of(group)->host[group->rank]) : -1;
+}
+
+gsync_status gsync_alloc(gsync_group *group, size_t bytes, void **buffer) {
+    TRY(group_check(group));
+    if (!buffer) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_alloc: buffer is NULL");
+    return arena_alloc(bytes, buffer);
+}
+
+void gsync_free(gsync_group *group, void *buffer) {
+    (void)group;
+    if (buffer) arena_free(buffer);
+}
+
+gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *stats) {
+    TRY(group_check(group));
+    const struct team *team = &group->communicator.team;
+    gsync_transport transport = team->config.transport;
+    if (transport == GSYNC_TRANSPORT_AUTO)
+        transport = team->topology.hosts == 1 ? GSYNC_TRANSPORT_SHM : GSYNC_TRANSPORT_TCP;
+    gsync_group_stats ours = {.calls = atomic_load(&group->watch->finished),
+                              .sent_bytes =
+                                  atomic_load(&team->sent_bytes) + atomic_load(&group->message_bytes),
+                              .algorithm = atomic_load(&group->communicator.last_algorithm),
+                              .transport = transport,
+                              .hosts = team->topology.hosts};
+    return sized_write("gsync_group_stats", &ours, sizeof ours, stats);
+}
+
+struct watch *group_watch(const gsync_group *group) {
+    return group->watch;
+}
+
+const gsync_group_config *group_config(const gsync_group *group) { return &group->communicator.team.config; }
+
+gsync_status group_set_algorithm(gsync_group *group, gsync_algorithm algorithm) {
+    TRY(communicator_check_algorithm(&group->communicator, algorithm));
+    atomic_store(&group->algorithm, algorithm);
+    return GSYNC_OK;
+}
+
+int group_sum_tree(const gsync_group *group, const int **order, const int **host_starts) {
+    *order = topology_of(group)->order;
+    *host_starts = topology_of(group)->starts;
+    return topology_of(group)->hosts;
+}
+
+int64_t group_waited_ns(const gsync_group *group, int rank) {
+    return (int64_t)atomic_load(&group->communicator.team.waited_ns[rank]);
+}

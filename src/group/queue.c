@@ -1,0 +1,112 @@
+/* Keeps a group's collectives in the order of their calls. */
+#include <stdlib.h>
+
+#include "group/state.h"
+
+static void add_up(const size_t *counts, int size, size_t *starts) {
+    starts[0] = 0;
+    for (int rank = 0; rank < size; rank++) starts[rank + 1] = starts[rank] + counts[rank];
+}
+
+/* No rank knows all the counts of an uneven all-to-all, so each pair compares theirs first. One that finds
+ * a difference sends no data, and so nobody succeeds. */
+static gsync_status compare_counts(gsync_group *group, const struct call *call) {
+    size_t *offered = group->recv_starts;
+    struct task exchange = {.id = call->task.id,
+                            .kind = CALL_ALLTOALL,
+                            .dtype = GSYNC_U64,
+                            .count = 1,
+                            .send = (const char *)call->counts,
+                            .recv = (char *)offered};
+    TRY(communicator_run(&group->communicator, &exchange));
+    for (int peer = 0; peer < group->size; peer++) {
+        if (offered[peer] == call->recv_counts[peer]) continue;
+        char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
+        return watch_fail(
+            group->watch,
+            FAIL_RANK(GSYNC_ERR_MISMATCH, peer, "alltoallv #%llu: %s sends %zu x %s to %s, which expects %zu",
+                      (unsigned long long)exchange.id.number, watch_describe(group->watch, peer, sender),
+                      offered[peer], gsync_dtype_name(call->task.dtype),
+                      watch_describe(group->watch, group->rank, receiver), call->recv_counts[peer]));
+    }
+    return GSYNC_OK;
+}
+
+static gsync_status lay_out_parts(gsync_group *group, struct call *call) {
+    add_up(call->counts, group->size, group->starts);
+    call->task.starts = group->starts;
+    if (call->task.kind != CALL_ALLTOALLV) return GSYNC_OK;
+    TRY(compare_counts(group, call));
+    add_up(call->recv_counts, group->size, group->recv_starts);
+    call->task.recv_starts = group->recv_starts;
+    return GSYNC_OK;
+}
+
+/* With the baton. */
+static gsync_status execute(gsync_group *group, struct call *call) {
+    struct watch *watch = group->watch;
+    struct task *task = &call->task;
+    task->id.number = atomic_load_explicit(&watch->started, memory_order_relaxed) + 1;
+    atomic_store_explicit(&watch->started, task->id.number, memory_order_relaxed);
+    if (call->uneven) TRY(lay_out_parts(group, call));
+    TRY(communicator_run(&group->communicator, task));
+    if (call->front)
+        memmove(call->front, task->recv,
+                task_part(task, group->size, group->rank).count * dtype_size(task->dtype));
+    atomic_store_explicit(&watch->finished, task->id.number, memory_order_relaxed);
+    return GSYNC_OK;
+}
+
+void queue_drive(gsync_group *group) {
+    pthread_mutex_lock(&group->lock);
+    gsync_request *request = requests_take(&group->queued, NULL);
+    pthread_mutex_unlock(&group->lock);
+    gsync_status status = group_check_sound(group);
+    request_finish(request, status == GSYNC_OK ? execute(group, &request->call) : status);
+}
+
+static gsync_status keep_counts(gsync_request *request) {
+    struct call *call = &request->call;
+    size_t size = request->group->size, bytes = size * sizeof(size_t);
+    if (!request->counts && !(request->counts = malloc(2 * bytes))) return FAIL_MEMORY("a request");
+    call->counts = memcpy(request->counts, call->counts, bytes);
+    if (call->recv_counts) call->recv_counts = memcpy(request->counts + size, call->recv_counts, bytes);
+    return GSYNC_OK;
+}
+
+static gsync_status enqueue(gsync_group *group, const struct call *call, gsync_request **request) {
+    gsync_request *made;
+    TRY(request_create(&group->collectives, &made));
+    made->call = *call;
+    made->call.task.id.algorithm = (uint8_t)atomic_load_explicit(&group->algorithm, memory_order_relaxed);
+    gsync_status status = call->uneven ? keep_counts(made) : GSYNC_OK;
+    if (status != GSYNC_OK) {
+        request_discard(made);
+        return status;
+    }
+    *request = made;
+    request_submit(made, &group->queued);
+    return GSYNC_OK;
+}
+
+gsync_status queue_start(gsync_group *group, const struct call *call, gsync_request **request) {
+    TRY(worker_start(&group->collectives));
+    TRY(enqueue(group, call, request));
+    bell_ring(&group->collectives.work);
+    return GSYNC_OK;
+}
+
+gsync_status queue_run(gsync_group *group, struct call *call) {
+    struct worker *worker = &group->collectives;
+    if (atomic_load(&worker->pending) == 0 && worker_take(worker)) {
+        call->task.id.algorithm = (uint8_t)atomic_load_explicit(&group->algorithm, memory_order_relaxed);
+        gsync_status status = execute(group, call);
+        worker_give(worker);
+        return status;
+    }
+    gsync_request *request;
+    TRY(enqueue(group, call, &request));
+    worker_await(worker, &request->done);
+    call->task.id = request->call.task.id;
+    return gsync_wait(request);
+}

@@ -1,0 +1,59 @@
+#include "group/request.h"
+
+#include <stdlib.h>
+
+#include "group/state.h"
+
+gsync_status request_create(struct worker *worker, gsync_request **request) {
+    gsync_group *group = worker->group;
+    pthread_mutex_lock(&group->lock);
+    bool full = group->references > REQUESTS_MAX;
+    gsync_request *made = full ? NULL : requests_take(&group->spare, NULL);
+    if (!full && !made) made = calloc(1, sizeof *made);
+    if (made) group->references++;
+    pthread_mutex_unlock(&group->lock);
+    if (full)
+        return FAIL(GSYNC_ERR_STATE, "%d requests are open, which is the limit: give each to gsync_wait",
+                    REQUESTS_MAX);
+    if (!made) return FAIL_MEMORY("a request");
+    *made = (gsync_request){.group = group, .worker = worker, .counts = made->counts};
+    *request = made;
+    return GSYNC_OK;
+}
+
+void request_discard(gsync_request *request) {
+    gsync_group *group = request->group;
+    pthread_mutex_lock(&group->lock);
+    requests_push(&group->spare, request);
+    pthread_mutex_unlock(&group->lock);
+    group_release(group);
+}
+
+void request_submit(gsync_request *request, struct requests *list) {
+    pthread_mutex_t *lock = &request->group->lock;
+    pthread_mutex_lock(lock);
+    requests_push(list, request);
+    atomic_fetch_add(&request->worker->pending, 1);
+    pthread_mutex_unlock(lock);
+}
+
+void request_finish(gsync_request *request, gsync_status status) {
+    struct worker *worker = request->worker;
+    request->failed = status != GSYNC_OK;
+    atomic_fetch_sub(&worker->pending, 1);
+    atomic_store(&request->done, true);
+    bell_ring(&worker->finished);
+}
+
+bool gsync_test(const gsync_request *request) {
+    return !request || atomic_load(&request->done) || !group_is_ours(request->group);
+}
+
+gsync_status gsync_wait(gsync_request *request) {
+    if (!request) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_wait: request is NULL");
+    TRY(group_check(request->group));
+    worker_await(request->worker, &request->done);
+    gsync_status status = request->failed ? gsync_group_status(request->group) : GSYNC_OK;
+    request_discard(request);
+    return status;
+}

@@ -1,0 +1,62 @@
+/* A call that has been accepted and may not have finished. */
+#ifndef GROUP_REQUEST_H
+#define GROUP_REQUEST_H
+
+#include "group/arguments.h"
+#include "group/worker.h"
+
+enum { REQUESTS_MAX = 1 << 20 };
+
+struct message {
+    struct call_id id; /* the tag is its root */
+    char *buffer;
+    int peer;
+    int *sender;
+    uint64_t ticket; /* pairs an offer with its acceptance */
+    bool accepted;
+};
+
+struct gsync_request {
+    gsync_request *next;
+    gsync_group *group;
+    struct worker *worker;
+    _Atomic bool done;
+    bool failed; /* with the group's error */
+    union {
+        struct call call;
+        struct message message;
+    };
+    size_t *counts; /* the copy of an uneven call's; kept when the request is used again */
+};
+
+/* First in, first out. */
+struct requests {
+    gsync_request *first, *last;
+};
+
+static inline void requests_push(struct requests *list, gsync_request *request) {
+    request->next = NULL;
+    if (list->first) list->last->next = request;
+    else list->first = request;
+    list->last = request;
+}
+
+/* Removes and returns the one after `before`, or the first if that is NULL; NULL if there is none. */
+static inline gsync_request *requests_take(struct requests *list, gsync_request *before) {
+    gsync_request **link = before ? &before->next : &list->first, *taken = *link;
+    if (taken) *link = taken->next;
+    if (taken == list->last) list->last = before;
+    return taken;
+}
+
+/* Requests that were waited for are used again, so a steady stream of calls allocates nothing. */
+gsync_status request_create(struct worker *worker, gsync_request **request);
+void request_discard(gsync_request *request);
+
+/* Appends it to `list`, which the group's lock guards, as pending. */
+void request_submit(gsync_request *request, struct requests *list);
+
+/* By the driver. A failure must be the group's. */
+void request_finish(gsync_request *request, gsync_status status);
+
+#endif

@@ -1,0 +1,69 @@
+/* The inside of a group, for this folder alone. */
+#ifndef GROUP_STATE_H
+#define GROUP_STATE_H
+
+#include "base/fd.h"
+#include "collective/communicator.h"
+#include "group/group.h"
+#include "group/request.h"
+
+struct gsync_group {
+    uint64_t process; /* the token of the one that made it */
+    int rank, size;
+    struct communicator communicator;
+
+    struct worker collectives;
+    _Atomic gsync_algorithm algorithm; /* of calls made from now on */
+    size_t *starts, *recv_starts;      /* of the running call: size + 1 each */
+
+    struct worker messenger;
+    _Atomic(struct messages *) messages; /* made by the first message */
+    _Atomic uint64_t message_bytes;
+
+    /* Open requests keep what follows, and the workers, past gsync_group_destroy. */
+    pthread_mutex_t lock;
+    int references;
+    struct requests queued, posted,
+        spare;                      /* collectives, messages that the driver has not seen, and unused */
+    struct watch *watch;            /* NULL once destroyed */
+    struct saved_error *last_words; /* its status by then */
+};
+
+void group_release(gsync_group *group);
+
+static inline bool group_is_ours(const gsync_group *group) { return group->process == process_token(); }
+
+static inline gsync_status group_check(const gsync_group *group) {
+    if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "group is NULL");
+    if (group_is_ours(group)) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_STATE, "a forked child cannot use its parent's group");
+}
+
+/* For a call that is to start now. */
+static inline gsync_status group_check_sound(const gsync_group *group) {
+    TRY(group_check(group));
+    return atomic_load_explicit(&group->watch->status, memory_order_relaxed) == GSYNC_OK
+               ? GSYNC_OK
+               : watch_error(group->watch);
+}
+
+/* Runs a prepared call after those before it, and sets its number; or only queues it. */
+gsync_status queue_run(gsync_group *group, struct call *call);
+gsync_status queue_start(gsync_group *group, const struct call *call, gsync_request **request);
+void queue_drive(gsync_group *group);
+
+gsync_status messages_create(gsync_group *group, struct messages **messages);
+void messages_kick(struct messages *messages); /* after a request is posted */
+void messages_drive(gsync_group *group);
+void messages_destroy(struct messages *messages);
+
+/* The fields of a config on how data moves, which all ranks must share. */
+enum { SHARED_FIELDS = 7 };
+void config_shared_fields(const gsync_group_config *config, int64_t values[SHARED_FIELDS]);
+const char *config_shared_field_name(int field);
+
+/* Like group_resolve_config, but what `given` leaves at zero comes from `parent`. */
+gsync_status config_inherit(const gsync_group_config *given, const gsync_group_config *parent,
+                            gsync_group_config *resolved);
+
+#endif

@@ -1,0 +1,220 @@
+#include "transport/arena.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "base/process_lock.h"
+#include "base/types.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
+
+/* A detached range stays filled until its buffer is freed: a sound group may still be reading it. */
+struct old_range {
+    struct old_range *next;
+    uint64_t range;
+};
+
+struct allocation {
+    char *address;
+    size_t length;
+    uint64_t range;
+    struct old_range *old;
+};
+
+static struct process_lock lock;
+static struct arena {
+    struct shared_file *file;
+    size_t references;
+    uint64_t end;
+    struct allocation *allocations; /* by address */
+    size_t count, capacity;
+} arena;
+static _Atomic size_t allocated; /* arena.count, for a look without the lock */
+static _Atomic uint64_t detachments;
+
+static void lock_arena(void) {
+    if (process_lock(&lock)) arena = (struct arena){0};
+}
+
+static void unlock_arena(void) {
+    atomic_store_explicit(&allocated, arena.count, memory_order_relaxed);
+    process_unlock(&lock);
+}
+
+gsync_status arena_retain(struct shared_file **file) {
+    lock_arena();
+    gsync_status status = arena.file ? GSYNC_OK : shared_file_create(0, &arena.file);
+    if (status == GSYNC_OK) {
+        arena.references++;
+        *file = arena.file;
+    }
+    unlock_arena();
+    return status;
+}
+
+void arena_release(void) {
+    lock_arena();
+    if (--arena.references == 0) {
+        shared_file_release(arena.file);
+        free(arena.allocations);
+        arena = (struct arena){0};
+    }
+    unlock_arena();
+}
+
+/* How many allocations start at or before `address`. */
+static size_t count_up_to(const void *address) {
+    size_t low = 0, high = arena.count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if ((uintptr_t)arena.allocations[middle].address <= (uintptr_t)address) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+static struct allocation *holder_of(const void *buffer, size_t bytes) {
+    size_t index = count_up_to(buffer);
+    if (index == 0) return NULL;
+    struct allocation *allocation = &arena.allocations[index - 1];
+    size_t offset = (uintptr_t)buffer - (uintptr_t)allocation->address;
+    return offset < allocation->length && bytes <= allocation->length - offset ? allocation : NULL;
+}
+
+static gsync_status reserve_range(size_t length, uint64_t *range) {
+    uint64_t start = length >= HUGE_PAGE_BYTES ? round_up(arena.end, HUGE_PAGE_BYTES) : arena.end;
+    TRY(shared_file_grow(arena.file, start + length));
+    arena.end = start + length;
+    *range = start;
+    return GSYNC_OK;
+}
+
+static void empty_range(const struct shared_file *file, uint64_t range, size_t length) {
+    fallocate(shared_file_descriptor(file), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)range,
+              (off_t)length);
+}
+
+/* Shared memory is not accounted when it is mapped, so a size that cannot fit would otherwise end in the
+ * out-of-memory killer. */
+static gsync_status check_fits(size_t bytes) {
+    struct sysinfo machine;
+    if (sysinfo(&machine) != 0) return GSYNC_OK;
+    uint64_t total = ((uint64_t)machine.totalram + machine.totalswap) * machine.mem_unit;
+    if (bytes <= total) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_MEMORY, "cannot allocate %zu bytes: this host has %zu", bytes, (size_t)total);
+}
+
+/* Faults the pages in now rather than in the first step, as huge pages where the kernel can. Collapsing
+ * works even where huge pages are not the default for shared memory, but needs one page present. */
+static void populate(char *address, size_t length) {
+    for (size_t at = 0; at < length; at += HUGE_PAGE_BYTES) ((volatile char *)address)[at] = 0;
+    if (length >= HUGE_PAGE_BYTES) madvise(address, length, MADV_COLLAPSE);
+    madvise(address, length, MADV_POPULATE_WRITE);
+}
+
+static gsync_status record(struct allocation allocation) {
+    if (!ARRAY_RESERVE(arena.allocations, arena.capacity, arena.count + 1))
+        return FAIL_MEMORY("the list of shared buffers");
+    size_t index = count_up_to(allocation.address);
+    memmove(&arena.allocations[index + 1], &arena.allocations[index],
+            (arena.count++ - index) * sizeof allocation);
+    arena.allocations[index] = allocation;
+    return GSYNC_OK;
+}
+
+static gsync_status allocate_locked(size_t length, void **buffer) {
+    uint64_t range;
+    TRY(reserve_range(length, &range));
+    TRY(shared_file_map_range(arena.file, range, length, buffer));
+    gsync_status status = record((struct allocation){*buffer, length, range, NULL});
+    if (status != GSYNC_OK) munmap(*buffer, length);
+    return status;
+}
+
+gsync_status arena_alloc(size_t bytes, void **buffer) {
+    TRY(check_fits(bytes));
+    size_t length = round_up(max_size(bytes, 1), (size_t)getpagesize());
+    struct shared_file *file;
+    TRY(arena_retain(&file));
+    void *address = NULL;
+    lock_arena();
+    gsync_status status = allocate_locked(length, &address);
+    unlock_arena();
+    if (status != GSYNC_OK) {
+        arena_release();
+        return status;
+    }
+    populate(address, length);
+    *buffer = address;
+    return GSYNC_OK;
+}
+
+void arena_free(void *buffer) {
+    lock_arena();
+    struct allocation *found = holder_of(buffer, 0), freed = {0};
+    if (found && found->address == buffer) {
+        freed = *found;
+        memmove(found, found + 1, (arena.allocations + --arena.count - found) * sizeof *found);
+    }
+    struct shared_file *file = arena.file;
+    unlock_arena();
+    if (!freed.address) return;
+    munmap(freed.address, freed.length);
+    empty_range(file, freed.range, freed.length);
+    for (struct old_range *old; (old = freed.old); free(old)) {
+        empty_range(file, old->range, freed.length);
+        freed.old = old->next;
+    }
+    arena_release();
+}
+
+struct exposure arena_expose(const void *buffer, size_t bytes) {
+    struct exposure exposure = {0};
+    if (bytes == 0 || atomic_load_explicit(&allocated, memory_order_relaxed) == 0) return exposure;
+    lock_arena();
+    const struct allocation *holder = holder_of(buffer, bytes);
+    if (holder)
+        exposure = (struct exposure){holder->range, holder->length, (const char *)buffer - holder->address,
+                                     (char *)buffer};
+    unlock_arena();
+    return exposure;
+}
+
+static gsync_status move_to_new_range(struct allocation *allocation, struct old_range *old) {
+    uint64_t range;
+    void *copy;
+    TRY(reserve_range(allocation->length, &range));
+    TRY(shared_file_map_range(arena.file, range, allocation->length, &copy));
+    atomic_fetch_add(&detachments, 1);
+    memcpy(copy, allocation->address, allocation->length);
+    munmap(copy, allocation->length);
+    if (mmap(allocation->address, allocation->length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+             shared_file_descriptor(arena.file), (off_t)range) == MAP_FAILED)
+        return FAIL_ERRNO("cannot move a shared buffer");
+    *old = (struct old_range){allocation->old, allocation->range};
+    allocation->old = old;
+    allocation->range = range;
+    return GSYNC_OK;
+}
+
+gsync_status arena_detach(const void *buffer) {
+    struct old_range *old = malloc(sizeof *old);
+    if (!old) return FAIL_MEMORY("moving a shared buffer");
+    lock_arena();
+    struct allocation *holder = holder_of(buffer, 0);
+    gsync_status status = holder ? move_to_new_range(holder, old) : GSYNC_OK;
+    unlock_arena();
+    if (!holder || status != GSYNC_OK) free(old);
+    return status;
+}
+
+uint64_t arena_detachments(void) { return atomic_load(&detachments); }

@@ -1,0 +1,34 @@
+/* The buffers of gsync_alloc. All of a process's are ranges of one sparse shared file, so a peer needs one
+ * descriptor to reach any of them. A range is never used twice, so a peer's stale mapping harms nothing. */
+#ifndef TRANSPORT_ARENA_H
+#define TRANSPORT_ARENA_H
+
+#include "transport/shared_file.h"
+
+/* Where a buffer lies, for a peer to find it. */
+struct exposure {
+    uint64_t range;  /* where its allocation starts in the file */
+    uint64_t length; /* of the allocation; 0 if the buffer is not in the arena */
+    uint64_t offset; /* of the buffer within it */
+    char *address;   /* in its own process */
+};
+
+/* The file lives while it is retained or holds an allocation. */
+gsync_status arena_retain(struct shared_file **file);
+void arena_release(void);
+
+gsync_status arena_alloc(size_t bytes, void **buffer);
+
+/* Ignores what this process did not allocate. */
+void arena_free(void *buffer);
+
+struct exposure arena_expose(const void *buffer, size_t bytes);
+
+/* Moves the allocation that holds `buffer` to a new range, at the same address and with the same contents,
+ * so that a peer who still has the old one mapped cannot change it. */
+gsync_status arena_detach(const void *buffer);
+
+/* How often that has happened. Takes no lock. */
+uint64_t arena_detachments(void);
+
+#endif

@@ -1,0 +1,48 @@
+/* A frame is a header and a payload on a link. The receiver knows what to expect before it reads, so no
+ * length from a peer ever sizes or addresses anything. Fields are little-endian, as both platforms are. */
+#ifndef TRANSPORT_FRAME_H
+#define TRANSPORT_FRAME_H
+
+#include "base/call.h"
+#include "transport/link.h"
+
+struct frame_header {
+    struct call_id call;
+    uint32_t bytes;           /* of the payload, modulo 2^32 */
+    uint32_t header_checksum; /* of every other field; like the next, zero unless checksums are on */
+    uint64_t payload_checksum;
+};
+
+/* One frame on its way out or in. */
+struct transfer {
+    struct link *link;
+    enum direction direction;
+    bool checksum;
+    bool any_call; /* accept whatever call the header names */
+    bool may_end;  /* nothing is owed, so the end of the stream is only a wait */
+    const struct call_id *call;
+    struct frame_header header;
+    struct iovec *parts;
+    int count, next; /* parts in all, and the first that is not finished */
+    size_t offset;   /* into that part */
+    size_t bytes;    /* of the payload */
+    int cause;       /* of TRANSFER_BROKEN: an errno, or 0 for the end of the stream */
+};
+
+enum transfer_state {
+    TRANSFER_WAITING, /* nothing moved */
+    TRANSFER_MOVING,
+    TRANSFER_DONE,
+    TRANSFER_MISMATCH, /* the header names another call */
+    TRANSFER_CORRUPT,
+    TRANSFER_BROKEN
+};
+
+/* The caller has set link, direction, checksum, any_call, call, parts and count. parts[0] is left for the
+ * header; the others are the payload, and none is empty. The transfer must not move in memory afterwards. */
+void transfer_begin(struct transfer *transfer);
+
+/* Moves what it can without waiting. An incoming header is checked as soon as it is whole. */
+enum transfer_state transfer_advance(struct transfer *transfer);
+
+#endif

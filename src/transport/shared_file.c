@@ -1,0 +1,128 @@
+#include "transport/shared_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/process_lock.h"
+#include "base/types.h"
+
+struct shared_file {
+    struct shared_file *next;
+    dev_t device;
+    ino_t inode;
+    int fd, references;
+    void *mapping;
+    size_t mapped;
+};
+
+static struct process_lock lock;
+static struct shared_file *files;
+
+static void lock_files(void) {
+    if (process_lock(&lock)) files = NULL;
+}
+
+gsync_status shared_file_adopt(int fd, struct shared_file **file) {
+    struct stat about;
+    struct shared_file *fresh = calloc(1, sizeof *fresh);
+    if (!fresh || fstat(fd, &about) != 0) {
+        gsync_status status = FAIL_ERRNO("cannot take over shared memory");
+        free(fresh);
+        fd_close(&fd);
+        return status;
+    }
+    lock_files();
+    struct shared_file *known = files;
+    while (known && (known->inode != about.st_ino || known->device != about.st_dev)) known = known->next;
+    if (known) {
+        known->references++;
+    } else {
+        *fresh = (struct shared_file){files, about.st_dev, about.st_ino, fd, .references = 1};
+        files = fresh;
+    }
+    process_unlock(&lock);
+    if (known) {
+        free(fresh);
+        fd_close(&fd);
+    }
+    *file = known ? known : fresh;
+    return GSYNC_OK;
+}
+
+gsync_status shared_file_create(size_t bytes, struct shared_file **file) {
+    int fd = FD_OPEN(memfd_create("gradsync", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (fd < 0) return FAIL_ERRNO("cannot create shared memory");
+    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK);
+    struct shared_file *created;
+    TRY(shared_file_adopt(fd, &created));
+    gsync_status status = shared_file_grow(created, bytes);
+    if (status == GSYNC_OK) *file = created;
+    else shared_file_release(created);
+    return status;
+}
+
+void shared_file_release(struct shared_file *file) {
+    if (!file) return;
+    lock_files();
+    bool last = --file->references == 0;
+    for (struct shared_file **at = &files; last && *at; at = &(*at)->next) {
+        if (*at != file) continue;
+        *at = file->next;
+        break;
+    }
+    process_unlock(&lock);
+    if (!last) return;
+    if (file->mapping) munmap(file->mapping, file->mapped);
+    fd_close(&file->fd);
+    free(file);
+}
+
+int shared_file_descriptor(const struct shared_file *file) { return file->fd; }
+
+gsync_status shared_file_grow(struct shared_file *file, uint64_t bytes) {
+    struct rlimit limit; /* past it, the kernel would raise SIGXFSZ */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
+        return FAIL(GSYNC_ERR_MEMORY,
+                    "shared memory would pass the limit on file size: raise it with ulimit -f");
+    return ftruncate(file->fd, (off_t)bytes) == 0 ? GSYNC_OK : FAIL_ERRNO("cannot grow shared memory");
+}
+
+gsync_status shared_file_map_range(const struct shared_file *file, uint64_t offset, size_t bytes,
+                                   void **address) {
+    struct stat about;
+    if (fstat(file->fd, &about) != 0 || offset > (uint64_t)about.st_size || bytes > about.st_size - offset)
+        return FAIL(GSYNC_ERR_CORRUPT, "shared memory is shorter than its owner says");
+    size_t slack = bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
+    char *room = mmap(NULL, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED) return FAIL_ERRNO("cannot map %zu bytes of shared memory", bytes);
+    size_t before = slack ? -(uintptr_t)room % HUGE_PAGE_BYTES : 0;
+    if (mmap(room + before, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file->fd, (off_t)offset) ==
+        MAP_FAILED) {
+        gsync_status status = FAIL_ERRNO("cannot map %zu bytes of shared memory", bytes);
+        munmap(room, bytes + slack);
+        return status;
+    }
+    if (before > 0) munmap(room, before);
+    if (slack > before) munmap(room + before + round_up(bytes, (size_t)getpagesize()), slack - before);
+    *address = room + before;
+    return GSYNC_OK;
+}
+
+gsync_status shared_file_map(struct shared_file *file, size_t bytes, void **address) {
+    gsync_status status = GSYNC_OK;
+    lock_files();
+    if (!file->mapping) {
+        status = shared_file_map_range(file, 0, bytes, &file->mapping);
+        file->mapped = bytes;
+        if (status == GSYNC_OK) madvise(file->mapping, bytes, MADV_DONTFORK);
+    }
+    if (status == GSYNC_OK) *address = file->mapping;
+    process_unlock(&lock);
+    return status;
+}

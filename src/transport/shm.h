@@ -1,0 +1,22 @@
+/* A link over two rings in shared memory. */
+#ifndef TRANSPORT_SHM_H
+#define TRANSPORT_SHM_H
+
+#include <stdalign.h>
+
+#include "base/bell.h"
+#include "base/types.h"
+#include "transport/link.h"
+
+/* One writer and one reader. Zeroed memory is an empty ring. */
+struct ring {
+    alignas(2 * CACHE_LINE) _Atomic uint64_t written;
+    alignas(2 * CACHE_LINE) _Atomic uint64_t read;
+    alignas(2 * CACHE_LINE) char bytes[];
+};
+
+/* `capacity`, the bytes of each ring, is a power of two. The memory outlives the link. */
+gsync_status shm_link_create(struct ring *outgoing, struct ring *incoming, size_t capacity,
+                             struct bell *peer_bell, struct link **link);
+
+#endif

@@ -1,0 +1,20 @@
+/* One rank's view of a peer's arena: each allocation is mapped when first needed, and then kept. */
+#ifndef TRANSPORT_WINDOWS_H
+#define TRANSPORT_WINDOWS_H
+
+#include "transport/arena.h"
+
+struct windows {
+    struct shared_file *file; /* the peer's arena; NULL if the peer is a thread of this process */
+    struct window *open;      /* by range */
+    size_t count, capacity, swept;
+};
+
+/* The address here of a buffer of `bytes` that the peer exposed. It holds until the peer frees the buffer. */
+gsync_status windows_find(struct windows *windows, const struct exposure *exposure, size_t bytes,
+                          char **address);
+
+/* Unmaps all, and releases the file. */
+void windows_close(struct windows *windows);
+
+#endif
