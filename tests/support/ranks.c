@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -35,6 +36,12 @@ void rank_expect_error(const char *file, int line, const char *what, gsync_statu
     snprintf(text, sizeof text, "%s gave \"%s\", not \"%s\" with \"%s\"", what, gsync_status_name(got),
              gsync_status_name(wanted), words);
     rank_failed(file, line, text, gsync_last_error());
+}
+
+void meet_outside(struct rank *self) {
+    _Atomic int *arrivals = (_Atomic int *)((char *)self->shared + RANKS_SHARED_BYTES) - 1;
+    int everybody = (atomic_fetch_add(arrivals, 1) / self->size + 1) * self->size;
+    while (atomic_load(arrivals) < everybody) clock_sleep(NS_PER_MS / 4);
 }
 
 int free_port(void) {

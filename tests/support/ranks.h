@@ -26,6 +26,9 @@ struct ranks {
 /* Returns the shared bytes, valid until the next run. Ranks still running after two minutes are killed. */
 void *run_ranks(struct ranks ranks, void (*body)(struct rank *self));
 
+/* A barrier that does not use the group, for tests that go on to fail it. It uses the end of `shared`. */
+void meet_outside(struct rank *self);
+
 /* A loopback port that nothing listens on, below the range that the kernel hands out. */
 int free_port(void);
 

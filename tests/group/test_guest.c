@@ -1,0 +1,161 @@
+/* The library takes little from its program, and leaves nothing behind. */
+#include <dirent.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "support/calls.h"
+#include "support/ways.h"
+
+static int entries_in(const char *folder) {
+    DIR *listing = opendir(folder);
+    CHECK(listing);
+    int count = 0;
+    while (readdir(listing)) count++;
+    closedir(listing);
+    return count;
+}
+
+static int shared_mappings(void) {
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps);
+    int count = 0;
+    for (char line[512]; fgets(line, sizeof line, maps);) count += strstr(line, "memfd:gradsync") != NULL;
+    fclose(maps);
+    return count;
+}
+
+static void use_a_group_once(struct rank *self, struct calls *calls) {
+    gsync_group *group, *part;
+    CHECK_OK(gsync_group_create(&self->config, &group));
+    CHECK_OK(gsync_group_split(group, 0, 0, &part));
+    for (int i = 0; i < 6; i++) CHECK_OK(random_call(i % 2 ? group : part, calls));
+    gsync_request *request;
+    int32_t received;
+    CHECK_OK(gsync_isend(group, &self->rank, 1, GSYNC_I32, (self->rank + 1) % self->size, 0, &request));
+    CHECK_OK(gsync_recv(group, &received, 1, GSYNC_I32, GSYNC_ANY_SOURCE, 0, NULL));
+    CHECK_OK(gsync_wait(request));
+    gsync_group_destroy(group);
+    gsync_group_destroy(part);
+}
+
+static void make_many_groups(struct rank *self) {
+    int descriptors = entries_in("/proc/self/fd");
+    struct calls calls = {.seed = 1, .largest_count = 20000};
+    for (int i = 0; i < 15; i++) use_a_group_once(self, &calls);
+    CHECK(entries_in("/proc/self/fd") == descriptors && shared_mappings() == 0);
+    /* A joined thread stays listed for a moment. */
+    for (int i = 0; i < 1000 && entries_in("/proc/self/task") > 3; i++) clock_sleep(NS_PER_MS);
+    CHECK(entries_in("/proc/self/task") == 3);
+}
+
+TEST(groups_leak_no_descriptor_thread_or_mapping) {
+    run_each_way((struct ranks){.size = 3, .no_group = true}, make_many_groups);
+}
+
+static void allocate_many_buffers(struct rank *self) {
+    for (int i = 0; i < 300; i++) {
+        void *buffer;
+        CHECK_OK(gsync_alloc(self->group, 1 << 16, &buffer));
+        CHECK_OK(gsync_allreduce(self->group, buffer, buffer, 1 << 16, GSYNC_U8, GSYNC_SUM));
+        gsync_free(self->group, buffer);
+    }
+    CHECK(shared_mappings() < 10);
+}
+
+TEST(peers_let_go_of_buffers_that_were_freed) { run_ranks((struct ranks){.size = 2}, allocate_many_buffers); }
+
+static double cpu_seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+static void wait_for_a_late_rank(struct rank *self) {
+    float value = 1;
+    CHECK_OK(gsync_barrier(self->group));
+    double before = cpu_seconds();
+    if (self->rank == 1) {
+        clock_sleep(NS_PER_S / 2);
+        CHECK_OK(gsync_send(self->group, &value, 1, GSYNC_F32, 0, 0));
+        clock_sleep(NS_PER_S / 2);
+    } else {
+        CHECK_OK(gsync_recv(self->group, &value, 1, GSYNC_F32, 1, 0, NULL));
+    }
+    CHECK_OK(gsync_allreduce(self->group, &value, &value, 1, GSYNC_F32, GSYNC_SUM));
+    CHECK(value == 2 && cpu_seconds() - before < 0.05);
+}
+
+TEST(waiting_takes_under_five_percent_of_a_core) {
+    run_each_way((struct ranks){.size = 2}, wait_for_a_late_rank);
+}
+
+static void ignore(int signal) { (void)signal; }
+
+static void fork_and_take_signals(struct rank *self) {
+    void *memory;
+    CHECK_OK(gsync_alloc(self->group, 4096, &memory));
+    *(char *)memory = 7;
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore}, NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 300}, {0, 300}}, NULL);
+    struct calls calls = {.seed = 2, .largest_count = 30000};
+    for (int i = 0; i < 40; i++) {
+        CHECK_OK(random_call(self->group, &calls));
+        if (i % 10 != self->rank) continue;
+        pid_t worker = fork();
+        if (worker == 0) {
+            CHECK_ERROR(gsync_barrier(self->group), GSYNC_ERR_STATE, "forked child");
+            gsync_free(self->group, memory);
+            gsync_group_destroy(self->group);
+            exit(0);
+        }
+        int status;
+        while (waitpid(worker, &status, 0) != worker) continue;
+        CHECK(status == 0 && *(char *)memory == 7);
+    }
+    gsync_free(self->group, memory);
+}
+
+TEST(forked_workers_and_signals_do_not_disturb_a_group) {
+    run_each_way((struct ranks){.size = 3}, fork_and_take_signals);
+}
+
+static long peak_kib(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss;
+}
+
+static void reduce_much(struct rank *self) {
+    enum { BYTES = 48 << 20 };
+    char *buffer = malloc(BYTES);
+    CHECK(buffer);
+    memset(buffer, 1, BYTES);
+    long before = peak_kib();
+    CHECK_OK(gsync_group_create(&self->config, &self->group));
+    CHECK_OK(gsync_allreduce(self->group, buffer, buffer, BYTES / 2, GSYNC_BF16, GSYNC_SUM));
+    CHECK_OK(gsync_reduce_scatter(self->group, buffer, buffer, BYTES / 4 / self->size, GSYNC_F32, GSYNC_SUM));
+    CHECK_OK(gsync_alltoall(self->group, buffer, buffer, BYTES / self->size, GSYNC_U8));
+    CHECK(peak_kib() - before < 32 << 10);
+    free(buffer);
+}
+
+TEST(a_rank_needs_under_32_mib_beyond_the_users_buffers) {
+    run_each_way((struct ranks){.size = 4, .no_group = true}, reduce_much);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(groups_leak_no_descriptor_thread_or_mapping),
+        cmocka_unit_test(peers_let_go_of_buffers_that_were_freed),
+        cmocka_unit_test(waiting_takes_under_five_percent_of_a_core),
+        cmocka_unit_test(forked_workers_and_signals_do_not_disturb_a_group),
+        cmocka_unit_test(a_rank_needs_under_32_mib_beyond_the_users_buffers),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,73 @@
+#include "base/clock.h"
+#include "support/ways.h"
+
+static void mix_blocking_and_not(struct rank *self) {
+    enum { CALLS = 50 };
+    gsync_request *requests[CALLS];
+    int64_t value = 1, parts[3] = {0};
+    size_t counts[] = {1, 1, 1};
+    gsync_request *gathering;
+    parts[self->rank] = self->rank + 1;
+    CHECK_OK(gsync_iallgatherv(self->group, parts, parts, counts, GSYNC_I64, &gathering));
+    memset(counts, 0, sizeof counts);
+    for (int i = 0; i < CALLS; i++)
+        CHECK_OK(gsync_iallreduce(self->group, &value, &value, 1, GSYNC_I64, i < 20 ? GSYNC_SUM : GSYNC_MAX,
+                                  &requests[i]));
+    CHECK_OK(gsync_allreduce(self->group, &value, &value, 1, GSYNC_I64, GSYNC_SUM));
+    CHECK(value == INT64_C(10460353203)); /* 3^21 */
+    for (int i = CALLS; i-- > 0;) {
+        CHECK(gsync_test(requests[i]));
+        CHECK_OK(gsync_wait(requests[i]));
+    }
+    CHECK_OK(gsync_wait(gathering));
+    CHECK(parts[0] == 1 && parts[1] == 2 && parts[2] == 3);
+}
+
+TEST(calls_run_in_the_order_that_they_were_made) {
+    run_each_way((struct ranks){.size = 3, .threads = true}, mix_blocking_and_not);
+}
+
+static void only_test(struct rank *self) {
+    gsync_request *request;
+    if (self->rank == 1) meet_outside(self);
+    CHECK_OK(gsync_ibarrier(self->group, &request));
+    if (self->rank == 0) {
+        CHECK(!gsync_test(request));
+        meet_outside(self);
+    }
+    while (!gsync_test(request)) clock_sleep(NS_PER_MS);
+    CHECK_OK(gsync_wait(request));
+}
+
+TEST(a_request_proceeds_with_nobody_waiting_for_it) {
+    run_each_way((struct ranks){.size = 2, .threads = true}, only_test);
+}
+
+static void destroy_with_requests(struct rank *self) {
+    gsync_request *requests[3];
+    float value;
+    meet_outside(self);
+    if (self->rank == 0) {
+        CHECK_OK(gsync_ibarrier(self->group, &requests[0]));
+        CHECK_OK(gsync_ibarrier(self->group, &requests[1]));
+        CHECK_OK(gsync_irecv(self->group, &value, 1, GSYNC_F32, 1, 0, NULL, &requests[2]));
+        gsync_group_destroy(self->group);
+        self->group = NULL;
+        for (int i = 0; i < 3; i++)
+            CHECK_ERROR(gsync_wait(requests[i]), GSYNC_ERR_ABORTED, "destroyed with requests pending");
+    }
+    meet_outside(self);
+}
+
+TEST(requests_can_be_waited_for_after_their_group_is_destroyed) {
+    run_each_way((struct ranks){.size = 2, .threads = true}, destroy_with_requests);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(calls_run_in_the_order_that_they_were_made),
+        cmocka_unit_test(a_request_proceeds_with_nobody_waiting_for_it),
+        cmocka_unit_test(requests_can_be_waited_for_after_their_group_is_destroyed),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
