@@ -11,9 +11,11 @@ static const struct command {
     int (*run)(int argc, char **argv);
 } COMMANDS[] = {
     {"run", "start ranks on this host", command_run},
+    {"bench", "measure a collective, by size", command_bench},
 #ifdef HAVE_DEVICES
     {"devices", "list the devices that can compute", command_devices},
 #endif
+    {"doctor", "describe this host, and test the links of a job", command_doctor},
 };
 
 static void print_usage(FILE *stream) {

@@ -1,2 +1,5 @@
 include(../support/shell.cmake)
 gradsync_shell_test(run)
+gradsync_shell_test(bench)
+gradsync_shell_test(doctor LABELS release-only)
+gradsync_shell_test(doctor_hosts LABELS release-only)

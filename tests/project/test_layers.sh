@@ -24,7 +24,7 @@ upward_includes() {
     local file included layer
     quoted_includes "$1" | while read -r file included; do
         layer=${file#"$1"/} && layer=${layer%%/*}
-        [[ $included != *..* && -e $(dirname "$file")/$included ]] && continue
+        [[ $included != */* || ($included != *..* && -e $(dirname "$file")/$included) ]] && continue
         [[ " $layer ${BELOW[$layer]-} " == *" ${included%%/*} "* ]] || echo "$file includes $included"
     done
 }

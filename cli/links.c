@@ -1,0 +1,135 @@
+#include "links.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "group/group.h"
+#include "options.h"
+#include "probe.h"
+
+/* A link is slow if the best of its kind is so many times faster. Past ALL_PAIRS_MAX ranks, only the links
+ * whose ranks differ in one bit are tested, which are those that an all-reduce uses. */
+enum { SLOW_FACTOR = 4, SLOW_LATENCY_US = 5000, ALL_PAIRS_MAX = 32, RETESTS_MAX = 128, ROWS_MAX = 32 };
+
+enum kind { WITHIN_HOST, BETWEEN_HOSTS, KINDS };
+
+struct pair {
+    int low, high;
+    enum kind kind;
+    struct link_speed speed;
+};
+
+struct census {
+    gsync_group *group;
+    int rank, ranks;
+    struct pair *pairs;
+    int count;
+    struct link_speed best[KINDS];
+};
+
+static int host_of(const gsync_group *group, int rank) {
+    const struct watch *watch = group_watch(group);
+    return job_member(watch->job, watch->members[rank])->host;
+}
+
+static void note_speed(struct census *census, struct pair *pair, struct link_speed speed) {
+    struct link_speed *best = &census->best[pair->kind];
+    pair->speed = speed;
+    best->round_trip_us = fmin(best->round_trip_us, speed.round_trip_us);
+    best->bytes_a_second = fmax(best->bytes_a_second, speed.bytes_a_second);
+}
+
+/* Every rank meets the one whose number differs from its own in the bits of `mask`. */
+static void test_matching(struct census *census, int mask) {
+    struct link_speed own = {0}, *speeds = allocate(census->ranks, sizeof *speeds);
+    if ((census->rank ^ mask) < census->ranks) own = probe_link(census->group, census->rank ^ mask);
+    check(gsync_allgather(census->group, &own, speeds, sizeof own, GSYNC_U8));
+    for (int low = 0; low < census->ranks; low++) {
+        int high = low ^ mask;
+        if (high < low || high >= census->ranks) continue;
+        bool together = host_of(census->group, low) == host_of(census->group, high);
+        struct pair *pair = &census->pairs[census->count++];
+        *pair = (struct pair){low, high, .kind = together ? WITHIN_HOST : BETWEEN_HOSTS};
+        note_speed(census, pair, speeds[low]);
+    }
+    free(speeds);
+}
+
+static bool is_slow(const struct census *census, const struct pair *pair) {
+    const struct link_speed *best = &census->best[pair->kind];
+    return pair->speed.bytes_a_second * SLOW_FACTOR < best->bytes_a_second ||
+           pair->speed.round_trip_us > best->round_trip_us * SLOW_FACTOR + SLOW_LATENCY_US;
+}
+
+/* Pairs that are tested at once share cores and wires, so one that looked slow gets a turn alone. */
+static void retest_slow_links(struct census *census) {
+    for (int i = 0, retests = 0; i < census->count && retests < RETESTS_MAX; i++) {
+        struct pair *pair = &census->pairs[i];
+        if (!is_slow(census, pair)) continue;
+        struct link_speed speed = {0};
+        if (census->rank == pair->low || census->rank == pair->high)
+            speed = probe_link(census->group, pair->low + pair->high - census->rank);
+        check(gsync_broadcast(census->group, &speed, sizeof speed, GSYNC_U8, pair->low));
+        pair->speed = speed;
+        retests++;
+    }
+}
+
+static int slowest_first(const void *left, const void *right) {
+    double a = ((const struct pair *)left)->speed.bytes_a_second,
+           b = ((const struct pair *)right)->speed.bytes_a_second;
+    return (a > b) - (a < b);
+}
+
+static void print_table(const struct census *census) {
+    printf("  %6s %6s  %-14s %14s %10s\n", "rank", "rank", "where", "round trip us", "MB/s");
+    for (int i = 0; i < census->count && i < ROWS_MAX; i++) {
+        const struct pair *pair = &census->pairs[i];
+        printf("  %6d %6d  %-14s %14.1f %10.1f%s\n", pair->low, pair->high,
+               pair->kind == WITHIN_HOST ? "within a host" : "between hosts", pair->speed.round_trip_us,
+               pair->speed.bytes_a_second / 1e6, is_slow(census, pair) ? "  SLOW" : "");
+    }
+    if (census->count > ROWS_MAX) printf("  and %d faster links\n", census->count - ROWS_MAX);
+}
+
+/* A rank is to blame if it has several links of a kind, and all are slow. */
+static void print_verdict(const struct census *census) {
+    struct tally {
+        int links, slow;
+    }(*tallies)[KINDS] = allocate(census->ranks, sizeof *tallies);
+    int slow_links = 0;
+    for (const struct pair *pair = census->pairs; pair < census->pairs + census->count; pair++) {
+        bool slow = is_slow(census, pair);
+        struct tally *low = &tallies[pair->low][pair->kind], *high = &tallies[pair->high][pair->kind];
+        low->links++, low->slow += slow;
+        high->links++, high->slow += slow;
+        slow_links += slow;
+    }
+    printf("All %d ranks are reachable. Links tested: %d; slow: %d.\n", census->ranks, census->count,
+           slow_links);
+    for (int rank = 0; rank < census->ranks; rank++)
+        for (int kind = 0; kind < KINDS; kind++) {
+            char who[RANK_TEXT_MAX];
+            if (tallies[rank][kind].links > 1 && tallies[rank][kind].slow == tallies[rank][kind].links)
+                printf("%s is slow on all its links %s.\n",
+                       watch_describe(group_watch(census->group), rank, who),
+                       kind == WITHIN_HOST ? "within its host" : "to other hosts");
+        }
+    free(tallies);
+}
+
+void links_test(gsync_group *group) {
+    struct census census = {group, gsync_rank(group), gsync_world_size(group),
+                            .best = {{INFINITY, 0}, {INFINITY, 0}}};
+    census.pairs = allocate((size_t)census.ranks * ALL_PAIRS_MAX / 2, sizeof *census.pairs);
+    for (int mask = 1; mask < 2 * census.ranks; mask += census.ranks <= ALL_PAIRS_MAX ? 1 : mask)
+        test_matching(&census, mask);
+    retest_slow_links(&census);
+    if (census.rank == 0) {
+        qsort(census.pairs, census.count, sizeof *census.pairs, slowest_first);
+        print_table(&census);
+        print_verdict(&census);
+    }
+    free(census.pairs);
+}

@@ -1,0 +1,10 @@
+/* Tests the links of a group, and finds the slow ones. */
+#ifndef CLI_LINKS_H
+#define CLI_LINKS_H
+
+#include <gradsync/group.h>
+
+/* Collective. Rank 0 prints what was found. Dies if a link fails. */
+void links_test(gsync_group *group);
+
+#endif

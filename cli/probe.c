@@ -1,0 +1,89 @@
+#include "probe.h"
+
+#include <gradsync/collectives.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "options.h"
+#include "pattern.h"
+
+/* Messages grow until one takes a while, so that a slow link is not tested for long. */
+enum {
+    TAG = 0,
+    SMALL_BYTES = 8,
+    FIRST_BYTES = 64 << 10,
+    MOST_BYTES = 4 << 20,
+    SMALL_TRIPS = 10,
+    LARGE_TRIPS = 3
+};
+#define LONG_ENOUGH_NS (50 * NS_PER_MS)
+
+struct probe {
+    gsync_group *group;
+    int peer;
+    struct pattern pattern;
+    char *out, *back;
+};
+
+static void expect_link(const struct probe *probe, gsync_status status) {
+    if (status != GSYNC_OK)
+        die("the link from rank %d to rank %d failed: %s", gsync_rank(probe->group), probe->peer,
+            gsync_last_error());
+}
+
+static void send_bytes(const struct probe *probe, const void *data, size_t bytes) {
+    expect_link(probe, gsync_send(probe->group, data, bytes, GSYNC_U8, probe->peer, TAG));
+}
+
+static void receive_bytes(const struct probe *probe, void *data, size_t bytes) {
+    expect_link(probe, gsync_recv(probe->group, data, bytes, GSYNC_U8, probe->peer, TAG, NULL));
+}
+
+/* Each message is announced by its size. Size 0 ends the probe. */
+static void echo(const struct probe *probe) {
+    for (;;) {
+        uint64_t bytes = 0;
+        receive_bytes(probe, &bytes, sizeof bytes);
+        if (bytes == 0 || bytes > MOST_BYTES) return;
+        receive_bytes(probe, probe->back, bytes);
+        send_bytes(probe, probe->back, bytes);
+    }
+}
+
+/* The fastest of several is the link's own doing; the rest is other load. */
+static double best_round_trip_ns(const struct probe *probe, uint64_t bytes, int trips) {
+    double best = INFINITY;
+    for (int trip = 0; trip < trips; trip++) {
+        pattern_fill(&probe->pattern, 0, trip, bytes, probe->out);
+        send_bytes(probe, &bytes, sizeof bytes);
+        int64_t begin = clock_ns();
+        send_bytes(probe, probe->out, bytes);
+        receive_bytes(probe, probe->back, bytes);
+        best = fmin(best, (double)(clock_ns() - begin));
+        if (!pattern_matches(&probe->pattern, 0, trip, bytes, probe->back))
+            die("the link from rank %d to rank %d changed the data", gsync_rank(probe->group), probe->peer);
+    }
+    return best;
+}
+
+static struct link_speed time_echoes(const struct probe *probe) {
+    double small_ns = best_round_trip_ns(probe, SMALL_BYTES, SMALL_TRIPS), large_ns;
+    uint64_t bytes = FIRST_BYTES, end = 0;
+    while ((large_ns = best_round_trip_ns(probe, bytes, LARGE_TRIPS)) < small_ns + LONG_ENOUGH_NS &&
+           bytes < MOST_BYTES)
+        bytes *= 4;
+    send_bytes(probe, &end, sizeof end);
+    return (struct link_speed){small_ns / NS_PER_US, 2 * (double)bytes / large_ns * NS_PER_S};
+}
+
+struct link_speed probe_link(gsync_group *group, int peer) {
+    struct probe probe = {group, peer, .out = allocate(MOST_BYTES, 1), .back = allocate(MOST_BYTES, 1)};
+    pattern_init(GSYNC_U8, 1, &probe.pattern);
+    struct link_speed speed = {0};
+    if (gsync_rank(group) < peer) speed = time_echoes(&probe);
+    else echo(&probe);
+    free(probe.out);
+    free(probe.back);
+    return speed;
+}

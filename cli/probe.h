@@ -1,0 +1,14 @@
+/* Measures the link between two ranks. */
+#ifndef CLI_PROBE_H
+#define CLI_PROBE_H
+
+#include <gradsync/group.h>
+
+struct link_speed {
+    double round_trip_us, bytes_a_second;
+};
+
+/* Both ranks call it, and the lower one learns the speed. Dies if the link fails or changes the data. */
+struct link_speed probe_link(gsync_group *group, int peer);
+
+#endif

@@ -1,0 +1,164 @@
+#include "survey.h"
+
+#include <errno.h>
+#include <gnu/libc-version.h>
+#include <gradsync.h>
+#include <ifaddrs.h>
+#include <math.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "base/cpu.h"
+#include "base/settings.h"
+#include "base/types.h"
+#include "bootstrap/job.h"
+#include "bootstrap/plan.h"
+#include "compress/compression.h"
+#include "group/group.h"
+#include "kernels/reduce.h"
+
+#define ROW(label, format, ...) printf("  %-26s " format "\n", label, __VA_ARGS__)
+
+static const double GIB = 1 << 30;
+
+static bool passes(gsync_status status) {
+    if (status != GSYNC_OK) ROW("PROBLEM", "%s", gsync_last_error());
+    return status == GSYNC_OK;
+}
+
+static bool print_host(void) {
+    struct utsname system;
+    uname(&system);
+    puts("Host");
+    ROW("gradsync", "%s, built by compiler %s", gsync_version(), __VERSION__);
+    ROW("name", "%s", system.nodename);
+    ROW("system", "%s %s %s, glibc %s", system.sysname, system.release, system.machine,
+        gnu_get_libc_version());
+    ROW("cores", "%d usable of %ld", cpu_usable(), sysconf(_SC_NPROCESSORS_ONLN));
+    ROW("memory", "%.1f GiB", (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE) / GIB);
+    bool good = passes(kernels_init());
+    ROW("instruction set", "%s", kernels_isa_name());
+    return good;
+}
+
+static void print_if_opened(const char *label, int fd) {
+    ROW(label, "%s", fd >= 0 ? "available" : strerror(errno));
+    if (fd >= 0) close(fd);
+}
+
+static void print_transports(void) {
+    puts("\nTransports");
+    print_if_opened("shm", memfd_create("doctor", MFD_CLOEXEC));
+    print_if_opened("tcp over IPv4", socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    print_if_opened("tcp over IPv6", socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
+}
+
+static void print_interfaces(void) {
+    puts("\nInterfaces");
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0) {
+        ROW("unknown", "%s", strerror(errno));
+        return;
+    }
+    for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+        char address[NI_MAXHOST];
+        if (!each->ifa_addr) continue;
+        socklen_t length =
+            each->ifa_addr->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+        if (getnameinfo(each->ifa_addr, length, address, sizeof address, NULL, 0, NI_NUMERICHOST) == 0)
+            ROW(each->ifa_name, "%s%s", address, each->ifa_flags & IFF_RUNNING ? "" : " (down)");
+    }
+    freeifaddrs(all);
+}
+
+static void print_devices(void) {
+    puts("\nDevices");
+    for (int backend = GSYNC_DEVICE_HOST; backend <= GSYNC_DEVICE_CUDA; backend++)
+        ROW(gsync_device_backend_name(backend), "%s", gsync_device_backend_report(backend));
+    for (int i = 0; i < gsync_device_count(); i++) {
+        gsync_device_info info = GSYNC_INIT(gsync_device_info);
+        if (!passes(gsync_device_describe(i, &info))) continue;
+        char label[32];
+        snprintf(label, sizeof label, "%s:%d", gsync_device_backend_name(info.backend), info.ordinal);
+        ROW(label, "%s, %.1f GiB", info.name, (double)info.memory_total / GIB);
+    }
+}
+
+static bool print_launcher(void) {
+    static const char *const VARIABLES[] = {"RANK",        "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
+                                            "MASTER_ADDR", "MASTER_PORT"};
+    puts("\nLauncher");
+    struct launch launch;
+    bool good = passes(launcher_read(&launch));
+    if (good && launch.size) ROW(launch.name, "rank %d of %d", launch.rank, launch.size);
+    else if (good)
+        ROW("none", "%s", "a program forms a group of one; run doctor under a launcher to test links");
+    for (size_t i = 0; i < COUNT_OF(VARIABLES); i++)
+        if (getenv(VARIABLES[i])) ROW(VARIABLES[i], "%s", getenv(VARIABLES[i]));
+    return good;
+}
+
+static void print_resource_limit(const char *label, int resource, const char *unit) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) ROW(label, "%s", "unlimited");
+    else ROW(label, "%ju%s", (uintmax_t)limit.rlim_cur, unit);
+}
+
+static void print_limits(void) {
+    puts("\nLimits");
+    ROW("ranks in a job", "%d", JOB_MEMBERS_MAX);
+    if (isinf(cpu_quota())) ROW("CPU quota", "%s", "unlimited");
+    else ROW("CPU quota", "%.2f cores", cpu_quota());
+    print_resource_limit("open files", RLIMIT_NOFILE, "");
+    print_resource_limit("processes and threads", RLIMIT_NPROC, "");
+    print_resource_limit("address space", RLIMIT_AS, " bytes");
+    print_resource_limit("file and segment size", RLIMIT_FSIZE, " bytes");
+    print_resource_limit("locked memory", RLIMIT_MEMLOCK, " bytes");
+}
+
+/* The report is meant to be pasted in public. */
+static const char *shown_value(enum setting_id id, const char *value) {
+    if (!*value) return "not set";
+    return id == SETTING_SECRET && strcasecmp(value, "none") != 0 ? "hidden" : value;
+}
+
+/* All that a rank checks before it meets the others. */
+static gsync_status check_settings(void) {
+    gsync_group_config config;
+    struct plan plan;
+    struct compression compression;
+    TRY(settings_check_environment());
+    TRY(compression_parse(NULL, &compression));
+    TRY(group_resolve_config(NULL, &config));
+    return plan_read(&config, &plan);
+}
+
+static bool print_settings(void) {
+    puts("\nSettings");
+    for (int id = 0; id < SETTING_COUNT; id++) {
+        char value[SETTING_TEXT_MAX];
+        if (setting_text(id, value) != GSYNC_OK) continue;
+        ROW(setting_get(id)->name, "%s (%s)", shown_value(id, value),
+            setting_is_set(id) ? "environment" : "default");
+    }
+    return passes(check_settings());
+}
+
+bool survey_print(void) {
+    bool good = print_host();
+    print_transports();
+    print_interfaces();
+    print_devices();
+    good &= print_launcher();
+    print_limits();
+    good &= print_settings();
+    fflush(stdout);
+    return good;
+}
