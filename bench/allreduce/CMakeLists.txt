@@ -1,0 +1,16 @@
+# bench/compare compiles these itself, against the installed library and against each peer.
+add_library(bench_timing STATIC timing.c with_gradsync.c)
+target_link_libraries(bench_timing PUBLIC gradsync::gradsync)
+foreach(program collectives limits)
+  add_executable(bench_${program} ${program}.c)
+  target_link_libraries(bench_${program} PRIVATE bench_timing)
+endforeach()
+
+find_package(PkgConfig)
+if(PKG_CONFIG_FOUND)
+  pkg_search_module(BENCH_MPI QUIET IMPORTED_TARGET mpich ompi-c)
+endif()
+if(BENCH_MPI_FOUND)
+  add_executable(bench_collectives_mpi collectives.c timing.c with_mpi.c)
+  target_link_libraries(bench_collectives_mpi PRIVATE PkgConfig::BENCH_MPI)
+endif()
