@@ -1,3 +1,8 @@
+gradsync_test(auto)
 gradsync_test(compression)
+gradsync_test(faults)
 gradsync_test(residual)
+gradsync_test(slow_link LABELS release-only)
+gradsync_test(sync LABELS threads)
 gradsync_test(topk)
+gradsync_test(traffic LABELS release-only)
