@@ -121,9 +121,6 @@ static inline gsync_status device_left(gsync_device *device, gsync_status status
     return device_blame(device, status);
 }
 
-#define REQUIRE(pointer) \
-    if (!(pointer)) return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is NULL", __func__, #pointer)
-
 /* Identifies this host's memory until it reboots. */
 void host_uuid(uint8_t uuid[UUID_BYTES]);
 

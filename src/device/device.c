@@ -85,8 +85,8 @@ gsync_status device_get_usage(gsync_device *device, struct device_usage *usage) 
     usage->allocated = device->allocated;
     pthread_mutex_unlock(&device->lock);
     usage->free = less(device->info.memory_total, usage->allocated);
-    if (device->backend->free_bytes)
-        TRY(ON_DEVICE(device, device->backend->free_bytes(device, &usage->free)));
+    usage->free_from_driver = device->backend->free_bytes != NULL;
+    if (usage->free_from_driver) TRY(ON_DEVICE(device, device->backend->free_bytes(device, &usage->free)));
     usage->available = min_size(usage->free, less(device->limit, usage->allocated));
     return GSYNC_OK;
 }
@@ -96,7 +96,7 @@ gsync_status gsync_device_get_info(gsync_device *device, gsync_device_info *info
     gsync_device_info now = device->info;
     struct device_usage usage;
     TRY(device_get_usage(device, &usage));
-    now.memory_free_known = device->backend->free_bytes != NULL;
+    now.memory_free_known = usage.free_from_driver;
     now.memory_free = now.memory_free_known ? usage.free : 0;
     return sized_write("gsync_device_info", &now, sizeof now, info);
 }

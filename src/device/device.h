@@ -4,9 +4,13 @@
 
 #include <gradsync/device.h>
 
+#include "base/error.h"
 #include "device/signature.h"
 
 enum { DEVICE_BACKENDS = GSYNC_DEVICE_CUDA + 1, UUID_BYTES = 16 };
+
+#define REQUIRE(pointer) \
+    if (!(pointer)) return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is NULL", __func__, #pointer)
 
 static inline gsync_memory memory_at(gsync_memory memory, size_t bytes) {
     return (gsync_memory){memory.handle, memory.offset + bytes};
@@ -30,6 +34,7 @@ struct device_usage {
     uint64_t allocated;
     uint64_t free;      /* the driver's, or else the total less `allocated` */
     uint64_t available; /* the part of that which the limit allows */
+    bool free_from_driver;
 };
 
 gsync_status device_get_usage(gsync_device *device, struct device_usage *usage);

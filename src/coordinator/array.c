@@ -1,0 +1,89 @@
+/* Data that stays on the devices between operations. */
+#include <stdlib.h>
+
+#include "base/types.h"
+#include "coordinator/coordinator.h"
+
+static size_t row_bytes(const gsync_array *array) { return array->width * dtype_size(array->dtype); }
+
+static gsync_status allocate_parts(gsync_array *array, const gsync_assignment *split) {
+    for (int d = 0; d < array->coordinator->count; d++) {
+        struct member *member = &array->coordinator->members[d];
+        array->parts[d] = split ? split[d] : (gsync_assignment){.count = array->rows};
+        size_t bytes = array->parts[d].count * row_bytes(array);
+        member_release_scratch(member);
+        TRY(member_blame(d, gsync_device_alloc(member->device, bytes, &array->memory[d])));
+        TRY(member_blame(d, gsync_device_zero(member->device, NULL, array->memory[d], bytes)));
+    }
+    return gsync_coordinator_synchronize(array->coordinator);
+}
+
+gsync_status gsync_array_create(gsync_coordinator *coordinator, gsync_dtype dtype, size_t rows, size_t width,
+                                const gsync_assignment *split, gsync_array **array) {
+    TRY(coordinator_check(coordinator));
+    REQUIRE(array);
+    if (!dtype_is_valid(dtype)) return FAIL(GSYNC_ERR_ARGUMENT, "%d is not an element type", dtype);
+    if (width == 0 || width > PTRDIFF_MAX / dtype_size(dtype) / max_size(rows, 1))
+        return FAIL(GSYNC_ERR_ARGUMENT, "an array cannot have %zu rows of %zu elements", rows, width);
+    if (split) TRY(check_ranges(coordinator, split, rows));
+    gsync_array *made = malloc(sizeof *made);
+    if (!made) return FAIL_MEMORY("an array");
+    worker_drain(coordinator->dispatcher);
+    *made = (gsync_array){.coordinator = coordinator,
+                          .dtype = dtype,
+                          .rows = rows,
+                          .width = width,
+                          .is_split = split != NULL,
+                          .next = coordinator->arrays};
+    coordinator->arrays = made;
+    gsync_status status = allocate_parts(made, split);
+    if (status == GSYNC_OK) *array = made;
+    else gsync_array_destroy(made);
+    return status;
+}
+
+void gsync_array_destroy(gsync_array *array) {
+    if (!array) return;
+    gsync_coordinator *coordinator = array->coordinator;
+    gsync_coordinator_synchronize(coordinator);
+    for (int d = 0; d < coordinator->count; d++)
+        gsync_device_free(coordinator->members[d].device, array->memory[d].handle);
+    gsync_array **link = &coordinator->arrays;
+    while (*link != array) link = &(*link)->next;
+    *link = array->next;
+    free(array);
+}
+
+gsync_status array_write(gsync_array *array, const void *from) {
+    for (int d = 0; d < array->coordinator->count; d++) {
+        const gsync_assignment *part = &array->parts[d];
+        TRY(member_blame(d, device_write_now(array->coordinator->members[d].device, NULL, array->memory[d],
+                                             (const char *)from + part->first * row_bytes(array),
+                                             part->count * row_bytes(array))));
+    }
+    return GSYNC_OK;
+}
+
+gsync_status gsync_array_write(gsync_array *array, const void *from) {
+    REQUIRE(array);
+    if (array->rows == 0) return GSYNC_OK;
+    REQUIRE(from);
+    worker_drain(array->coordinator->dispatcher);
+    return array_write(array, from);
+}
+
+gsync_status gsync_array_read(gsync_array *array, void *to) {
+    REQUIRE(array);
+    if (array->rows == 0) return GSYNC_OK;
+    REQUIRE(to);
+    worker_drain(array->coordinator->dispatcher);
+    for (int d = 0; d < (array->is_split ? array->coordinator->count : 1); d++) {
+        const gsync_assignment *part = &array->parts[d];
+        TRY(member_blame(d, device_read_now(array->coordinator->members[d].device, NULL,
+                                            (char *)to + part->first * row_bytes(array), array->memory[d],
+                                            part->count * row_bytes(array))));
+    }
+    return GSYNC_OK;
+}
+
+const gsync_memory *gsync_array_memory(const gsync_array *array) { return array ? array->memory : NULL; }

@@ -1,0 +1,195 @@
+/* Splitting a range among the devices. A policy gives each a weight, and its share follows from that. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/sized.h"
+#include "base/types.h"
+#include "coordinator/coordinator.h"
+
+gsync_status check_policy(gsync_policy policy) {
+    if ((unsigned)policy <= GSYNC_POLICY_MEASURED) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "%d is not a policy", policy);
+}
+
+gsync_status check_ranges(const gsync_coordinator *coordinator, const gsync_assignment *assignments,
+                          size_t count) {
+    size_t covered = 0;
+    for (int d = 0; d < coordinator->count; d++) {
+        if (assignments[d].first != covered || assignments[d].count > count - covered)
+            return FAIL(GSYNC_ERR_ARGUMENT,
+                        "device %d is assigned %zu elements from %zu, but %zu are left from %zu", d,
+                        assignments[d].count, assignments[d].first, count - covered, covered);
+        covered += assignments[d].count;
+    }
+    if (covered == count) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "the assignments cover %zu elements of %zu", covered, count);
+}
+
+static struct throughput *find_throughput(gsync_coordinator *coordinator, const gsync_workload *workload) {
+    for (size_t i = 0; i < min_size(coordinator->throughputs_added, THROUGHPUTS_MAX); i++) {
+        struct throughput *known = &coordinator->throughputs[i];
+        if (known->kind == workload->kind && strncmp(known->name, workload->name, KERNEL_NAME_MAX - 1) == 0)
+            return known;
+    }
+    return NULL;
+}
+
+/* Giving each device work in proportion to its last rate makes all finish together, even if each has a fixed
+ * cost too. The first run pays for lazy compiling and page faults, so the second replaces it. */
+void throughput_learn(gsync_coordinator *coordinator, const gsync_workload *workload,
+                      const gsync_result *result) {
+    pthread_mutex_lock(&coordinator->throughput_lock);
+    struct throughput *known = find_throughput(coordinator, workload);
+    if (!known) {
+        known = &coordinator->throughputs[coordinator->throughputs_added++ % THROUGHPUTS_MAX];
+        *known = (struct throughput){.kind = workload->kind};
+        snprintf(known->name, sizeof known->name, "%s", workload->name);
+    }
+    for (int d = 0; d < result->device_count; d++) {
+        const gsync_device_result *share = &result->devices[d];
+        if (share->count == 0 || share->seconds <= 0) continue;
+        double rate = (double)share->count / share->seconds;
+        known->rates[d] = known->runs < 2 || known->rates[d] == 0 ? rate : (known->rates[d] + rate) / 2;
+    }
+    known->runs++;
+    pthread_mutex_unlock(&coordinator->throughput_lock);
+}
+
+static bool weigh_by_throughput(gsync_coordinator *coordinator, const gsync_workload *workload,
+                                double *weights) {
+    pthread_mutex_lock(&coordinator->throughput_lock);
+    const struct throughput *known = find_throughput(coordinator, workload);
+    bool complete = known != NULL;
+    for (int d = 0; d < coordinator->count && complete; d++) complete = (weights[d] = known->rates[d]) > 0;
+    pthread_mutex_unlock(&coordinator->throughput_lock);
+    return complete;
+}
+
+/* A figure that one driver withholds is left out for all. */
+static void weigh_by_compute(const gsync_coordinator *coordinator, double *weights) {
+    bool clocks = true, lanes = true;
+    for (int d = 0; d < coordinator->count; d++) {
+        clocks &= device_info(coordinator->members[d].device)->clock_mhz > 0;
+        lanes &= device_info(coordinator->members[d].device)->lanes > 0;
+    }
+    for (int d = 0; d < coordinator->count; d++) {
+        const gsync_device_info *info = device_info(coordinator->members[d].device);
+        weights[d] =
+            fmax(info->compute_units, 1) * (lanes ? info->lanes : 1) * (clocks ? info->clock_mhz : 1);
+    }
+}
+
+/* Devices that share a memory share what is free of it. */
+static gsync_status find_room(const gsync_coordinator *coordinator, double *bytes) {
+    for (int d = 0; d < coordinator->count; d++) {
+        gsync_device *device = coordinator->members[d].device;
+        struct device_usage usage;
+        TRY(member_blame(d, device_get_usage(device, &usage)));
+        int sharers = 0;
+        for (int other = 0; other < coordinator->count; other++)
+            sharers += memcmp(device_info(device)->uuid,
+                              device_info(coordinator->members[other].device)->uuid, UUID_BYTES) == 0;
+        bytes[d] = fmax(1, fmin((double)usage.available, (double)usage.free / sharers));
+    }
+    return GSYNC_OK;
+}
+
+/* The most elements that each device may take. Work that does not fit anyway will stream, so has no bound. */
+static void find_bounds(int devices, const gsync_workload *workload, const double *room, size_t *bounds) {
+    double total = 0;
+    for (int d = 0; d < devices; d++) {
+        double fits = floor(room[d] / (double)workload->memory_bytes * (double)workload->count);
+        bounds[d] = fits < (double)workload->count ? (size_t)fits : workload->count;
+        total += (double)bounds[d];
+    }
+    for (int d = 0; d < devices && total < (double)workload->count; d++) bounds[d] = workload->count;
+}
+
+/* Deals in proportion until that rounds to nothing, then one element to each in turn. */
+static void deal(int devices, size_t left, const double *weights, const size_t *bounds,
+                 gsync_assignment *shares) {
+    for (size_t dealt = 1; dealt > 0 && left > 0; left -= dealt) {
+        double total = 0;
+        for (int d = 0; d < devices; d++) total += shares[d].count < bounds[d] ? weights[d] : 0;
+        dealt = 0;
+        for (int d = 0; d < devices && total > 0; d++) {
+            double due = fmin(floor((double)left * weights[d] / total), 0x1p63);
+            size_t more = min_size(min_size((size_t)due, left - dealt), bounds[d] - shares[d].count);
+            shares[d].count += more;
+            dealt += more;
+        }
+    }
+    for (int d = 0; left > 0; d = (d + 1) % devices)
+        if (shares[d].count < bounds[d]) {
+            shares[d].count++;
+            left--;
+        }
+}
+
+static gsync_status assign_ranges(gsync_coordinator *coordinator, const gsync_workload *workload,
+                                  gsync_assignment *shares) {
+    int devices = coordinator->count;
+    gsync_policy policy = workload->policy ? workload->policy : coordinator->config.policy;
+    double weights[GSYNC_MAX_DEVICES], room[GSYNC_MAX_DEVICES] = {0};
+    size_t bounds[GSYNC_MAX_DEVICES], left = workload->count;
+    if (policy == GSYNC_POLICY_MEMORY || workload->memory_bytes) TRY(find_room(coordinator, room));
+    for (int d = 0; d < devices; d++) {
+        weights[d] = policy == GSYNC_POLICY_MEMORY ? room[d] : 1;
+        bounds[d] = workload->count;
+    }
+    if (workload->memory_bytes) find_bounds(devices, workload, room, bounds);
+    if (policy == GSYNC_POLICY_COMPUTE ||
+        (policy == GSYNC_POLICY_MEASURED && !weigh_by_throughput(coordinator, workload, weights)))
+        weigh_by_compute(coordinator, weights);
+    for (int d = 0; d < devices; d++) {
+        /* A device that is given nothing is never measured again. */
+        shares[d] = (gsync_assignment){.count = policy == GSYNC_POLICY_MEASURED && left > 0 && bounds[d] > 0};
+        left -= shares[d].count;
+    }
+    deal(devices, left, weights, bounds, shares);
+    for (int d = 1; d < devices; d++) shares[d].first = shares[d - 1].first + shares[d - 1].count;
+    return GSYNC_OK;
+}
+
+gsync_status assign_geometry(gsync_coordinator *coordinator, const gsync_workload *workload,
+                             gsync_assignment *assignments) {
+    bool reduces = workload->kind == GSYNC_OPERATION_REDUCE || workload->kind == GSYNC_OPERATION_DOT;
+    for (int d = 0; d < coordinator->count; d++) {
+        gsync_assignment *share = &assignments[d];
+        struct geometry shape;
+        TRY(member_blame(d,
+                         device_geometry(coordinator->members[d].device, share->count, workload->complexity,
+                                         reduces ? sizeof(double) : workload->shared_per_thread, &shape)));
+        share->grid_size = reduces ? min_size(shape.grid_size, REDUCTION_BLOCKS) : shape.grid_size;
+        share->block_size = shape.block_size;
+        share->shared_bytes = shape.shared_bytes;
+    }
+    return GSYNC_OK;
+}
+
+gsync_status check_workload(const gsync_workload *workload) {
+    if ((unsigned)workload->kind > GSYNC_OPERATION_MATMUL)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%d is not a kind of operation", workload->kind);
+    if (!(workload->complexity >= 0))
+        return FAIL(GSYNC_ERR_ARGUMENT, "complexity is %g: expected 0 or more", workload->complexity);
+    if (workload->count > INT64_MAX / 16)
+        return FAIL(GSYNC_ERR_ARGUMENT, "a count of %zu is too large", workload->count);
+    return check_policy(workload->policy);
+}
+
+gsync_status gsync_coordinator_assign(gsync_coordinator *coordinator, const gsync_workload *workload,
+                                      gsync_assignment *assignments) {
+    TRY(coordinator_check(coordinator));
+    REQUIRE(workload);
+    REQUIRE(assignments);
+    gsync_workload ours;
+    gsync_assignment shares[GSYNC_MAX_DEVICES];
+    TRY(sized_read("gsync_workload", workload, &ours, sizeof ours));
+    TRY(check_workload(&ours));
+    if (!ours.name) ours.name = "";
+    TRY(assign_ranges(coordinator, &ours, shares));
+    TRY(assign_geometry(coordinator, &ours, shares));
+    memcpy(assignments, shares, coordinator->count * sizeof *shares);
+    return GSYNC_OK;
+}

@@ -1,0 +1,149 @@
+/* The built-in operations, as calls of their kernels. */
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/types.h"
+#include "coordinator/coordinator.h"
+#include "kernels/reduce.h"
+
+/* A letter for each argument, in the order of gsync_argument_kind: Split, rePlicated, Reduced, sCalar. */
+static const char LETTERS[] = "SPRC";
+static const struct {
+    const char *name, *arguments, *usage;
+} FORMS[] = {
+    [GSYNC_OPERATION_ADD] = {"add", "SSS", "out, a and b split"},
+    [GSYNC_OPERATION_SUBTRACT] = {"subtract", "SSS", "out, a and b split"},
+    [GSYNC_OPERATION_MULTIPLY] = {"multiply", "SSS", "out, a and b split"},
+    [GSYNC_OPERATION_DIVIDE] = {"divide", "SSS", "out, a and b split"},
+    [GSYNC_OPERATION_SCALE] = {"scale", "SSC", "out and a split, and a scalar"},
+    [GSYNC_OPERATION_AXPY] = {"axpy", "SSSC", "out, a and b split, and a scalar"},
+    [GSYNC_OPERATION_RELU] = {"relu", "SS", "out and a split"},
+    [GSYNC_OPERATION_REDUCE] = {"reduce", "RS", "out reduced, and a split"},
+    [GSYNC_OPERATION_DOT] = {"dot", "RSS", "out reduced, and a and b split"},
+    [GSYNC_OPERATION_MATMUL] = {"matmul", "SSP", "c and a split, and b replicated"},
+};
+
+#define REFUSE(format, ...) \
+    FAIL(GSYNC_ERR_ARGUMENT, "%s " format, FORMS[task->workload.kind].name, __VA_ARGS__)
+
+static gsync_status check_form(const gsync_task *task) {
+    char kinds[GSYNC_MAX_ARGUMENTS + 1] = "";
+    for (int i = 0; i < task->operand_count; i++) kinds[i] = LETTERS[task->operands[i].kind];
+    if (strcmp(kinds, FORMS[task->workload.kind].arguments) != 0)
+        return REFUSE("takes %s", FORMS[task->workload.kind].usage);
+    for (int i = 0; i < task->operand_count; i++) {
+        const struct operand *operand = &task->operands[i];
+        if (!dtype_is_float(operand->dtype) ||
+            (operand->kind != GSYNC_ARGUMENT_SCALAR && operand->dtype != task->operands[0].dtype))
+            return REFUSE("takes floats of one type, but argument %d is %s", i,
+                          gsync_dtype_name(operand->dtype));
+    }
+    return GSYNC_OK;
+}
+
+static bool all_have_f64(const gsync_coordinator *coordinator, int *lacking) {
+    for (*lacking = 0; *lacking < coordinator->count; ++*lacking)
+        if (!device_info(coordinator->members[*lacking].device)->has_f64) return false;
+    return true;
+}
+
+static gsync_status check_widths(const gsync_task *task, int first) {
+    for (int i = first; i < task->operand_count; i++)
+        if (task->operands[i].kind == GSYNC_ARGUMENT_SPLIT &&
+            task->operands[i].count != task->operands[first].count)
+            return REFUSE("takes rows of one width, not %zu and %zu", task->operands[first].count,
+                          task->operands[i].count);
+    return GSYNC_OK;
+}
+
+static void add_scalar(gsync_task *task, gsync_dtype dtype, uint64_t bits) {
+    task->operands[task->operand_count++] =
+        (struct operand){.kind = GSYNC_ARGUMENT_SCALAR, .dtype = dtype, .scalar = bits};
+}
+
+/* Both kernels take three pointers, of which the last may be unused. */
+static void keep_three_pointers(gsync_task *task) {
+    if (task->operand_count < 3 || task->operands[2].kind == GSYNC_ARGUMENT_SCALAR)
+        task->operands[2] = (struct operand){.kind = GSYNC_ARGUMENT_REPLICATED};
+    task->operand_count = 3;
+}
+
+static gsync_status lower_map(gsync_task *task, gsync_dtype dtype) {
+    TRY(check_widths(task, 0));
+    const struct operand *last = &task->operands[task->operand_count - 1];
+    uint64_t alpha = 0;
+    if (last->kind == GSYNC_ARGUMENT_SCALAR)
+        kernel_convert(&last->scalar, last->dtype, 1, &alpha, dtype_wide(dtype));
+    keep_three_pointers(task);
+    add_scalar(task, GSYNC_U64, alpha);
+    add_scalar(task, GSYNC_U32, task->workload.kind);
+    add_scalar(task, GSYNC_U32, dtype);
+    snprintf(task->kernel, sizeof task->kernel, "map");
+    return GSYNC_OK;
+}
+
+static gsync_status lower_reduction(gsync_task *task, gsync_dtype dtype, gsync_dtype totals_type) {
+    TRY(check_widths(task, 1));
+    bool dot = task->workload.kind == GSYNC_OPERATION_DOT;
+    task->total = task->operands[0];
+    if (task->total.count != 1) return REFUSE("gives 1 element, not %zu", task->total.count);
+    if (dot && task->total.op != GSYNC_SUM)
+        return REFUSE("reduces by sum, not %s", gsync_op_name(task->total.op));
+    gsync_op op = task->total.op == GSYNC_AVG ? GSYNC_SUM : task->total.op;
+    task->operands[0] = (struct operand){
+        .kind = GSYNC_ARGUMENT_REDUCED, .dtype = totals_type, .op = op, .count = REDUCTION_BLOCKS};
+    keep_three_pointers(task);
+    add_scalar(task, GSYNC_U32, dot);
+    add_scalar(task, GSYNC_U32, op);
+    add_scalar(task, GSYNC_U32, dtype);
+    add_scalar(task, GSYNC_U32, totals_type);
+    snprintf(task->kernel, sizeof task->kernel, "fold");
+    return GSYNC_OK;
+}
+
+static gsync_status check_matmul(const gsync_task *task, gsync_dtype dtype) {
+    size_t n = task->operands[0].count, k = task->operands[1].count;
+    if (dtype_is_half(dtype)) return REFUSE("takes f32 or f64, not %s", gsync_dtype_name(dtype));
+    if (n > INT_MAX || k > INT_MAX || task->workload.count > INT_MAX)
+        return REFUSE("takes sides of at most %d", INT_MAX);
+    if (task->operands[2].count != k * n)
+        return REFUSE("needs %zu x %zu elements in b, not %zu", k, n, task->operands[2].count);
+    return GSYNC_OK;
+}
+
+gsync_status builtin_lower(gsync_task *task) {
+    TRY(check_form(task));
+    gsync_dtype dtype = task->operands[0].dtype;
+    int lacking;
+    bool wide = all_have_f64(task->coordinator, &lacking);
+    if (dtype == GSYNC_F64 && !wide)
+        return member_blame(lacking, device_blame(task->coordinator->members[lacking].device,
+                                                  FAIL(GSYNC_ERR_UNSUPPORTED, "it has no f64")));
+    for (int i = 0; i < task->operand_count; i++) {
+        task->operands[i].reads = i > 0;
+        task->operands[i].writes = i == 0;
+    }
+    if (task->workload.kind == GSYNC_OPERATION_MATMUL) return check_matmul(task, dtype);
+    task->workload.complexity = (double)task->operands[1].count;
+    if (task->operands[0].kind == GSYNC_ARGUMENT_SPLIT) return lower_map(task, dtype);
+    return lower_reduction(task, dtype, wide ? GSYNC_F64 : GSYNC_F32);
+}
+
+void builtin_finish_reduction(const gsync_task *task, void *values, void *total) {
+    const struct operand *blocks = &task->operands[0];
+    for (size_t half = REDUCTION_BLOCKS / 2; half > 0; half /= 2) {
+        const void *halves[] = {values, (char *)values + half * dtype_size(blocks->dtype)};
+        kernel_reduce(&(struct reduction){.dtype = blocks->dtype,
+                                          .op = blocks->op,
+                                          .input_count = 2,
+                                          .output_count = 1,
+                                          .inputs = halves,
+                                          .outputs = &values},
+                      half);
+    }
+    double result;
+    kernel_convert(values, blocks->dtype, 1, &result, GSYNC_F64);
+    if (task->total.op == GSYNC_AVG) result /= (double)(task->workload.count * task->operands[1].count);
+    kernel_convert(&result, GSYNC_F64, 1, total, task->total.dtype);
+}

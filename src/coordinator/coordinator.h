@@ -1,0 +1,133 @@
+/* What the files of the coordinator share. */
+#ifndef COORDINATOR_COORDINATOR_H
+#define COORDINATOR_COORDINATOR_H
+
+#include <gradsync/coordinator.h>
+#include <pthread.h>
+
+#include "base/error.h"
+#include "device/device.h"
+#include "device/threads.h"
+
+/* Two tiles are in flight, each on its own queue and in its own memory. The rest holds whole arguments. */
+enum { TILE_SLOTS = 2, SCRATCH_WHOLE = TILE_SLOTS, SCRATCH_AREAS, SCRATCH_ALIGNMENT = 256 };
+
+struct member {
+    gsync_device *device;
+    gsync_queue *queues[TILE_SLOTS];
+    /* Kept between operations, because allocating stalls a GPU. */
+    struct {
+        gsync_memory memory;
+        size_t bytes;
+    } scratch[SCRATCH_AREAS];
+};
+
+/* Elements a second, 0 until measured. */
+struct throughput {
+    gsync_operation_kind kind;
+    char name[KERNEL_NAME_MAX];
+    double rates[GSYNC_MAX_DEVICES];
+    int runs;
+};
+
+struct compiled_source {
+    char *text;
+    gsync_program *programs[GSYNC_MAX_DEVICES];
+};
+
+enum { THROUGHPUTS_MAX = 256, SOURCES_MAX = 64 };
+
+struct gsync_coordinator {
+    gsync_coordinator_config config;
+    int count;
+    struct member members[GSYNC_MAX_DEVICES];
+    struct pool *drivers;      /* a thread for each device */
+    struct worker *dispatcher; /* runs the tasks that do not block */
+    gsync_array *arrays;
+    gsync_task *tasks;
+
+    /* In both tables, the oldest entry makes way. */
+    pthread_mutex_t throughput_lock;
+    struct throughput throughputs[THROUGHPUTS_MAX];
+    size_t throughputs_added;
+    struct compiled_source sources[SOURCES_MAX];
+    size_t sources_added;
+};
+
+struct gsync_array {
+    gsync_coordinator *coordinator;
+    gsync_dtype dtype;
+    size_t rows, width;
+    bool is_split;
+    gsync_assignment parts[GSYNC_MAX_DEVICES];
+    gsync_memory memory[GSYNC_MAX_DEVICES];
+    gsync_array *next;
+};
+
+struct operand {
+    gsync_argument_kind kind;
+    gsync_dtype dtype;
+    gsync_op op;
+    size_t count; /* elements in a row if split, and else in all; 0 for a pointer that a built-in ignores */
+    char *data;
+    gsync_array *array;
+    size_t first_row;
+    bool reads, writes;
+    uint64_t scalar;
+    char *partials; /* reduced: every device's copy */
+};
+
+/* A checked operation. A built-in one has become a call of a built-in kernel or of a matrix product. */
+struct gsync_task {
+    struct worker_job job;
+    gsync_coordinator *coordinator;
+    gsync_workload workload;
+    char *source;
+    char kernel[KERNEL_NAME_MAX];
+    int operand_count;
+    struct operand operands[GSYNC_MAX_ARGUMENTS];
+    struct operand total; /* a built-in reduction's result; operands[0] then holds one value for each block */
+    bool everywhere, is_assigned;
+    gsync_assignment assignments[GSYNC_MAX_DEVICES];
+    gsync_program *programs[GSYNC_MAX_DEVICES];
+
+    gsync_result result;
+    struct saved_error error;
+    uint64_t ticket;
+    gsync_task *next;
+};
+
+static inline size_t operand_bytes(const struct operand *operand) {
+    return operand->count * gsync_dtype_size(operand->dtype);
+}
+
+/* Puts the device's index before the message, if `status` is a failure, and returns `status`. */
+gsync_status member_blame(int index, gsync_status status);
+void member_release_scratch(struct member *member);
+
+gsync_status coordinator_check(const gsync_coordinator *coordinator); /* not NULL, and has devices */
+gsync_status check_policy(gsync_policy policy);
+gsync_status check_workload(const gsync_workload *workload);
+gsync_status check_ranges(const gsync_coordinator *coordinator, const gsync_assignment *assignments,
+                          size_t count);
+gsync_status assign_geometry(gsync_coordinator *coordinator, const gsync_workload *workload,
+                             gsync_assignment *assignments);
+void throughput_learn(gsync_coordinator *coordinator, const gsync_workload *workload,
+                      const gsync_result *result);
+
+gsync_status array_write(gsync_array *array, const void *from); /* does not wait for tasks */
+
+gsync_status task_create(gsync_coordinator *coordinator, const gsync_operation *operation, gsync_task **task);
+void task_destroy(gsync_task *task);
+void compiled_source_clear(struct compiled_source *source);
+
+/* Checks the operands of a built-in operation, and rewrites them for its kernel. */
+gsync_status builtin_lower(gsync_task *task);
+void builtin_finish_reduction(const gsync_task *task, void *values, void *total);
+extern const struct builtin COORDINATOR_KERNELS;
+enum { REDUCTION_BLOCKS = 1024 };
+
+/* Runs one device's share, and fills in its result. */
+gsync_status share_run(gsync_task *task, int index);
+
+#endif
