@@ -42,12 +42,6 @@ static gsync_status check_form(const gsync_task *task) {
     return GSYNC_OK;
 }
 
-static bool all_have_f64(const gsync_coordinator *coordinator, int *lacking) {
-    for (*lacking = 0; *lacking < coordinator->count; ++*lacking)
-        if (!device_info(coordinator->members[*lacking].device)->has_f64) return false;
-    return true;
-}
-
 static gsync_status check_widths(const gsync_task *task, int first) {
     for (int i = first; i < task->operand_count; i++)
         if (task->operands[i].kind == GSYNC_ARGUMENT_SPLIT &&
@@ -115,11 +109,11 @@ static gsync_status check_matmul(const gsync_task *task, gsync_dtype dtype) {
 gsync_status builtin_lower(gsync_task *task) {
     TRY(check_form(task));
     gsync_dtype dtype = task->operands[0].dtype;
-    int lacking;
-    bool wide = all_have_f64(task->coordinator, &lacking);
-    if (dtype == GSYNC_F64 && !wide)
-        return member_blame(lacking, device_blame(task->coordinator->members[lacking].device,
-                                                  FAIL(GSYNC_ERR_UNSUPPORTED, "it has no f64")));
+    bool wide = true;
+    for (int d = 0; d < task->coordinator->count; d++) {
+        TRY(member_blame(d, device_check_dtype(task->coordinator->members[d].device, dtype)));
+        wide &= device_info(task->coordinator->members[d].device)->has_f64;
+    }
     for (int i = 0; i < task->operand_count; i++) {
         task->operands[i].reads = i > 0;
         task->operands[i].writes = i == 0;

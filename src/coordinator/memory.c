@@ -6,7 +6,6 @@
 #include "base/sized.h"
 #include "base/types.h"
 #include "coordinator/coordinator.h"
-#include "group/group.h"
 
 /* It travels between ranks, and has no padding. A reading of nothing has a total of 0. */
 struct reading {
@@ -59,12 +58,20 @@ gsync_status gsync_device_get_memory(gsync_device *device, gsync_memory_stats *s
     return write_sum(&reading, 1, stats);
 }
 
+/* The other ranks would wait for this one. */
+static gsync_status give_up(gsync_group *group, gsync_status status) {
+    struct saved_error error;
+    error_save(status, &error);
+    if (group) gsync_group_abort(group, error.text);
+    return error_restore(&error);
+}
+
 static gsync_status sum_over_ranks(gsync_group *group, const struct reading *ours, int count,
                                    gsync_memory_stats *stats) {
     TRY(gsync_allreduce(group, &count, &count, 1, GSYNC_I32, GSYNC_MAX));
     size_t total = (size_t)count * gsync_world_size(group);
     struct reading *all = calloc(total + 1, sizeof *all);
-    if (!all) return watch_fail(group_watch(group), FAIL_MEMORY("memory statistics"));
+    if (!all) return give_up(group, FAIL_MEMORY("memory statistics"));
     gsync_status status = gsync_allgather(group, ours, all, count * sizeof *ours, GSYNC_U8);
     if (status == GSYNC_OK) status = write_sum(all, total, stats);
     free(all);
@@ -78,7 +85,7 @@ gsync_status gsync_coordinator_get_memory(gsync_coordinator *coordinator, gsync_
     struct reading readings[GSYNC_MAX_DEVICES] = {0};
     for (int d = 0; d < coordinator->count; d++) {
         gsync_status status = member_blame(d, take_reading(coordinator->members[d].device, &readings[d]));
-        if (status != GSYNC_OK) return group ? watch_fail(group_watch(group), status) : status;
+        if (status != GSYNC_OK) return give_up(group, status);
     }
     return group ? sum_over_ranks(group, readings, coordinator->count, stats)
                  : write_sum(readings, coordinator->count, stats);

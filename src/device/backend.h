@@ -75,6 +75,7 @@ struct backend {
 
     gsync_status (*alloc)(gsync_device *device, struct allocation *allocation);
     void (*free)(gsync_device *device, struct allocation *allocation);
+    gsync_status (*pin)(void *memory, size_t bytes); /* as device_pin; NULL if it cannot */
     /* Bytes from `handle` to the end of its allocation, or SIZE_MAX if that is not known. */
     gsync_status (*extent)(gsync_device *device, void *handle, size_t *bytes);
 

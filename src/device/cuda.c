@@ -111,6 +111,10 @@ static void release(gsync_device *device, struct allocation *allocation) {
     else cu.free((uintptr_t)allocation->handle);
 }
 
+static gsync_status pin(void *memory, size_t bytes) {
+    return check(bytes ? cu.pin(memory, bytes, CU_MEMHOSTREGISTER_PORTABLE) : cu.unpin(memory), "pin memory");
+}
+
 /* A kernel that touched a stray pointer would break the context for the whole process. */
 static gsync_status extent(gsync_device *device, void *handle, size_t *bytes) {
     (void)device;
@@ -237,6 +241,7 @@ const struct backend CUDA_BACKEND = {
     .leave = leave,
     .alloc = alloc,
     .free = release,
+    .pin = pin,
     .extent = extent,
     .queue_create = queue_create,
     .queue_destroy = queue_destroy,

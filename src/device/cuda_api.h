@@ -29,6 +29,7 @@ typedef struct _nvrtcProgram *nvrtcProgram;
     X(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, 11) \
     X(CU_POINTER_ATTRIBUTE_RANGE_SIZE, 12) \
     X(CU_MEMHOSTALLOC_PORTABLE, 1) \
+    X(CU_MEMHOSTREGISTER_PORTABLE, 1) \
     X(CU_STREAM_NON_BLOCKING, 1) \
     X(CU_EVENT_BLOCKING_SYNC, 1)
 
@@ -52,6 +53,8 @@ typedef struct _nvrtcProgram *nvrtcProgram;
     X(free, cuMemFree_v2, unsigned, (CUdeviceptr)) \
     X(alloc_pinned, cuMemHostAlloc, unsigned, (void **, size_t, unsigned)) \
     X(free_pinned, cuMemFreeHost, unsigned, (void *)) \
+    X(pin, cuMemHostRegister_v2, unsigned, (void *, size_t, unsigned)) \
+    X(unpin, cuMemHostUnregister, unsigned, (void *)) \
     X(pointer_attribute, cuPointerGetAttribute, unsigned, (void *, unsigned, CUdeviceptr)) \
     X(write, cuMemcpyHtoDAsync_v2, unsigned, (CUdeviceptr, const void *, size_t, CUstream)) \
     X(read, cuMemcpyDtoHAsync_v2, unsigned, (void *, CUdeviceptr, size_t, CUstream)) \

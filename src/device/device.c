@@ -165,6 +165,15 @@ void gsync_device_free(gsync_device *device, void *handle) {
     free(allocation);
 }
 
+gsync_status device_check_dtype(const gsync_device *device, gsync_dtype dtype) {
+    if (dtype != GSYNC_F64 || device->info.has_f64) return GSYNC_OK;
+    return device_blame(device, FAIL(GSYNC_ERR_UNSUPPORTED, "it has no f64"));
+}
+
+bool device_pin(gsync_device *device, void *memory, size_t bytes) {
+    return device->backend->pin && ON_DEVICE(device, device->backend->pin(memory, bytes)) == GSYNC_OK;
+}
+
 gsync_status device_check_memory(gsync_device *device, gsync_memory memory, size_t bytes) {
     if (bytes == 0) return GSYNC_OK;
     if (!memory.handle) return device_blame(device, FAIL(GSYNC_ERR_ARGUMENT, "the memory's handle is NULL"));

@@ -39,6 +39,12 @@ struct device_usage {
 
 gsync_status device_get_usage(gsync_device *device, struct device_usage *usage);
 
+/* Refuses f64 on a device that lacks it. */
+gsync_status device_check_dtype(const gsync_device *device, gsync_dtype dtype);
+
+/* Pins host memory that exists already, or with 0 bytes unpins it. Returns whether the device could. */
+bool device_pin(gsync_device *device, void *memory, size_t bytes);
+
 /* Refuses memory that is not the device's or holds fewer bytes, where the driver can tell. */
 gsync_status device_check_memory(gsync_device *device, gsync_memory memory, size_t bytes);
 

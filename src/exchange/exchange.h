@@ -4,19 +4,35 @@
 
 #include <gradsync/exchange.h>
 
-/* The same devices and settings over `group`, which is used as it is rather than duplicated, and must
- * outlive the result. Collective. This is how a reducer gets a channel of its own. */
-gsync_status exchange_clone(const gsync_exchange *original, gsync_group *group, gsync_exchange **clone);
+enum { EXCHANGE_DEVICES_MAX = 64 };
 
-int exchange_device_count(const gsync_exchange *exchange);
-gsync_device *exchange_device(const gsync_exchange *exchange, int index);
+/* What an exchange is made from. */
+struct exchange_recipe {
+    gsync_exchange_config config;
+    int count;
+    gsync_device *devices[EXCHANGE_DEVICES_MAX];
+};
+
+const struct exchange_recipe *exchange_recipe(const gsync_exchange *exchange);
+
+/* Collective. `group` is used as it is rather than duplicated, and must outlive the exchange. */
+gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *group,
+                           gsync_exchange **exchange);
+
+/* Waits for the event, but not past the group's failure or timeout, or an interrupt. */
+gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event);
 
 /* The two halves of an all-reduce that is compressed between ranks. Both are local. The first sums the
- * devices' buffers into `total` on device 0, which is of dtype_wide(dtype) and may be buffers[0] if that is
- * the same. The second copies buffers[0] to the other devices. */
+ * devices' buffers into `total` on device 0, which is of dtype_wide(dtype). The second copies buffers[0] to
+ * the other devices. */
 gsync_status exchange_sum_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                   gsync_dtype dtype, gsync_memory total, gsync_queue *const *queues);
 gsync_status exchange_spread_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                      gsync_dtype dtype, gsync_queue *const *queues);
+
+/* Local. Queues the sum, along the tree and over `divisor`, of what an all-gather left on one device. */
+gsync_status exchange_sum_gathered(gsync_exchange *exchange, int device, gsync_queue *queue,
+                                   gsync_memory gathered, size_t count, gsync_dtype dtype, int divisor,
+                                   gsync_memory to);
 
 #endif

@@ -4,8 +4,6 @@
 
 #include <gradsync/device.h>
 
-enum { VECTOR_MAX_DIMENSIONS = 8 };
-
 /* Elements in row-major order. With no strides they are contiguous, and the shape is not read. */
 struct vector {
     gsync_memory memory;
@@ -28,15 +26,15 @@ struct vector_step {
 gsync_status vector_move(gsync_device *device, gsync_queue *queue, struct vector to, struct vector from,
                          size_t count, struct vector_step step);
 
+enum { VECTOR_SCRATCH_BYTES = 8192 };
+
 /* The sum of squares of contiguous elements, in an order fixed by the count and the device. It is not
- * finite exactly if an element is not, or the sum overflows float64. Waits for the queue. */
+ * finite exactly if an element is not, or the sum overflows the device's widest float. Waits for the queue.
+ */
 gsync_status vector_sum_squares(gsync_device *device, gsync_queue *queue, struct vector from, size_t count,
-                                double *sum);
+                                gsync_memory scratch, double *sum);
 
-/* Later work of `queue` waits for what is on `other` now. */
-gsync_status vector_order(gsync_device *device, gsync_queue *queue, gsync_queue *other);
-
-/* Refuses memory that is not the device's or holds fewer bytes, where the driver can tell. */
-gsync_status vector_check(gsync_device *device, gsync_memory memory, size_t bytes);
+/* Compiles the kernels now, rather than at their first use. */
+gsync_status vector_prepare(gsync_device *device);
 
 #endif

@@ -1,0 +1,134 @@
+/* The public collectives: check the call, agree on it with the other ranks, and hand it to a path. */
+#include "base/types.h"
+#include "exchange/state.h"
+#include "group/group.h"
+
+static gsync_status check_kind(const gsync_exchange *exchange, const char *name, size_t count,
+                               gsync_dtype dtype, gsync_op op, int root) {
+    int all = exchange->ranks * exchange->devices;
+    if (!dtype_is_valid(dtype)) return FAIL(GSYNC_ERR_ARGUMENT, "%s: %d is not an element type", name, dtype);
+    if ((unsigned)op >= OP_COUNT || (op >= GSYNC_BAND && dtype_is_float(dtype)))
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s cannot be reduced by %s", name, gsync_dtype_name(dtype),
+                    gsync_op_name(op));
+    if (root < 0 || root >= all)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s: root is %d, but there are %d devices", name, root, all);
+    if (count > PTRDIFF_MAX / sizeof(uint64_t) / all)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s: a count of %zu overflows", name, count);
+    return GSYNC_OK;
+}
+
+static gsync_status check_buffer(gsync_device *device, const char *name, gsync_memory memory, size_t bytes,
+                                 size_t alignment) {
+    if (device_check_memory(device, memory, bytes) != GSYNC_OK)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s", name, gsync_last_error());
+    if (device_address(device, memory).byte % alignment == 0) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "%s is not aligned to its elements", name);
+}
+
+static bool is_same(gsync_device *device, gsync_memory a, gsync_memory b) {
+    struct device_address x = device_address(device, a), y = device_address(device, b);
+    return x.space == y.space && x.byte == y.byte;
+}
+
+static bool overlap(gsync_device *device, gsync_memory a, size_t a_bytes, gsync_memory b, size_t b_bytes) {
+    struct device_address x = device_address(device, a), y = device_address(device, b);
+    return x.space == y.space && x.byte < y.byte + b_bytes && y.byte < x.byte + a_bytes;
+}
+
+/* In place, the part always becomes this device's own part of the whole. */
+static gsync_status place_buffers(const gsync_exchange *exchange, struct device_call *call, int d) {
+    gsync_device *device = exchange->ports[d].device;
+    bool scatters = call->call.kind == CALL_REDUCE_SCATTER,
+         has_parts = scatters || call->call.kind == CALL_ALLGATHER;
+    gsync_memory *part = scatters ? &call->recv[d] : &call->send[d],
+                 *whole = scatters ? &call->send[d] : &call->recv[d];
+    size_t size = dtype_size(call->call.dtype), bytes = call->call.count * size;
+    size_t whole_bytes = has_parts ? bytes * exchange->ranks * exchange->devices : bytes;
+    TRY(check_buffer(device, "send", call->send[d], scatters ? whole_bytes : bytes, size));
+    TRY(check_buffer(device, "recv", call->recv[d], scatters ? bytes : whole_bytes, size));
+    gsync_memory own = memory_at(*whole, has_parts ? bytes * (exchange->rank * exchange->devices + d) : 0);
+    if (is_same(device, *part, *whole) || is_same(device, *part, own)) *part = own;
+    else if (overlap(device, *part, bytes, *whole, whole_bytes))
+        return FAIL(GSYNC_ERR_ARGUMENT, "send and recv overlap, but not as in place");
+    return GSYNC_OK;
+}
+
+/* Chunks and NCCL would both let calls that differ run part of the way, or for ever. */
+static gsync_status agree(gsync_exchange *exchange, const struct call_id *call) {
+    if (!exchange->group) return GSYNC_OK;
+    TRY(gsync_allgather(exchange->group, call, exchange->calls, sizeof *call, GSYNC_U8));
+    for (int r = 0; r < exchange->ranks; r++)
+        if (!call_equal(call, &exchange->calls[r]))
+            return watch_mismatch(group_watch(exchange->group), call, r, &exchange->calls[r]);
+    return GSYNC_OK;
+}
+
+/* An in-place reduce-scatter that was asked to leave its result at the start. */
+static gsync_status move_to_start(gsync_exchange *exchange, const struct device_call *call,
+                                  const gsync_memory *recv) {
+    for (int d = 0; d < exchange->devices; d++) {
+        gsync_device *device = exchange->ports[d].device;
+        if (is_same(device, recv[d], call->recv[d])) continue;
+        TRY(gsync_device_copy(device, call->queues[d], recv[d], device, call->recv[d],
+                              call->call.count * dtype_size(call->call.dtype)));
+        TRY(gsync_queue_wait(device, call->queues[d], exchange->last));
+        TRY(mark_queue(device, call->queues[d], &exchange->last));
+    }
+    return GSYNC_OK;
+}
+
+static gsync_status carry(gsync_exchange *exchange, const struct device_call *call,
+                          const gsync_memory *recv) {
+    bool by_nccl = exchange->nccl && nccl_can_run(&call->call);
+    exchange->path = by_nccl ? GSYNC_DEVICE_PATH_NCCL : GSYNC_DEVICE_PATH_OWN;
+    TRY(by_nccl ? nccl_run(exchange, call) : staged_run(exchange, call));
+    return move_to_start(exchange, call, recv);
+}
+
+static gsync_status run(gsync_exchange *exchange, enum call_kind kind, const gsync_memory *send,
+                        const gsync_memory *recv, size_t count, gsync_dtype dtype, gsync_op op, int root,
+                        gsync_queue *const *queues) {
+    struct device_call call = {
+        .call = {
+            .count = count, .root = root, .kind = (uint8_t)kind, .dtype = (uint8_t)dtype, .op = (uint8_t)op}};
+    const char *name = call_name(&call.call);
+    if (!exchange) return FAIL(GSYNC_ERR_ARGUMENT, "%s: the exchange is NULL", name);
+    TRY(check_kind(exchange, name, count, dtype, op, root));
+    if (count && (!send || !recv))
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s: an array of device memory is NULL", name);
+    for (int d = 0; d < exchange->devices && count; d++) {
+        call.send[d] = send[d];
+        call.recv[d] = recv[d];
+        call.queues[d] = queues ? queues[d] : NULL;
+        if (place_buffers(exchange, &call, d) != GSYNC_OK)
+            return FAIL(GSYNC_ERR_ARGUMENT, "%s on device %d: %s", name, d, gsync_last_error());
+    }
+    call.call.number = exchange->call_count + 1;
+    TRY(agree(exchange, &call.call));
+    if (count) TRY(exchange_fail(exchange, carry(exchange, &call, recv)));
+    exchange->call_count++;
+    return GSYNC_OK;
+}
+
+gsync_status gsync_exchange_broadcast(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
+                                      gsync_dtype dtype, int root, gsync_queue *const *queues) {
+    return run(exchange, CALL_BROADCAST, buffers, buffers, count, dtype, GSYNC_SUM, root, queues);
+}
+
+gsync_status gsync_exchange_allreduce(gsync_exchange *exchange, const gsync_memory *send,
+                                      const gsync_memory *recv, size_t count, gsync_dtype dtype, gsync_op op,
+                                      gsync_queue *const *queues) {
+    return run(exchange, CALL_ALLREDUCE, send, recv, count, dtype, op, 0, queues);
+}
+
+gsync_status gsync_exchange_allgather(gsync_exchange *exchange, const gsync_memory *send,
+                                      const gsync_memory *recv, size_t count_per_device, gsync_dtype dtype,
+                                      gsync_queue *const *queues) {
+    return run(exchange, CALL_ALLGATHER, send, recv, count_per_device, dtype, GSYNC_SUM, 0, queues);
+}
+
+gsync_status gsync_exchange_reduce_scatter(gsync_exchange *exchange, const gsync_memory *send,
+                                           const gsync_memory *recv, size_t count_per_device,
+                                           gsync_dtype dtype, gsync_op op, gsync_queue *const *queues) {
+    return run(exchange, CALL_REDUCE_SCATTER, send, recv, count_per_device, dtype, op, 0, queues);
+}

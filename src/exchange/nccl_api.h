@@ -1,0 +1,52 @@
+/* What we call of NCCL 2.14 and later. */
+#ifndef EXCHANGE_NCCL_API_H
+#define EXCHANGE_NCCL_API_H
+
+#include "device/cuda_api.h"
+
+typedef struct ncclComm *ncclComm_t;
+
+/* The start of ncclConfig_t, as release 2.14 had it. */
+struct nccl_config {
+    size_t size;
+    unsigned magic, version;
+    int blocking;
+};
+
+#define NCCL_CONFIG_OF_2_14 \
+    { sizeof(struct nccl_config), 0xcafebeef, 21400, 0 }
+
+struct nccl_id {
+    char bytes[128];
+};
+
+/* The test of these declarations puts NCCL's own structs here. */
+#ifndef NCCL_ID
+#define NCCL_ID struct nccl_id
+#define NCCL_CONFIG struct nccl_config
+#endif
+
+// clang-format off
+#define NCCL_CONSTANTS(X) \
+    X(ncclInProgress, 7) \
+    X(ncclSum, 0) X(ncclProd, 1) X(ncclMax, 2) X(ncclMin, 3) X(ncclAvg, 4) \
+    X(ncclInt8, 0) X(ncclUint8, 1) X(ncclInt32, 2) X(ncclUint32, 3) X(ncclInt64, 4) X(ncclUint64, 5) \
+    X(ncclFloat16, 6) X(ncclFloat32, 7) X(ncclFloat64, 8) X(ncclBfloat16, 9)
+
+#define NCCL_BUFFERS const void *, void *, size_t, unsigned
+
+#define NCCL_FUNCTIONS(X) \
+    X(error_text, ncclGetErrorString, const char *, (unsigned)) \
+    X(unique_id, ncclGetUniqueId, unsigned, (NCCL_ID *)) \
+    X(init, ncclCommInitRankConfig, unsigned, (ncclComm_t *, int, NCCL_ID, int, NCCL_CONFIG *)) \
+    X(state, ncclCommGetAsyncError, unsigned, (ncclComm_t, unsigned *)) \
+    X(finalize, ncclCommFinalize, unsigned, (ncclComm_t)) \
+    X(destroy, ncclCommDestroy, unsigned, (ncclComm_t)) \
+    X(abort, ncclCommAbort, unsigned, (ncclComm_t)) \
+    X(broadcast, ncclBroadcast, unsigned, (NCCL_BUFFERS, int, ncclComm_t, CUstream)) \
+    X(allgather, ncclAllGather, unsigned, (NCCL_BUFFERS, ncclComm_t, CUstream)) \
+    X(allreduce, ncclAllReduce, unsigned, (NCCL_BUFFERS, unsigned, ncclComm_t, CUstream)) \
+    X(reduce_scatter, ncclReduceScatter, unsigned, (NCCL_BUFFERS, unsigned, ncclComm_t, CUstream))
+// clang-format on
+
+#endif

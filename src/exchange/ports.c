@@ -1,0 +1,100 @@
+/* What the exchange keeps on each device. All is allocated here, so that a call allocates nothing. */
+#include <stdlib.h>
+
+#include "base/types.h"
+#include "exchange/state.h"
+#include "exchange/vector.h"
+#include "group/group.h"
+
+/* Makes one sum tree of subtrees that lie side by side, subtree i ending just before ends[i]. Each
+ * combination follows the last input under it. */
+static void join_subtrees(uint32_t *tree, const int *ends, int count) {
+    if (count == 1) return;
+    int left = sum_tree_split(count);
+    join_subtrees(tree, ends, left);
+    join_subtrees(tree, ends + left, count - left);
+    tree[ends[count - 1] - 1]++;
+}
+
+/* Devices within a rank, then ranks within a host, then hosts. `ends` has room for one of each. */
+static void plant_tree(uint32_t *tree, int devices, const int *order, const int *starts, int hosts,
+                       int *ends) {
+    for (int place = 0; place < starts[hosts]; place++) {
+        for (int d = 0; d < devices; d++) {
+            tree[place * devices + d] = (uint32_t)(order[place] * devices + d) << TREE_INDEX_SHIFT;
+            ends[d] = place * devices + d + 1;
+        }
+        join_subtrees(tree, ends, devices);
+    }
+    for (int place = 0; place < starts[hosts]; place++) ends[place] = (place + 1) * devices;
+    for (int h = 0; h < hosts; h++) join_subtrees(tree, ends + starts[h], starts[h + 1] - starts[h]);
+    for (int h = 0; h < hosts; h++) ends[h] = starts[h + 1] * devices;
+    join_subtrees(tree, ends, hosts);
+}
+
+/* In the group's shared memory, the ranks of a host reduce each other's chunks with no further copy. */
+static gsync_status allocate_staging(gsync_exchange *exchange, struct port *port) {
+    size_t bytes = SLOTS * exchange->chunk_bytes;
+    void *staging;
+    TRY(gsync_alloc(exchange->group, bytes, &staging));
+    port->pinned = device_pin(port->device, staging, bytes);
+    port->shared = port->pinned || !device_info(port->device)->is_gpu;
+    if (!port->shared) {
+        gsync_free(exchange->group, staging);
+        TRY(gsync_device_alloc_pinned(port->device, bytes, &staging));
+    }
+    port->staging = staging;
+    return GSYNC_OK;
+}
+
+static gsync_status open_port(gsync_exchange *exchange, struct port *port, const uint32_t *trees,
+                              size_t tree_bytes) {
+    TRY(gsync_queue_create(port->device, &port->collecting));
+    TRY(gsync_queue_create(port->device, &port->delivering));
+    TRY(gsync_device_alloc(port->device, tree_bytes, &port->trees));
+    TRY(device_write_now(port->device, port->collecting, port->trees, trees, tree_bytes));
+    if (exchange->ranks > 1) TRY(allocate_staging(exchange, port));
+    if (exchange->devices == 1) return GSYNC_OK;
+    TRY(gsync_device_alloc(port->device, exchange->devices * exchange->chunk_bytes, &port->gathered));
+    if (exchange->ranks > 1)
+        TRY(gsync_device_alloc(port->device, SLOTS * exchange->chunk_bytes, &port->partials));
+    return vector_prepare(port->device);
+}
+
+gsync_status ports_open(gsync_exchange *exchange) {
+    static const int ALONE[] = {0, 1};
+    const int *order = ALONE, *starts = ALONE;
+    int devices = exchange->devices,
+        hosts = exchange->group ? group_sum_tree(exchange->group, &order, &starts) : 1;
+    size_t entries = (size_t)devices * (exchange->ranks + 1);
+    uint32_t *trees = calloc(entries, sizeof *trees);
+    int *ends = calloc(entries, sizeof *ends);
+    gsync_status status = trees && ends ? GSYNC_OK : FAIL_MEMORY("an exchange");
+    if (status == GSYNC_OK) {
+        plant_tree(trees, devices, ALONE, ALONE, 1, ends);
+        plant_tree(trees + devices, devices, order, starts, hosts, ends);
+    }
+    for (int d = 0; d < devices && status == GSYNC_OK; d++) {
+        exchange->ports[d].device = exchange->recipe.devices[d];
+        status = open_port(exchange, &exchange->ports[d], trees, entries * sizeof *trees);
+    }
+    free(trees);
+    free(ends);
+    return status;
+}
+
+void ports_close(gsync_exchange *exchange) {
+    for (int d = 0; d < exchange->devices; d++) {
+        gsync_queue_destroy(exchange->ports[d].device, exchange->ports[d].collecting);
+        gsync_queue_destroy(exchange->ports[d].device, exchange->ports[d].delivering);
+    }
+    for (int d = 0; d < exchange->devices; d++) {
+        struct port *port = &exchange->ports[d];
+        gsync_device_free(port->device, port->trees.handle);
+        gsync_device_free(port->device, port->gathered.handle);
+        gsync_device_free(port->device, port->partials.handle);
+        if (port->pinned) device_pin(port->device, port->staging, 0);
+        if (port->shared) gsync_free(exchange->group, port->staging);
+        else gsync_device_free(port->device, port->staging);
+    }
+}

@@ -1,0 +1,30 @@
+/* The kernels of vector.c: as text for OpenCL and CUDA, and compiled here for the host. */
+#include "exchange/state.h"
+
+#define ENTRY_LINKAGE static
+#include "device/dialect.kernel"
+#include "device/numbers.kernel"
+
+#include "exchange/vector.kernel"
+
+ENTRY(combine) {
+    ENTER(combine, POINTER(0), POINTER(1), POINTER(2), POINTER(3), SCALAR(u64, 4), SCALAR(u32, 5),
+          SCALAR(u32, 6), SCALAR(u32, 7), SCALAR(u32, 8), SCALAR(u32, 9), SCALAR(u32, 10));
+}
+
+ENTRY(move) {
+    ENTER(move, POINTER(0), POINTER(1), SCALAR(u32, 2), SCALAR(u32, 3), SCALAR(u32, 4), SCALAR(u64, 5),
+          SCALAR(u64, 6), SCALAR(u64, 7), SCALAR(u64, 8), SCALAR(u64, 9), SCALAR(i64, 10), SCALAR(i64, 11),
+          SCALAR(i64, 12), SCALAR(i64, 13));
+}
+
+ENTRY(sum_squares) { ENTER(sum_squares, POINTER(0), POINTER(1), SCALAR(u32, 2)); }
+
+static const char SOURCE[] = {
+#include "numbers.kernel.inc"
+
+#include "vector.kernel.inc"
+    0};
+
+const struct builtin VECTOR_KERNELS = {SOURCE,
+                                       (host_entry *const[]){entry_combine, entry_move, entry_sum_squares}};
