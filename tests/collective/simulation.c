@@ -3,6 +3,7 @@
 #include "support/test.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "base/array.h"
 #include "collective/schedule/pipeline.h"
@@ -286,7 +287,11 @@ struct traffic simulate(const struct scenario *scenario) {
     int size = simulation.size;
     if (size <= TRACED_RANKS) simulation.heard = memset(heard, 0, sizeof heard);
     plan_all(&simulation, true);
-    simulation.memory = calloc(size * simulation.rank_cells, sizeof(struct cell));
+    size_t bytes =
+        size * simulation.rank_cells * sizeof(struct cell); /* mostly scratch that stays untouched */
+    simulation.memory =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    assert_true(simulation.memory != MAP_FAILED);
     struct cell *values = calloc(size, sizeof *values);
     for (int rank = 0; rank < size; rank++) {
         for (size_t i = 0; i < simulation.buffer_cells; i++) cells_of(&simulation, rank)[i] = leaf(rank, i);
@@ -299,7 +304,7 @@ struct traffic simulate(const struct scenario *scenario) {
                              __builtin_popcountll(heard[rank][2]),
                          size);
     free(values);
-    free(simulation.memory);
+    munmap(simulation.memory, bytes);
     free(simulation.events);
     return simulation.traffic;
 }
