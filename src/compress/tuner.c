@@ -35,8 +35,9 @@ gsync_status tuner_choose(struct tuner *tuner, size_t count, gsync_dtype dtype,
         for (int i = 0; i < TUNER_CODECS; i++) class->best[i] = INFINITY;
     if (class->turn == TUNER_TRIALS) TRY(decide(tuner, class));
 
+    /* A codec's trials are consecutive, since the first pays for cold buffers or for flushing a residual. */
     bool on_trial = class->turn < TUNER_TRIALS;
-    enum codec choice = on_trial ? (enum codec)(class->turn % TUNER_CODECS) : class->choice;
+    enum codec choice = on_trial ? (enum codec)(class->turn / TUNER_REPEATS) : class->choice;
     if (!usable[choice]) choice = CODEC_NONE;
     class->turn++;
     tuner->trial = NULL;

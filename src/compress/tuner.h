@@ -7,7 +7,7 @@
 
 #include "kernels/codec.h"
 
-enum { TUNER_CODECS = CODEC_INT8 + 1, TUNER_TRIALS = 3 * TUNER_CODECS };
+enum { TUNER_CODECS = CODEC_INT8 + 1, TUNER_REPEATS = 3, TUNER_TRIALS = TUNER_REPEATS * TUNER_CODECS };
 
 /* Buckets whose bytes have the same power of two. */
 struct size_class {

@@ -1,12 +1,23 @@
-target_sources(gradsync_objects PRIVATE codec.c convert.c isa.c isa_scalar.c reduce.c topk.c)
+target_sources(gradsync_objects PRIVATE codec.c convert.c isa.c reduce.c topk.c)
 
 # Only these files may use instructions that some CPUs lack.
+function(instruction_set name)
+  set(options ${ARGN})
+  # Unrolled templates take several times as long to compile with these. Bounds and overflows stay checked.
+  if(GRADSYNC_SANITIZE)
+    list(APPEND options -g1 -fno-sanitize=pointer-overflow,null,alignment,object-size,bool,enum,nonnull-attribute)
+  endif()
+  if(GRADSYNC_SANITIZE MATCHES "address")
+    list(APPEND options -fno-sanitize-address-use-after-scope)
+  endif()
+  target_sources(gradsync_objects PRIVATE isa_${name}.c)
+  set_source_files_properties(isa_${name}.c TARGET_DIRECTORY gradsync_objects PROPERTIES COMPILE_OPTIONS "${options}")
+endfunction()
+
+instruction_set(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(gradsync_objects PRIVATE isa_avx2.c isa_avx512.c)
-  set_source_files_properties(isa_avx2.c TARGET_DIRECTORY gradsync_objects
-                              PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
-  set_source_files_properties(isa_avx512.c TARGET_DIRECTORY gradsync_objects
-                              PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq")
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  target_sources(gradsync_objects PRIVATE isa_neon.c)
+  instruction_set(avx2 -mavx2 -mf16c)
+  instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq)
+else()
+  instruction_set(neon)
 endif()

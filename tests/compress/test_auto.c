@@ -29,7 +29,7 @@ static void switch_together(struct rank *self) {
     check_same_on_all_ranks(self->group, codecs, sizeof codecs);
     const enum codec *settled = codecs + TUNER_TRIALS, *retried = settled + 4;
     CHECK(settled[0] == settled[1] && settled[1] == settled[3]);
-    CHECK(retried[0] == CODEC_NONE && retried[1] == CODEC_BF16 && retried[2] == CODEC_INT8);
+    for (int trial = 0; trial < TUNER_TRIALS; trial++) CHECK((int)retried[trial] == trial / TUNER_REPEATS);
 
     for (size_t i = 0; i < COUNT; i++) balance[i] -= residual_values(syncer.residual)[i];
     CHECK_OK(gsync_allreduce(self->group, balance, balance, COUNT, GSYNC_F64, GSYNC_SUM));
