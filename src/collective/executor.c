@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "base/array.h"
+#include "base/copy.h"
 #include "collective/mesh.h"
 #include "collective/schedule/pipeline.h"
 #include "kernels/reduce.h"
@@ -170,7 +171,7 @@ static gsync_status finish_parcels(struct executor *executor) {
 static void combine(const struct executor *executor, const struct step *step, int operands, void *target) {
     const struct task *task = executor->task;
     if (step->kind == STEP_COPY) {
-        if (target != executor->operands[0]) memcpy(target, executor->operands[0], step->span.bytes);
+        if (target != executor->operands[0]) copy_bytes(target, executor->operands[0], step->span.bytes);
         return;
     }
     struct reduction reduction = {

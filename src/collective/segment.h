@@ -12,7 +12,8 @@ enum purpose { FOR_COLLECTIVES, FOR_MESSAGES, PURPOSES };
 
 enum {
     LOCAL_RANKS_MAX = 1024,
-    POST_BYTES = 32 << 10,
+    TINY_BYTES = CACHE_LINE / 2,
+    TRAY_BYTES = 32 << 10,
     SLOTS = 3,
     SLOT_BYTES = 1 << 20,
     APART = 2 * CACHE_LINE /* cores fetch lines in pairs */
@@ -25,17 +26,18 @@ struct post {
     char call[sizeof(struct call_id) - sizeof(uint64_t)]; /* after the number, which equal turns imply */
     union {
         struct exposure exposures[2];
-        char payload[CACHE_LINE / 2 + POST_BYTES];
+        char payload[TINY_BYTES];
     };
 };
 
-/* Only its rank writes a desk, but for the slots. */
+/* Only its rank writes a desk, but for the trays and slots. */
 struct desk {
     alignas(APART) _Atomic uint32_t tick; /* rounds of direct collectives that it has finished */
     _Atomic bool quit;                    /* it has failed, and touches nobody's buffers any more */
     alignas(APART) struct bell bells[PURPOSES];
-    struct post posts[2]; /* by turn: nobody gets two turns ahead */
-    alignas(4096) char slots[SLOTS][SLOT_BYTES];
+    struct post posts[2];                    /* by turn: nobody gets two turns ahead */
+    alignas(4096) char trays[2][TRAY_BYTES]; /* for payloads that are small, but not tiny */
+    char slots[SLOTS][SLOT_BYTES];
 };
 
 struct segment_memory {

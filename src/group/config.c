@@ -2,6 +2,7 @@
 #include "base/settings.h"
 #include "base/sized.h"
 #include "group/state.h"
+#include "kernels/reduce.h"
 
 /* In the order of config_shared_fields, and then the timeouts. */
 static const struct {
@@ -68,5 +69,6 @@ gsync_status config_inherit(const gsync_group_config *given, const gsync_group_c
 
 gsync_status group_resolve_config(const gsync_group_config *given, gsync_group_config *resolved) {
     TRY(settings_check_environment());
+    TRY(kernels_init());
     return config_inherit(given, NULL, resolved);
 }

@@ -5,7 +5,6 @@
 #include "base/settings.h"
 #include "base/sized.h"
 #include "group/state.h"
-#include "kernels/reduce.h"
 
 enum { WORLD_ID = 1 };
 
@@ -53,7 +52,7 @@ gsync_status group_open(struct job *job, uint64_t id, const int *members, int si
     return GSYNC_OK;
 }
 
-static gsync_status open_world(struct job *job, const gsync_group_config *config, gsync_group **group) {
+gsync_status group_open_world(struct job *job, const gsync_group_config *config, gsync_group **group) {
     int size = job_size(job), *members = malloc(size * sizeof *members);
     if (!members) return FAIL_MEMORY("a group");
     for (int member = 0; member < size; member++) members[member] = member;
@@ -67,9 +66,9 @@ gsync_status gsync_group_create(const gsync_group_config *config, gsync_group **
     gsync_group_config resolved;
     struct job *job;
     TRY(group_resolve_config(config, &resolved));
-    TRY(kernels_init());
+
     TRY(job_create(&resolved, &job));
-    gsync_status status = open_world(job, &resolved, group);
+    gsync_status status = group_open_world(job, &resolved, group);
     job_release(job);
     return status;
 }

@@ -1,8 +1,8 @@
 #include "transport/shm.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "base/copy.h"
 #include "base/error.h"
 
 struct shm_link {
@@ -30,8 +30,8 @@ static ssize_t shm_move(struct link *link, enum direction direction, const struc
         for (size_t left = parts[i].iov_len; left > 0 && at < end;) {
             size_t offset = at & (shm->capacity - 1);
             size_t bytes = min_size(min_size(left, end - at), shm->capacity - offset);
-            if (writing) memcpy(ring->bytes + offset, user, bytes);
-            else memcpy(user, ring->bytes + offset, bytes);
+            if (writing) copy_bytes(ring->bytes + offset, user, bytes);
+            else copy_bytes(user, ring->bytes + offset, bytes);
             user += bytes, at += bytes, left -= bytes;
         }
     }

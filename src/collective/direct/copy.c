@@ -1,17 +1,18 @@
 /* Broadcast, gather, all-gather, scatter and all-to-all in shared memory. Each rank fetches what it needs. */
+#include "base/copy.h"
 #include "collective/direct/pass.h"
 
 /* What this rank takes from one source, in elements. */
 struct fetch {
     struct range from; /* in the source's input */
     size_t to;         /* in this rank's output */
-    int lane;          /* in the source's slots */
+    int reader;        /* for pass_slot */
 };
 
 static struct fetch fetch_from(const struct direct *direct, const struct task *task, int source) {
     int rank = direct->rank, size = direct->size;
     switch (task->kind) {
-    case CALL_BROADCAST: return (struct fetch){{0, source == task->root ? task->count : 0}, 0, 0};
+    case CALL_BROADCAST: return (struct fetch){{0, source == task->root ? task->count : 0}, 0, source};
     case CALL_SCATTER:
         return (struct fetch){source == task->root ? task_part(task, size, rank) : (struct range){0, 0}, 0,
                               rank};
@@ -19,13 +20,13 @@ static struct fetch fetch_from(const struct direct *direct, const struct task *t
         return (struct fetch){task_part(task, size, rank), task_part(task, size, source).start, rank};
     default: {
         struct range part = task_part(task, size, source);
-        return (struct fetch){{0, task_delivers_to(task, rank) ? part.count : 0}, part.start, 0};
+        return (struct fetch){{0, task_delivers_to(task, rank) ? part.count : 0}, part.start, source};
     }
     }
 }
 
 static void copy(char *to, const char *from, size_t bytes) {
-    if (to != from) memcpy(to, from, bytes);
+    if (to != from) copy_bytes(to, from, bytes);
 }
 
 static void copy_from_posts(struct direct *direct, const struct task *task) {
@@ -48,8 +49,8 @@ static void stage_piece(const struct pass *pass, size_t round) {
     size_t count =
         task->kind == CALL_BROADCAST ? task->count : task_part(task, direct->size, direct->rank).count;
     struct range piece = pass_piece(pass, (struct range){0, count}, round);
-    memcpy(pass_slot(pass, direct->rank, round, 0), task->send + piece.start * pass->element,
-           piece.count * pass->element);
+    copy_bytes(pass_slot(pass, direct->rank, round, direct->rank), task->send + piece.start * pass->element,
+               piece.count * pass->element);
 }
 
 /* Each rank starts with its own, so that they do not all read one source at once. */
@@ -62,7 +63,7 @@ static void copy_pieces(const struct pass *pass, size_t round) {
         if (piece.count == 0) continue;
         const char *input = direct->views[source].send;
         copy(pass->task->recv + (fetch.to + round * pass->piece) * pass->element,
-             input ? input + piece.start * pass->element : pass_slot(pass, source, round, fetch.lane),
+             input ? input + piece.start * pass->element : pass_slot(pass, source, round, fetch.reader),
              piece.count * pass->element);
     }
 }

@@ -1,5 +1,6 @@
 #include <stdlib.h>
 
+#include "base/copy.h"
 #include "collective/direct/pass.h"
 
 enum {
@@ -66,16 +67,22 @@ static size_t elements_passed_on(const struct task *task, int size, int rank, bo
     }
 }
 
+static char *payload_of(const struct direct *direct, int rank, bool in_tray) {
+    if (!in_tray) return post_of(direct, rank)->payload;
+    return desk_of(direct, rank, direct->trays_used / 2)->trays[direct->trays_used % 2];
+}
+
 static gsync_status run_in_posts(struct direct *direct, const struct task *task,
                                  const struct movement *movement, size_t longest_bytes) {
-    size_t start = longest_bytes <= CACHE_LINE / 2 ? 0 : CACHE_LINE / 2;
     size_t bytes = input_count(task, direct->size, direct->rank) * dtype_size(task->dtype);
-    struct post *post = meet_prepare(direct);
-    if (bytes > 0) memcpy(post->payload + start, task->send, bytes);
+    bool in_tray = longest_bytes > TINY_BYTES;
+    meet_prepare(direct);
+    direct->trays_used += in_tray;
+    if (bytes > 0) copy_bytes(payload_of(direct, direct->rank, in_tray), task->send, bytes);
     TRY(meet(direct, &task->id, 0));
     if (longest_bytes == 0) return GSYNC_OK;
     for (int rank = 0; rank < direct->size; rank++)
-        direct->views[rank].send = post_of(direct, rank)->payload + start;
+        direct->views[rank].send = payload_of(direct, rank, in_tray);
     /* An all-to-all in place overwrites its input, but never the part that it keeps. */
     direct->views[direct->rank].send = task->send;
     movement->from_posts(direct, task);
@@ -87,8 +94,8 @@ void pass_stage_parts(const struct pass *pass, size_t round) {
     for (int owner = 0; owner < direct->size; owner++) {
         struct range piece = pass_piece(pass, task_part(pass->task, direct->size, owner), round);
         if (owner != direct->rank && piece.count > 0)
-            memcpy(pass_slot(pass, direct->rank, round, owner),
-                   pass->task->send + piece.start * pass->element, piece.count * pass->element);
+            copy_bytes(pass_slot(pass, direct->rank, round, owner),
+                       pass->task->send + piece.start * pass->element, piece.count * pass->element);
     }
 }
 
@@ -212,12 +219,15 @@ static gsync_status fail(struct direct *direct, const struct pass *pass, gsync_s
 static gsync_status run_in_rounds(struct direct *direct, const struct task *task,
                                   const struct movement *movement) {
     struct pass pass = {.direct = direct, .task = task, .element = dtype_size(task->dtype)};
+    pass.swaps = !task_reduces(task) || task->kind == CALL_REDUCE_SCATTER;
     cut_into_rounds(&pass);
     uint64_t detachments = arena_detachments();
     expose(&pass);
     gsync_status status = run_rounds(&pass, movement);
     if (status == GSYNC_OK && arena_detachments() != detachments) status = check_unmoved(&pass);
     if (status != GSYNC_OK) return fail(direct, &pass, status);
+    for (size_t round = 0; pass.swaps && round < pass.rounds % (2 * SLOTS); round++)
+        direct->slots_swapped ^= 1U << (direct->tick + round) % SLOTS;
     direct->tick += pass.rounds;
     return GSYNC_OK;
 }

@@ -15,7 +15,9 @@ struct direct {
     struct segment_memory *memory;
     int rank, size;
     uint32_t turn; /* of the last post */
-    uint64_t tick; /* rounds before this call; the same on all ranks */
+    uint64_t tick; /* rounds before this call; like what follows, the same on all ranks */
+    unsigned trays_used;
+    unsigned slots_swapped; /* a bit for each slot; see desk_of */
 
     /* By rank. */
     struct view *views;
@@ -33,6 +35,7 @@ struct pass {
     size_t element; /* bytes */
     size_t piece;   /* elements of each part in a round */
     size_t rounds;
+    bool swaps; /* what is staged is only read, so its lines end up with the reader */
     uint32_t flags;
     struct exposure exposures[2];
 };
@@ -51,11 +54,19 @@ struct movement {
 
 extern const struct movement REDUCING, COPYING;
 
-/* Where the piece of `lane` lies in the slot that `rank` uses in `round`. */
-static inline char *pass_slot(const struct pass *pass, int rank, size_t round, int lane) {
+/* Reading a line that another core has written takes it over, and writing there again would have to take it
+ * back. So two ranks swap trays and slots after each use, and each writes where it last read. */
+static inline struct desk *desk_of(const struct direct *direct, int rank, size_t swaps) {
+    return &direct->memory->desks[direct->size == 2 ? rank ^ (int)(swaps & 1) : rank];
+}
+
+/* Where `source` stages what `reader` needs in `round`; with reader == source, what all need. */
+static inline char *pass_slot(const struct pass *pass, int source, size_t round, int reader) {
     const struct direct *direct = pass->direct;
-    return direct->memory->desks[rank].slots[(direct->tick + round) % SLOTS] +
-           lane * pass->piece * pass->element;
+    size_t slot = (direct->tick + round) % SLOTS,
+           swaps = (direct->slots_swapped >> slot) + (pass->swaps ? round / SLOTS : 0);
+    int lane = reader == source ? 0 : reader - (reader > source);
+    return desk_of(direct, source, swaps)->slots[slot] + lane * pass->piece * pass->element;
 }
 
 static inline struct range pass_piece(const struct pass *pass, struct range part, size_t round) {

@@ -1,5 +1,6 @@
 /* All-reduce, reduce and reduce-scatter in shared memory. */
 #include "kernels/reduce.h"
+#include "base/copy.h"
 #include "collective/direct/pass.h"
 
 static void sum(const struct direct *direct, const struct task *task, int outputs, size_t count) {
@@ -49,8 +50,8 @@ static void collect_pieces(const struct pass *pass, size_t round) {
     for (int owner = 0; owner < direct->size; owner++) {
         struct range piece = pass_piece(pass, task_part(pass->task, direct->size, owner), round);
         if (owner != direct->rank && piece.count > 0)
-            memcpy(pass->task->recv + piece.start * pass->element,
-                   pass_slot(pass, direct->rank, round, owner), piece.count * pass->element);
+            copy_bytes(pass->task->recv + piece.start * pass->element,
+                       pass_slot(pass, direct->rank, round, owner), piece.count * pass->element);
     }
 }
 
