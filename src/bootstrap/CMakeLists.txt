@@ -5,6 +5,7 @@ set_property(TARGET gradsync_dependencies APPEND PROPERTY INTERFACE_LINK_LIBRARI
 target_sources(gradsync_objects PRIVATE
   address.c deadline.c socket.c
   handshake.c lobby.c secret.c
-  launcher.c plan.c store.c store_file.c venue.c
+  launcher.c plan.c store.c store_file.c store_pmi.c store_pmix.c store_torch.c venue.c
   forming.c meeting.c reception.c
-  connection.c gossip.c job.c link.c sentry.c stall.c watch.c)
+  connection.c gossip.c job.c link.c sentry.c stall.c watch.c
+  agreement.c door.c rejoin.c)

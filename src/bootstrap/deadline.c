@@ -16,7 +16,7 @@ bool deadline_passed(struct deadline *deadline) {
 }
 
 gsync_status deadline_poll(struct deadline *deadline, struct pollfd *fds, size_t count, int64_t ns) {
-    if (thread_interrupted() || (deadline->cancel && atomic_load(deadline->cancel)))
+    if (thread_interrupted() || deadline_cancelled(deadline))
         return FAIL(GSYNC_ERR_ABORTED, "interrupted while waiting for other ranks");
     if (deadline_passed(deadline))
         return FAIL(GSYNC_ERR_TIMEOUT, "timed out after %g s", seconds_of(deadline->limit));

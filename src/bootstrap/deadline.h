@@ -11,13 +11,18 @@
 
 struct deadline {
     int64_t limit, spent, last;
-    const atomic_bool *cancel; /* may be NULL; once true, waits end as if interrupted */
+    const _Atomic gsync_status
+        *cancel; /* may be NULL; once it is not GSYNC_OK, waits end as if interrupted */
 };
 
 struct deadline deadline_in(int64_t ns);
 
 /* Call it at least every CHECK_INTERVAL_NS: a much longer gap is taken for a stop, and not counted. */
 bool deadline_passed(struct deadline *deadline);
+
+static inline bool deadline_cancelled(const struct deadline *deadline) {
+    return deadline->cancel && atomic_load(deadline->cancel) != GSYNC_OK;
+}
 
 /* One slice of a wait: polls `fds` for at most `ns` and CHECK_INTERVAL_NS. GSYNC_OK means look, and go on.
  * GSYNC_ERR_TIMEOUT and GSYNC_ERR_ABORTED come with a general message, for the caller to improve on. */

@@ -172,6 +172,7 @@ static void note_places(struct job *job, const struct meeting *meeting, const st
         card->network = places[rank].network;
         if (card->network.family == FAMILY_NONE) card->network = address_with_port(chair, card->network.port);
         if (card->network.scope) card->network.scope = peer.scope;
+        job->homes[card->seat] = card->network;
     }
 }
 
@@ -197,6 +198,7 @@ static gsync_status share_places(struct job *job, struct meeting *meeting, bool 
 /* Links get half the time, so that a blocked port is reported as such before the chair loses patience. */
 static gsync_status link_up(struct job *job, struct meeting *meeting) {
     struct deadline deadline = deadline_in(job->plan.timeout_ns / 2);
+    deadline.cancel = meeting->deadline.cancel;
     TRY(sentry_start(job));
     TRY(sentry_await_links(job, &deadline));
     TRY(meeting_gather(meeting, NULL, 0, NULL));
@@ -212,7 +214,7 @@ static gsync_status hold_meeting(struct job *job, struct meeting *meeting, struc
     return link_up(job, meeting);
 }
 
-static gsync_status meet(struct job *job, struct venue *venue, const atomic_bool *cancel) {
+static gsync_status meet(struct job *job, struct venue *venue, const _Atomic gsync_status *cancel) {
     struct claim claim;
     fill_claim(&job->plan, &claim);
     job->cards[job->plan.rank] = claim.card;
@@ -231,7 +233,7 @@ static gsync_status meet(struct job *job, struct venue *venue, const atomic_bool
     }
 }
 
-gsync_status job_form(const struct plan *plan, struct venue *venue, const atomic_bool *cancel,
+gsync_status job_form(const struct plan *plan, struct venue *venue, const _Atomic gsync_status *cancel,
                       struct job **job) {
     struct venue unopened = {.listener = -1};
     struct job *formed = NULL;

@@ -9,13 +9,14 @@ gsync_status job_allocate(const struct plan *plan, struct job **job) {
     if (!made) return FAIL_MEMORY("the job");
     atomic_init(&made->references, 1);
     made->plan = *plan;
-    made->wake = -1;
+    made->wake = made->venue.listener = -1;
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->changed, NULL);
     made->cards = calloc((size_t)plan->size, sizeof *made->cards);
     made->contacts = calloc((size_t)plan->size, sizeof *made->contacts);
+    made->homes = calloc((size_t)plan->seats, sizeof *made->homes);
     gsync_status status = lobby_open(&made->lobby, &plan->pass, NULL, NULL, made);
-    if (!made->cards || !made->contacts) status = FAIL_MEMORY("the job");
+    if (!made->cards || !made->contacts || !made->homes) status = FAIL_MEMORY("the job");
     if (status == GSYNC_OK) *job = made;
     else job_release(made);
     return status;
@@ -31,6 +32,7 @@ void job_retain(struct job *job) { atomic_fetch_add(&job->references, 1); }
 
 void job_release(struct job *job) {
     if (!job || atomic_fetch_sub(&job->references, 1) > 1) return;
+    job_stop_finding(job);
     sentry_stop(job);
     lobby_close(&job->lobby);
     connection_close_parked(job, NULL);
@@ -40,6 +42,7 @@ void job_release(struct job *job) {
     pthread_mutex_destroy(&job->lock);
     free(job->links);
     free(job->contacts);
+    free(job->homes);
     free(job->cards);
     free(job);
 }

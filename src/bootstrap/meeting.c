@@ -78,7 +78,8 @@ static gsync_status send_to(struct meeting *meeting, int rank, const void *data,
     return blame(meeting, rank, meeting_send(meeting->fds[rank], data, bytes, &meeting->deadline));
 }
 
-gsync_status meeting_open(const struct plan *plan, const atomic_bool *cancel, struct meeting *meeting) {
+gsync_status meeting_open(const struct plan *plan, const _Atomic gsync_status *cancel,
+                          struct meeting *meeting) {
     *meeting = (struct meeting){.plan = plan, .deadline = deadline_in(plan->timeout_ns)};
     meeting->deadline.cancel = cancel;
     meeting->fds = malloc((size_t)plan->size * sizeof *meeting->fds);
@@ -103,8 +104,8 @@ static void report_to_chair(struct meeting *meeting, struct saved_error *error) 
 gsync_status meeting_close(struct meeting *meeting, gsync_status status) {
     struct saved_error error;
     error_save(status, &error);
-    bool cancelled = meeting->deadline.cancel && atomic_load(meeting->deadline.cancel);
-    bool tell = status != GSYNC_OK && meeting->fds && !meeting->told && !cancelled;
+    bool tell =
+        status != GSYNC_OK && meeting->fds && !meeting->told && !deadline_cancelled(&meeting->deadline);
     if (tell && !is_chair(meeting)) report_to_chair(meeting, &error);
     for (int rank = 0; meeting->fds && rank < meeting->plan->size; rank++) {
         if (tell && is_chair(meeting)) meeting_send_error(meeting->fds[rank], &error);

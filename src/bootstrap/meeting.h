@@ -39,7 +39,8 @@ struct meeting {
 };
 
 /* Close the meeting whether or not it opened. */
-gsync_status meeting_open(const struct plan *plan, const atomic_bool *cancel, struct meeting *meeting);
+gsync_status meeting_open(const struct plan *plan, const _Atomic gsync_status *cancel,
+                          struct meeting *meeting);
 
 /* If `status` is a failure, first tells the others, and returns the failure that they will all report. */
 gsync_status meeting_close(struct meeting *meeting, gsync_status status);

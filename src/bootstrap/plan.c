@@ -117,10 +117,12 @@ static gsync_status choose_way(const gsync_group_config *config, const struct la
     bool addressed = (config->master_addr && *config->master_addr) || config->master_port;
     if (config->store_file || !addressed)
         TRY(read_text(config->store_file, "GRADSYNC_STORE_FILE", plan->file, sizeof plan->file));
+    bool has_secret = config->secret || setting_is_set(SETTING_SECRET) || setting_is_set(SETTING_SECRET_FILE);
     plan->launcher_store = launch->store;
     if (*plan->file) plan->way = WAY_FILE;
     else if (launch->store == STORE_TORCHRUN && !config->master_port) plan->way = WAY_LAUNCHER_STORE;
-    else if (launch->store != STORE_NONE && !*plan->master && !launch->one_host)
+    else if (launch->store != STORE_NONE && !launch->one_host && !addressed &&
+             (!*plan->master || !has_secret))
         plan->way = WAY_LAUNCHER_STORE;
     if (plan->way != WAY_ADDRESS) return GSYNC_OK;
 

@@ -198,10 +198,9 @@ static gsync_status await_guests(struct reception *reception) {
 
 /* All go into the meeting, or hear now why there is none. */
 static void usher_guests(struct reception *reception, gsync_status status) {
-    const atomic_bool *cancel = reception->meeting->deadline.cancel;
     error_save(status, &reception->error);
     for (struct guest *guest = reception->guests; guest < reception->guests + reception->count; guest++) {
-        if (status != GSYNC_OK && !(cancel && atomic_load(cancel)))
+        if (status != GSYNC_OK && !deadline_cancelled(&reception->meeting->deadline))
             meeting_send_error(guest->fd, &reception->error);
         if (status == GSYNC_OK && guest->rank != NO_RANK) reception->meeting->fds[guest->rank] = guest->fd;
         else fd_close(&guest->fd);

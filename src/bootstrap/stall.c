@@ -56,14 +56,6 @@ void stall_hear(struct watch *watch, int rank, const struct notice *notice) {
     }
 }
 
-static enum fate fate_of(const struct watch *watch, int rank) {
-    return watch->job->contacts[watch->members[rank]].fate;
-}
-
-static bool is_absent(const struct watch *watch, int rank) {
-    return watch->state->standings[rank].left || fate_of(watch, rank) != FATE_ALIVE;
-}
-
 static gsync_status explain_absence(const struct watch *watch, const struct call_id *call, int rank) {
     char start[PREFIX_MAX], who[RANK_TEXT_MAX];
     const struct standing *standing = &watch->state->standings[rank];

@@ -8,7 +8,7 @@
 #include "bootstrap/lobby.h"
 #include "bootstrap/meeting.h"
 #include "bootstrap/notice.h"
-#include "bootstrap/watch.h"
+#include "bootstrap/survival.h"
 
 /* A member's first fate is its last. */
 enum fate {
@@ -69,6 +69,12 @@ struct job {
     struct pass pass;
     int64_t heartbeat_ns;
 
+    /* These belong to the thread that calls gsync_group_admit. */
+    struct progress progress;
+    struct address *homes; /* by seat: where it was last */
+    struct door *door;
+    struct venue venue;
+
     pthread_mutex_t lock;
     pthread_cond_t changed;
     pthread_t thread;
@@ -101,11 +107,11 @@ struct standing {
 
 struct watch_state {
     struct watch *next;
-    uint64_t family; /* the id of the first of its twins */
-    bool whole;      /* it holds every member that was not lost */
-    bool withdrawn;  /* the others have been told that this rank left */
-    bool shrunk;
-    int *ranks; /* by member; NO_RANK for those outside */
+    uint64_t family;       /* the id of the first of its twins */
+    bool whole;            /* it holds every member that was not lost */
+    bool withdrawn;        /* the others have been told that this rank left */
+    atomic_bool succeeded; /* by another group, or an attempt at one */
+    int *ranks;            /* by member; NO_RANK for those outside */
     struct standing *standings;
     atomic_int parked;
     struct call_id stalled; /* the last collective that waited long */
@@ -113,8 +119,20 @@ struct watch_state {
     struct saved_error error;
 };
 
+static inline enum fate fate_of(const struct watch *watch, int rank) {
+    return watch->job->contacts[watch->members[rank]].fate;
+}
+
+static inline bool is_absent(const struct watch *watch, int rank) {
+    return watch->state->standings[rank].left || fate_of(watch, rank) != FATE_ALIVE;
+}
+
+static inline bool is_proven_gone(const struct watch *watch, int rank) {
+    return watch->state->standings[rank].left || fate_is_proven(fate_of(watch, rank));
+}
+
 /* forming.c. No lock is held. The chair may bring a venue that is open already; either way it is closed. */
-gsync_status job_form(const struct plan *plan, struct venue *venue, const atomic_bool *cancel,
+gsync_status job_form(const struct plan *plan, struct venue *venue, const _Atomic gsync_status *cancel,
                       struct job **job);
 
 /* job.c */

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/fd.h"
+
 enum { KEY_TEXT_MAX = 64 };
 
 bool store_parse_sign(const void *data, size_t bytes, struct sign *sign) {
@@ -23,7 +25,9 @@ static const char *next_key(const struct store *store, char key[KEY_TEXT_MAX]) {
 /* A program's callback cannot set our last error, so its status is all that there is to show. */
 static gsync_status explain(const struct store *store, gsync_status status, const char *verb,
                             const char *key) {
-    if (status == GSYNC_OK || store->plan->way != WAY_STORE) return status;
+    if (status == GSYNC_OK) return status;
+    if (store->name)
+        return FAIL(status, "%s could not %s \"%s\": %s", store->name, verb, key, gsync_last_error());
     return FAIL(status, "config.store could not %s \"%s\": %s", verb, key, gsync_status_name(status));
 }
 
@@ -49,18 +53,20 @@ static gsync_status post_key(struct store *store, const struct sign *sign) {
     return explain(store, store->keys.set(store->keys.context, key, sign, sizeof *sign), "set", key);
 }
 
-const struct store_calls STORE_OF_KEYS = {post_key, read_keys, NULL};
+static void hang_up(struct store *store) { fd_close(&store->fd); }
+
+static const struct store_calls STORE_OF_KEYS = {post_key, read_keys, hang_up};
 
 gsync_status store_open(const struct plan *plan, struct deadline *deadline, struct store *store) {
     *store = (struct store){.plan = plan, .deadline = deadline, .keys = plan->store, .fd = -1};
-    if (plan->way == WAY_STORE) store->calls = &STORE_OF_KEYS;
-    if (plan->way == WAY_FILE) store->calls = &STORE_IN_FILE;
-    if (plan->way == WAY_LAUNCHER_STORE)
-        return FAIL(GSYNC_ERR_UNSUPPORTED, "this launcher's store cannot be used: set GRADSYNC_STORE_FILE");
-    return GSYNC_OK;
+    if (plan->way == WAY_ADDRESS || plan->way == WAY_INVITED) return GSYNC_OK;
+    store->calls = plan->way == WAY_FILE ? &STORE_IN_FILE : &STORE_OF_KEYS;
+    if (plan->way != WAY_LAUNCHER_STORE) return GSYNC_OK;
+    if (plan->launcher_store == STORE_TORCHRUN) return store_open_torchrun(store);
+    return plan->launcher_store == STORE_PMI ? store_open_pmi(store) : store_open_pmix(store);
 }
 
 void store_close(struct store *store) {
-    if (store->calls && store->calls->close) store->calls->close(store);
+    if (store->calls) store->calls->close(store);
     store->calls = NULL;
 }

@@ -11,20 +11,26 @@ struct store_calls {
     gsync_status (*post)(struct store *store, const struct sign *sign);
     /* Reads the newest sign, which may be that of an earlier meeting. With none, `sign` is left alone. */
     gsync_status (*read)(struct store *store, struct sign *sign);
-    void (*close)(struct store *store); /* may be NULL */
+    void (*close)(struct store *store);
 };
 
 struct store {
     const struct store_calls *calls;
     const struct plan *plan;
     struct deadline *deadline;
-    gsync_store keys; /* for STORE_OF_KEYS */
+    const char *name; /* for errors */
+    gsync_store keys; /* behind all but the file */
     int number;       /* of the first key not seen to be set */
     int fd;
     bool posted;
 };
 
-extern const struct store_calls STORE_OF_KEYS, STORE_IN_FILE;
+extern const struct store_calls STORE_IN_FILE;
+
+/* Each sets the store's name and keys. */
+gsync_status store_open_torchrun(struct store *store);
+gsync_status store_open_pmi(struct store *store);
+gsync_status store_open_pmix(struct store *store);
 
 /* A store that failed to open, or is all zeroes, can still be closed. */
 gsync_status store_open(const struct plan *plan, struct deadline *deadline, struct store *store);

@@ -230,8 +230,7 @@ void watch_destroy(struct watch *watch) {
 bool watch_is_gone(struct watch *watch, int rank) {
     struct job *job = watch->job;
     pthread_mutex_lock(&job->lock);
-    bool gone =
-        watch->state->standings[rank].left || fate_is_proven(job->contacts[watch->members[rank]].fate);
+    bool gone = is_proven_gone(watch, rank);
     pthread_mutex_unlock(&job->lock);
     return gone;
 }

@@ -1,0 +1,162 @@
+/* Restarted ranks come back: the first survivor chairs the meeting of a new job, to which it invites them. */
+#include <stdlib.h>
+
+#include "base/fd.h"
+#include "base/log.h"
+#include "bootstrap/door.h"
+#include "bootstrap/state.h"
+
+/* Everybody invited is known to be waiting, so the training is not held up for long if one does not come. */
+static const int64_t MEETING_LIMIT_NS = 5 * NS_PER_S, LIMIT_PER_RANK_NS = 20 * NS_PER_MS;
+
+/* The address of each seat follows it. */
+struct invitation {
+    int32_t rank, size, chair, port;
+    uint8_t token[KEY_BYTES];
+};
+
+struct progress *job_progress(struct job *job) {
+    return &job->progress;
+}
+
+int job_seats(const struct job *job) { return job->plan.seats; }
+
+int job_seat(const struct job *job, int member) { return job->cards[member].seat; }
+
+/* `address` is the chair's. */
+static gsync_status attend(const struct plan *launched, const struct invitation *invitation,
+                           struct address address, struct venue *venue, const _Atomic gsync_status *cancel,
+                           struct job **job) {
+    struct plan plan = *launched;
+    plan.way = WAY_INVITED;
+    plan.may_rejoin = false;
+    plan.rank = invitation->rank;
+    plan.size = invitation->size;
+    plan.chair = invitation->chair;
+    plan.timeout_ns = MEETING_LIMIT_NS + plan.size * LIMIT_PER_RANK_NS;
+    memcpy(plan.sign.token, invitation->token, KEY_BYTES);
+    if (address_is_loopback(&address)) address = address_loopback(FAMILY_IPV4, 0);
+    plan.sign.addresses = (struct addresses){1, {address_with_port(address, invitation->port)}};
+    return job_form(&plan, venue, cancel, job);
+}
+
+/* Seats that are still empty are looked for where they were last. */
+static void inherit_homes(struct job *job, const struct address *homes) {
+    for (int seat = 0; seat < job->plan.seats; seat++)
+        if (job->homes[seat].family == FAMILY_NONE) job->homes[seat] = homes[seat];
+}
+
+static gsync_status accept_invitation(const struct plan *plan, int fd, struct address *homes,
+                                      struct job **job) {
+    struct invitation invitation;
+    struct deadline deadline = deadline_in(MEETING_LIMIT_NS);
+    TRY(socket_read(fd, &invitation, sizeof invitation, &deadline));
+    TRY(socket_read(fd, homes, (size_t)plan->seats * sizeof *homes, &deadline));
+    if (invitation.size > plan->seats || invitation.rank < 0 || invitation.rank >= invitation.size ||
+        invitation.chair < 0 || invitation.chair >= invitation.size || invitation.chair == invitation.rank)
+        return FAIL(GSYNC_ERR_MISMATCH, "the running job sent an invitation that makes no sense");
+    struct address chair = socket_peer(fd);
+    for (int seat = 0; seat < plan->seats; seat++)
+        if (address_is_loopback(&homes[seat])) homes[seat] = chair;
+    TRY(attend(plan, &invitation, chair, NULL, NULL, job));
+    inherit_homes(*job, homes);
+    atomic_store(&(*job)->progress.knowledge, KNOWS_NOTHING);
+    return GSYNC_OK;
+}
+
+/* A rank cannot know whether its job is starting or running, so it tries both. */
+static gsync_status start_or_rejoin(const struct plan *plan, bool *was_invited, struct job **job) {
+    _Atomic gsync_status invited = GSYNC_OK;
+    struct door *door;
+    TRY(door_open_returning(plan, &invited, &door));
+    gsync_status status = job_form(plan, NULL, &invited, job);
+    *was_invited = status != GSYNC_OK && atomic_load(&invited) != GSYNC_OK;
+    int fd = *was_invited ? door_take(door, 0) : -1;
+    door_close(door);
+    if (!*was_invited) return status;
+    struct address *homes = malloc((size_t)plan->seats * sizeof *homes);
+    status = homes ? accept_invitation(plan, fd, homes, job) : FAIL_MEMORY("rejoining");
+    free(homes);
+    fd_close(&fd);
+    return status;
+}
+
+gsync_status job_join(const gsync_group_config *config, struct job **job) {
+    struct plan plan;
+    TRY(plan_read(config, &plan));
+    if (plan.size == 1) return job_form(&plan, NULL, NULL, job);
+    plan.may_rejoin = true;
+    for (int64_t end = clock_ns() + plan.timeout_ns;;) {
+        bool was_invited = false;
+        gsync_status status = start_or_rejoin(&plan, &was_invited, job);
+        if (status == GSYNC_ERR_TIMEOUT && !was_invited)
+            return FAIL_RANK(status, gsync_last_error_rank(), "%s; and no running job has admitted this rank",
+                             gsync_last_error());
+        bool passing = status == GSYNC_ERR_PEER || status == GSYNC_ERR_TIMEOUT;
+        if (!was_invited || !passing || clock_ns() >= end) return status;
+        log_line(LOG_INFO, "rank %d waits to be invited again: %s", plan.seat, gsync_last_error());
+    }
+}
+
+gsync_status job_find_restarted(struct watch *watch, uint8_t *waiting, bool *any) {
+    struct job *job = watch->job;
+    if (!job->door) TRY(door_open_surviving(&job->plan, job->homes, &job->door));
+    memset(waiting, true, (size_t)job->plan.seats);
+    for (int rank = 0; rank < watch->size; rank++) waiting[job_seat(job, watch->members[rank])] = false;
+    *any = door_find(job->door, waiting);
+    return GSYNC_OK;
+}
+
+/* Ranks of the new job are in the order of their seats. */
+static int count_below(const struct watch *watch, const uint8_t *waiting, int seat) {
+    int count = 0;
+    for (int rank = 0; rank < watch->size; rank++) count += job_seat(watch->job, watch->members[rank]) < seat;
+    for (int other = 0; other < seat; other++) count += waiting[other] != 0;
+    return count;
+}
+
+static struct invitation write_invitation(const struct watch *watch, const uint8_t *waiting,
+                                          const struct sign *sign, int seat) {
+    struct invitation invitation = {count_below(watch, waiting, seat),
+                                    count_below(watch, waiting, watch->job->plan.seats),
+                                    count_below(watch, waiting, job_seat(watch->job, watch->members[0])),
+                                    sign->addresses.at[0].port,
+                                    {0}};
+    memcpy(invitation.token, sign->token, KEY_BYTES);
+    return invitation;
+}
+
+gsync_status job_invite(struct watch *watch, const uint8_t *waiting, struct sign *sign) {
+    struct job *job = watch->job;
+    TRY(venue_open_signed(&job->plan, &job->venue, sign));
+    for (int seat = 0; seat < job->plan.seats; seat++) {
+        if (!waiting[seat]) continue;
+        struct invitation invitation = write_invitation(watch, waiting, sign, seat);
+        struct deadline deadline = deadline_in(NS_PER_S);
+        int fd = door_take(job->door, seat);
+        gsync_status status = socket_write(fd, &invitation, sizeof invitation, &deadline);
+        if (status == GSYNC_OK)
+            status = socket_write(fd, job->homes, (size_t)job->plan.seats * sizeof *job->homes, &deadline);
+        fd_close(&fd);
+        TRY(status);
+    }
+    return GSYNC_OK;
+}
+
+gsync_status job_regrow(struct watch *watch, const uint8_t *waiting, const struct sign *sign,
+                        struct job **job) {
+    struct job *old = watch->job;
+    struct invitation invitation = write_invitation(watch, waiting, sign, old->plan.seat);
+    TRY(attend(&old->plan, &invitation, *job_address(old, watch->members[0], ROUTE_TCP),
+               watch->rank == 0 ? &old->venue : NULL, &watch->status, job));
+    inherit_homes(*job, old->homes);
+    atomic_store(&(*job)->progress.knowledge, KNOWS_STATE);
+    atomic_store(&(*job)->progress.reached, atomic_load(&old->progress.reached));
+    return GSYNC_OK;
+}
+
+void job_stop_finding(struct job *job) {
+    door_close(job->door);
+    job->door = NULL;
+    venue_close(&job->venue);
+}

@@ -1,0 +1,97 @@
+/* Bringing the trainer's state to ranks that lack it. */
+#include <gradsync/recovery.h>
+#include <stdlib.h>
+
+#include "bootstrap/survival.h"
+#include "group/group.h"
+
+enum { STATE_TAG = 0x7ffffffe };
+
+struct report {
+    uint64_t knowledge, regions, bytes, digest;
+};
+
+bool gsync_group_rejoined(const gsync_group *group) {
+    return group && atomic_load(&job_progress(group_watch(group)->job)->knowledge) == KNOWS_NOTHING;
+}
+
+int gsync_launch_rank(const gsync_group *group, int rank) {
+    if (rank < 0 || rank >= gsync_world_size(group)) return -1;
+    const struct watch *watch = group_watch(group);
+    return job_seat(watch->job, watch->members[rank]);
+}
+
+static gsync_status describe_regions(const gsync_region *regions, size_t count, struct report *report) {
+    if (count && !regions) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_catch_up: regions is NULL");
+    report->regions = count;
+    for (size_t i = 0; i < count; i++) {
+        if (regions[i].bytes && !regions[i].data)
+            return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_catch_up: regions[%zu].data is NULL", i);
+        report->bytes += regions[i].bytes;
+        report->digest = secret_digest((uint64_t[]){report->digest, regions[i].bytes}, 2 * sizeof(uint64_t));
+    }
+    return GSYNC_OK;
+}
+
+static int first_knowing(const struct report *reports, int size, enum knowledge knowledge) {
+    for (int rank = 0; rank < size; rank++)
+        if (reports[rank].knowledge == knowledge) return rank;
+    return NO_RANK;
+}
+
+static gsync_status check_reports(struct watch *watch, const struct report *reports, int source) {
+    if (source == NO_RANK)
+        return watch_fail(watch, FAIL(GSYNC_ERR_STATE, "catch_up: no rank of this group has the state"));
+    const struct report *good = &reports[source];
+    for (int rank = 0; rank < watch->size; rank++) {
+        const struct report *report = &reports[rank];
+        char who[RANK_TEXT_MAX];
+        if (report->digest == good->digest) continue;
+        return watch_fail(watch,
+                          FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
+                                    "catch_up: %s passed regions of other sizes than rank %d: "
+                                    "%zu with %zu bytes, against %zu with %zu",
+                                    watch_describe(watch, rank, who), source, (size_t)report->regions,
+                                    (size_t)report->bytes, (size_t)good->regions, (size_t)good->bytes));
+    }
+    return GSYNC_OK;
+}
+
+/* Not a broadcast, which would overwrite the ranks that are up to date, and spoil them if it failed. */
+static gsync_status pass_region(gsync_group *group, const struct report *reports, int source,
+                                const gsync_region *region) {
+    int self = gsync_rank(group);
+    if (reports[self].knowledge != KNOWS_STATE)
+        return gsync_recv(group, region->data, region->bytes, GSYNC_U8, source, STATE_TAG, NULL);
+    for (int rank = 0; self == source && rank < gsync_world_size(group); rank++)
+        if (reports[rank].knowledge != KNOWS_STATE)
+            TRY(gsync_send(group, region->data, region->bytes, GSYNC_U8, rank, STATE_TAG));
+    return GSYNC_OK;
+}
+
+static gsync_status bring_state(gsync_group *group, const struct report *own, struct report *reports,
+                                const gsync_region *regions) {
+    struct watch *watch = group_watch(group);
+    TRY(gsync_allgather(group, own, reports, sizeof *own, GSYNC_U8));
+    int source = first_knowing(reports, watch->size, KNOWS_STATE);
+    bool starting = source == NO_RANK;
+    if (starting) source = first_knowing(reports, watch->size, KNOWS_START);
+    TRY(check_reports(watch, reports, source));
+    for (size_t i = 0; i < own->regions; i++)
+        TRY(starting ? gsync_broadcast(group, regions[i].data, regions[i].bytes, GSYNC_U8, source)
+                     : pass_region(group, reports, source, &regions[i]));
+    atomic_store(&job_progress(watch->job)->knowledge, KNOWS_STATE);
+    return gsync_barrier(group);
+}
+
+gsync_status gsync_group_catch_up(gsync_group *group, const gsync_region *regions, size_t count) {
+    if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_catch_up: group is NULL");
+    struct watch *watch = group_watch(group);
+    struct report own = {.knowledge = (uint64_t)atomic_load(&job_progress(watch->job)->knowledge)};
+    TRY(describe_regions(regions, count, &own));
+    struct report *reports = malloc((size_t)watch->size * sizeof *reports);
+    gsync_status status =
+        reports ? bring_state(group, &own, reports, regions) : watch_fail(watch, FAIL_MEMORY("catching up"));
+    free(reports);
+    return status;
+}
