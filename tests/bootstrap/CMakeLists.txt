@@ -1,0 +1,6 @@
+gradsync_test(watch LABELS threads)
+gradsync_test(meeting)
+gradsync_test(stores LABELS threads)
+gradsync_test(admission)
+gradsync_test(environment)
+gradsync_test(hosts)

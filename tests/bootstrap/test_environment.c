@@ -1,0 +1,109 @@
+/* What is made of the variables that launchers and users set. */
+#include <stdlib.h>
+
+#include "bootstrap/plan.h"
+#include "support/test.h"
+
+/* Reads the plan in an environment of nothing but the NAME=VALUE strings given. */
+#define PLAN(plan, ...) read_plan(plan, (char *[]){__VA_ARGS__, NULL})
+
+extern char **environ;
+
+static gsync_status read_plan(struct plan *plan, char **variables) {
+    char **real = environ;
+    environ = variables;
+    gsync_status status = plan_read(&GSYNC_INIT(gsync_group_config), plan);
+    environ = real;
+    return status;
+}
+
+#define SLURM_STEP                                                                                          \
+    "SLURM_PROCID=5", "SLURM_STEP_NUM_TASKS=8", "SLURM_STEP_NUM_NODES=2", "SLURM_STEP_NODELIST=gpu[07-08]", \
+        "SLURM_JOB_ID=31"
+
+TEST(with_no_launcher_or_in_a_batch_script_the_group_is_of_one) {
+    struct plan plan;
+    assert_ok(PLAN(&plan, "HOME=/"));
+    assert_int_equal(plan.size, 1);
+    assert_ok(PLAN(&plan, "SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=31"));
+    assert_int_equal(plan.size, 1);
+}
+
+TEST(values_may_have_spaces_quotes_and_carriage_returns) {
+    struct plan plan;
+    assert_ok(PLAN(&plan, "RANK= 1\r", "WORLD_SIZE=\"2\"", "MASTER_ADDR='[::1]' ", "MASTER_PORT=29500\r",
+                   "GRADSYNC_SECRET=None"));
+    assert_true(plan.rank == 1 && plan.size == 2 && plan.port == 29500 && plan.one_host &&
+                plan.secrecy == SECRET_WAIVED);
+    assert_string_equal(plan.master, "::1");
+}
+
+TEST(bad_or_missing_values_are_named) {
+    struct plan plan;
+    assert_error(PLAN(&plan, "RANK=2", "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT,
+                 "RANK=\"2\": expected a whole number from 0 to 1");
+    assert_error(PLAN(&plan, "RANK=0", "WORLD_SIZE=70000"), GSYNC_ERR_ARGUMENT, "from 1 to 65536");
+    assert_error(PLAN(&plan, "RANK=1"), GSYNC_ERR_ARGUMENT, "WORLD_SIZE is not");
+    assert_error(PLAN(&plan, "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT, "RANK is not");
+    assert_error(PLAN(&plan, "RANK=1", "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT, "MASTER_ADDR is not set");
+    assert_error(PLAN(&plan, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a"), GSYNC_ERR_ARGUMENT,
+                 "MASTER_PORT is not set");
+    assert_error(PLAN(&plan, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a:80"), GSYNC_ERR_ARGUMENT,
+                 "goes in MASTER_PORT");
+    assert_error(PLAN(&plan, SLURM_STEP, "MASTER_PORT=70000"), GSYNC_ERR_ARGUMENT, "MASTER_PORT=\"70000\"");
+    assert_error(PLAN(&plan, SLURM_STEP, "GRADSYNC_LISTEN_PORTS=9-1"), GSYNC_ERR_ARGUMENT,
+                 "expected a range");
+    assert_error(PLAN(&plan, SLURM_STEP, "GRADSYNC_INTERFACE=nope0"), GSYNC_ERR_ARGUMENT,
+                 "with an address: lo");
+}
+
+TEST(slurm_steps_get_the_first_node_and_ports_of_their_own) {
+    struct plan first, second;
+    assert_ok(PLAN(&first, SLURM_STEP, "SLURM_STEP_ID=0", "WORLD_SIZE=8"));
+    assert_ok(PLAN(&second, SLURM_STEP, "SLURM_STEP_ID=1"));
+    assert_true(first.rank == 5 && first.size == 8 && first.way == WAY_ADDRESS && !first.one_host);
+    assert_string_equal(first.master, "gpu07");
+    assert_true(first.pass.tag != second.pass.tag &&
+                plan_derived_port(&first, 0, 0) != plan_derived_port(&second, 0, 0));
+}
+
+TEST(the_innermost_launcher_counts) {
+    struct plan plan;
+    assert_ok(PLAN(&plan, SLURM_STEP, "OMPI_COMM_WORLD_RANK=2", "OMPI_COMM_WORLD_SIZE=3"));
+    assert_true(plan.rank == 2 && plan.way == WAY_LAUNCHER_STORE && plan.launcher_store == STORE_PMIX);
+    assert_ok(PLAN(&plan, SLURM_STEP, "RANK=1", "WORLD_SIZE=4", "MASTER_ADDR=a", "MASTER_PORT=1",
+                   "TORCHELASTIC_USE_AGENT_STORE=True"));
+    assert_true(plan.rank == 1 && plan.way == WAY_LAUNCHER_STORE && plan.launcher_store == STORE_TORCHRUN);
+    assert_ok(PLAN(&plan, SLURM_STEP, "PMI_RANK=5", "PMI_SIZE=8", "PMI_FD=9"));
+    assert_true(plan.rank == 5 && plan.way == WAY_ADDRESS);
+}
+
+TEST(node_lists_give_their_first_name) {
+    static const char *const LISTS[][2] = {{"node7", "node7"},
+                                           {"a,b", "a"},
+                                           {"gpu[007-009,12],cpu3", "gpu007"},
+                                           {"n[3,5]", "n3"},
+                                           {"rack[1-2]-n[08-10].ib,x", "rack1-n08.ib"},
+                                           {"cpu3,gpu[1-2]", "cpu3"}};
+    char host[HOST_TEXT_MAX], endless[1000] = "";
+    for (size_t i = 0; i < sizeof LISTS / sizeof *LISTS; i++) {
+        assert_ok(launcher_first_node(LISTS[i][0], host));
+        assert_string_equal(host, LISTS[i][1]);
+    }
+    memset(endless, 'n', sizeof endless - 1);
+    const char *const bad[] = {",a", "n[", "n[]", "n[1-2", "n[a]", endless};
+    for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
+        assert_error(launcher_first_node(bad[i], host), GSYNC_ERR_ARGUMENT, "SLURM_STEP_NODELIST");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(with_no_launcher_or_in_a_batch_script_the_group_is_of_one),
+        cmocka_unit_test(values_may_have_spaces_quotes_and_carriage_returns),
+        cmocka_unit_test(bad_or_missing_values_are_named),
+        cmocka_unit_test(slurm_steps_get_the_first_node_and_ports_of_their_own),
+        cmocka_unit_test(the_innermost_launcher_counts),
+        cmocka_unit_test(node_lists_give_their_first_name),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

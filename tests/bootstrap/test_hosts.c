@@ -1,0 +1,213 @@
+/* Starting and running on several hosts. */
+#include <sched.h>
+#include <stdio.h>
+#include <sys/mount.h>
+
+#include "bootstrap/state.h"
+#include "group/group.h"
+#include "sockets.h"
+#include "support/calls.h"
+#include "support/hosts.h"
+
+static struct hosts *hosts;
+static const int UNEVEN[] = {2, 1, 3}, HOST_OF[] = {0, 0, 1, 2, 2, 2};
+
+static int make_hosts(__attribute__((unused)) void **state) { return (hosts = hosts_create(3)) == NULL; }
+
+static int destroy_hosts(__attribute__((unused)) void **state) { return hosts_destroy(hosts), 0; }
+
+static void run_uneven(gsync_group_config config, void (*body)(struct rank *self)) {
+    run_ranks_on_hosts(hosts, UNEVEN, (struct ranks){.no_group = true, .config = config}, body);
+}
+
+/* Every pair connects, so every advertised address has to work from everywhere. */
+static void form_and_work(struct rank *self) {
+    CHECK_OK(gsync_group_create(&self->config, &self->group));
+    CHECK(gsync_local_size(self->group) == UNEVEN[HOST_OF[self->rank]]);
+    int ranks[6] = {self->rank, self->rank, self->rank, self->rank, self->rank, self->rank};
+    CHECK_OK(gsync_alltoall(self->group, ranks, ranks, 1, GSYNC_I32));
+    for (int rank = 0; rank < self->size; rank++) CHECK(ranks[rank] == rank);
+}
+
+static const struct address *advertised(const struct rank *self, int rank) {
+    return job_address(group_watch(self->group)->job, rank, ROUTE_TCP);
+}
+
+static void share_a_name(struct rank *self) {
+    CHECK(sethostname("same", 4) == 0);
+    form_and_work(self);
+}
+
+TEST(hosts_that_share_a_name_but_not_memory_use_tcp) { run_uneven((gsync_group_config){0}, share_a_name); }
+
+static void mix_families(struct rank *self) {
+    self->config.master_addr = self->rank == 0            ? "any-name"
+                               : HOST_OF[self->rank] == 2 ? "fd77::1"
+                                                          : "10.77.0.1";
+    form_and_work(self);
+    CHECK(advertised(self, 2)->family == FAMILY_IPV4 && advertised(self, 3)->family == FAMILY_IPV6);
+}
+
+TEST(ipv6_works_alone_and_beside_ipv4) {
+    if (access("/proc/net/if_inet6", F_OK) != 0) skip();
+    run_uneven((gsync_group_config){.master_addr = "fd77::1"}, form_and_work);
+    run_uneven((gsync_group_config){0}, mix_families);
+}
+
+/* Gives this process an /etc/hosts of its own, and no other source of names. */
+static int own_hosts_file(void) {
+    static const char *const FILES[][2] = {{"/etc/nsswitch.conf", "hosts: files\n"}, {"/etc/hosts", ""}};
+    int fd = -1;
+    CHECK(unshare(CLONE_NEWNS) == 0 && mount("none", "/", "", MS_REC | MS_PRIVATE, NULL) == 0);
+    for (int i = 0; i < 2; i++) {
+        char path[] = "/tmp/gradsync-XXXXXX";
+        fd = mkstemp(path);
+        CHECK(dprintf(fd, "%s", FILES[i][1]) >= 0 && mount(path, FILES[i][0], "", MS_BIND, NULL) == 0);
+        unlink(path);
+    }
+    return fd;
+}
+
+static void resolve_to_loopback_at_home(struct rank *self) {
+    dprintf(own_hosts_file(), "%s master\n", HOST_OF[self->rank] == 0 ? "127.0.1.1" : "10.77.0.1");
+    form_and_work(self);
+}
+
+TEST(a_name_may_mean_loopback_on_its_own_host) {
+    run_uneven((gsync_group_config){.master_addr = "master"}, resolve_to_loopback_at_home);
+}
+
+static bool publish_name_later(void *context) {
+    static int checks;
+    if (++checks == 10) dprintf(*(int *)context, "10.77.0.1 master\n");
+    return false;
+}
+
+static void resolve_late(struct rank *self) {
+    int fd = own_hosts_file();
+    gsync_group_config impatient = self->config;
+    impatient.timeout_ms = 50;
+    if (self->rank == 2)
+        CHECK_NO_GROUP(&impatient, GSYNC_ERR_TIMEOUT, "the name \"master\" does not resolve");
+    gsync_set_interrupt_check(publish_name_later, &fd);
+    form_and_work(self);
+    gsync_set_interrupt_check(NULL, NULL);
+}
+
+TEST(a_name_that_does_not_resolve_yet_is_retried) {
+    run_uneven((gsync_group_config){.master_addr = "master"}, resolve_late);
+}
+
+static void lack_the_secret(struct rank *self) {
+    self->config.secret = NULL;
+    CHECK_NO_GROUP(&self->config, GSYNC_ERR_DENIED, "set GRADSYNC_SECRET");
+    setenv("GRADSYNC_SECRET", "none", 1);
+    form_and_work(self);
+}
+
+TEST(off_loopback_a_secret_is_required_unless_waived) {
+    run_uneven((gsync_group_config){0}, lack_the_secret);
+}
+
+static void meet_by_file(struct rank *self) {
+    self->config.master_addr = self->config.secret = NULL;
+    form_and_work(self);
+}
+
+/* Before the good address come one that every host has, as Docker arranges, and one that leads nowhere. */
+TEST(a_store_finds_the_network_behind_other_interfaces) {
+    for (int host = 0; host < 3; host++)
+        hosts_shell(hosts, host,
+                    "ip address flush dev eth0 to 10.77.0.0/24; ip address add 172.18.0.1/16 dev eth0 label "
+                    "eth0:same\n"
+                    "ip address add 10.%d.0.1/16 dev eth0; ip address add 10.77.0.%d/24 dev eth0\n"
+                    "ip route add default via 10.77.0.200",
+                    80 + host, host + 1);
+    char path[] = "/tmp/gradsync-XXXXXX";
+    close(mkstemp(path));
+    run_uneven((gsync_group_config){.store_file = path}, meet_by_file);
+    assert_int_not_equal(access(path, F_OK), 0);
+}
+
+static void use_second_network(struct rank *self) {
+    form_and_work(self);
+    for (int rank = 0; rank < self->size; rank++) CHECK(advertised(self, rank)->bytes[1] == 99);
+    CHECK(own_listeners().count == 1 && own_listeners().at[0].bytes[1] == 99);
+}
+
+TEST(the_interface_can_be_chosen) {
+    for (int host = 0; host < 3; host++)
+        hosts_shell(hosts, host, "ip address add 10.99.0.%d/24 dev eth0 label eth0:fast", host + 1);
+    run_uneven((gsync_group_config){.interface_name = "eth0:fast"}, use_second_network);
+}
+
+static void meet_a_firewall(struct rank *self) {
+    gsync_group_config impatient = self->config;
+    impatient.timeout_ms = 2000;
+    CHECK_NO_GROUP(&impatient, GSYNC_ERR_PEER, "cannot be reached at 10.77.0.2:");
+    CHECK(strstr(gsync_last_error(), "rank 2 (host1, ") &&
+          strstr(gsync_last_error(), "GRADSYNC_LISTEN_PORTS"));
+    setenv("GRADSYNC_LISTEN_PORTS", "7000-7009", 1);
+    meet_outside(self);
+    form_and_work(self);
+}
+
+TEST(a_blocked_port_is_reported_and_a_range_gets_through) {
+    static const char *const VERDICTS[] = {"drop", "reject with tcp reset"};
+    for (int i = 0; i < 2; i++) {
+        hosts_shell(hosts, 1,
+                    "nft 'flush ruleset; add table inet wall; add chain inet wall in { type filter hook "
+                    "input priority 0; };"
+                    "add rule inet wall in tcp flags == syn tcp dport != 7000-7009 %s'",
+                    VERDICTS[i]);
+        run_uneven((gsync_group_config){0}, meet_a_firewall);
+    }
+}
+
+static void cut_in_mid_call(struct rank *self) {
+    static float values[1 << 18];
+    form_and_work(self);
+    if (self->rank == 2) hosts_cut(hosts, 1);
+    int64_t start = clock_ns();
+    gsync_status status;
+    while ((status = gsync_allreduce(self->group, values, values, 1 << 18, GSYNC_F32, GSYNC_SUM)) == GSYNC_OK)
+        continue;
+    CHECK_ERROR(status, GSYNC_ERR_PEER, "has been silent for 1 s");
+    CHECK((gsync_last_error_rank() == 2) == (self->rank != 2) && clock_ns() - start < 5 * NS_PER_S);
+}
+
+TEST(a_host_that_is_cut_off_is_named) {
+    run_uneven((gsync_group_config){.silence_ms = 1000}, cut_in_mid_call);
+}
+
+static void work_through_loss(struct rank *self) {
+    form_and_work(self);
+    struct calls calls = {.seed = 7, .largest_count = 20000, .hosts = HOST_OF};
+    for (int i = 0; i < 12; i++) CHECK_OK(random_call(self->group, &calls));
+}
+
+TEST(lost_packets_cost_only_time) {
+    hosts_lose(hosts, 1, 3);
+    run_uneven((gsync_group_config){0}, work_through_loss);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(hosts_that_share_a_name_but_not_memory_use_tcp, make_hosts,
+                                        destroy_hosts),
+        cmocka_unit_test_setup_teardown(ipv6_works_alone_and_beside_ipv4, make_hosts, destroy_hosts),
+        cmocka_unit_test_setup_teardown(a_name_may_mean_loopback_on_its_own_host, make_hosts, destroy_hosts),
+        cmocka_unit_test_setup_teardown(a_name_that_does_not_resolve_yet_is_retried, make_hosts,
+                                        destroy_hosts),
+        cmocka_unit_test_setup_teardown(off_loopback_a_secret_is_required_unless_waived, make_hosts,
+                                        destroy_hosts),
+        cmocka_unit_test_setup_teardown(a_store_finds_the_network_behind_other_interfaces, make_hosts,
+                                        destroy_hosts),
+        cmocka_unit_test_setup_teardown(the_interface_can_be_chosen, make_hosts, destroy_hosts),
+        cmocka_unit_test_setup_teardown(a_blocked_port_is_reported_and_a_range_gets_through, make_hosts,
+                                        destroy_hosts),
+        cmocka_unit_test_setup_teardown(a_host_that_is_cut_off_is_named, make_hosts, destroy_hosts),
+        cmocka_unit_test_setup_teardown(lost_packets_cost_only_time, make_hosts, destroy_hosts),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,230 @@
+/* What ranks of a running job learn of each other. */
+#include <poll.h>
+#include <signal.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/fd.h"
+#include "jobs.h"
+#include "sockets.h"
+
+static void dial_everybody(struct rank *self) {
+    struct watch *watch = open_world(self);
+    for (int member = 0; member < self->size; member++) CHECK(job_member(watch->job, member)->host == 0);
+    CHECK(job_member(watch->job, self->rank)->pid == getpid());
+    for (enum route route = ROUTE_TCP; route <= ROUTE_UNIX; route++) {
+        for (int rank = 0; rank < self->size; rank++) {
+            int fd = -1;
+            if (rank == self->rank) continue;
+            CHECK_OK(job_dial(watch, rank, route, route, &fd));
+            CHECK(send(fd, &self->rank, sizeof self->rank, 0) == sizeof self->rank);
+            fd_close(&fd);
+        }
+        for (int i = 1; i < self->size; i++) {
+            int rank = route == ROUTE_TCP ? NO_RANK : (self->rank + i) % self->size, said = -1;
+            int fd = job_take(watch, route, 30 * NS_PER_S, &rank);
+            CHECK(fd >= 0 && poll(&(struct pollfd){fd, POLLIN, 0}, 1, 30000) == 1);
+            CHECK(recv(fd, &said, sizeof said, 0) == sizeof said && said == rank);
+            fd_close(&fd);
+        }
+    }
+    CHECK(job_take(watch, 0, 0, &(int){NO_RANK}) == -1);
+    CHECK_OK(watch_error(watch));
+    watch_destroy(watch);
+}
+
+TEST(connections_reach_the_rank_and_lane_that_were_dialled) {
+    run_ungrouped((struct ranks){.size = 1}, dial_everybody);
+    run_ungrouped((struct ranks){.size = 8}, dial_everybody);
+    run_ungrouped((struct ranks){.size = 5, .threads = true}, dial_everybody);
+}
+
+static void lose_one(struct rank *self) {
+    int victim = *(int *)self->context, last = self->size - 1, bystanders[] = {last - 1, last};
+    struct watch *world = open_world(self), *pair = NULL, *reversed;
+    int members[TEST_RANKS_MAX];
+    for (int rank = 0; rank < self->size; rank++) members[rank] = last - rank;
+    CHECK_OK(watch_create(world->job, 2, members, self->size, 60000, NULL, &reversed));
+    if (self->rank >= bystanders[0]) CHECK_OK(watch_create(world->job, 3, bystanders, 2, 60000, NULL, &pair));
+    meet_outside(self);
+    if (self->rank == victim) {
+        if (fork() == 0) clock_sleep(3 * NS_PER_S), _exit(0); /* a worker must not hide the death */
+        raise(SIGKILL);
+    }
+    int64_t start = clock_ns();
+    CHECK_ERROR(wait_in(world, barrier_call(1), NO_RANK), GSYNC_ERR_PEER, "died");
+    CHECK(gsync_last_error_rank() == victim && clock_ns() - start < 2500 * NS_PER_MS);
+    CHECK(watch_error(reversed) == GSYNC_ERR_PEER && gsync_last_error_rank() == last - victim);
+    CHECK(watch_is_gone(world, victim) && (!pair || watch_error(pair) == GSYNC_OK));
+    watch_destroy(pair), watch_destroy(reversed), watch_destroy(world);
+}
+
+TEST(a_death_is_named_by_the_groups_that_hold_the_rank_and_no_others) {
+    run_ungrouped((struct ranks){.size = 3, .killed = 1, .context = &(int){0}}, lose_one);
+    run_ungrouped((struct ranks){.size = 24, .killed = 1 << 7, .context = &(int){7}}, lose_one);
+}
+
+static void fail_early(struct rank *self) {
+    struct watch *world = open_world(self);
+    if (self->rank != 1) CHECK_ERROR(wait_in(world, barrier_call(1), 1), GSYNC_ERR_ABORTED, "second");
+    struct watch *late = watch_all(world->job, 2, 60000, NULL), *twin = watch_all(world->job, 3, 60000, late);
+    if (self->rank == 1) {
+        CHECK(watch_fail(twin, FAIL(GSYNC_ERR_MEMORY, "first")) == GSYNC_ERR_MEMORY);
+        CHECK_OK(watch_error(world));
+        watch_fail(world, FAIL(GSYNC_ERR_ABORTED, "second"));
+    }
+    CHECK_ERROR(watch_fail(late, FAIL(GSYNC_ERR_SYSTEM, "third")), GSYNC_ERR_MEMORY, "first");
+    CHECK(self->rank == 1 || gsync_last_error_rank() == 1);
+    CHECK_ERROR(watch_error(twin), GSYNC_ERR_MEMORY, "first");
+    watch_destroy(twin), watch_destroy(late), watch_destroy(world);
+}
+
+TEST(the_first_failure_sticks_and_reaches_twins_not_yet_watched) {
+    run_ungrouped((struct ranks){.size = 4, .threads = true}, fail_early);
+}
+
+static void leave_early(struct rank *self) {
+    struct watch *watch = open_world(self);
+    atomic_store(&watch->finished, 5);
+    if (self->rank != 2) {
+        while (!watch_is_gone(watch, 2)) clock_sleep(NS_PER_MS);
+        struct stall stall = {0};
+        struct call_id done = barrier_call(5);
+        for (int i = 0; i < 35; i++, clock_sleep(20 * NS_PER_MS))
+            CHECK_OK(watch_stalled(watch, &done, 2, &stall));
+        meet_some(self, self->size - 1);
+        CHECK_ERROR(wait_in(watch, barrier_call(6), NO_RANK), GSYNC_ERR_PEER, "left the group after #5");
+    }
+    watch_destroy(watch);
+}
+
+TEST(leaving_fails_only_calls_that_the_rank_did_not_make) {
+    run_ungrouped((struct ranks){.size = 4, .threads = true}, leave_early);
+}
+
+static void receive_from_one_who_left(struct rank *self) {
+    struct watch *watch = open_world(self);
+    if (self->rank == 0)
+        CHECK_ERROR(wait_in(watch, (struct call_id){.kind = CALL_RECV}, NO_RANK), GSYNC_ERR_PEER,
+                    "recv: rank ");
+    watch_destroy(watch);
+}
+
+TEST(a_receive_fails_when_no_sender_is_left) {
+    run_ungrouped((struct ranks){.size = 3}, receive_from_one_who_left);
+}
+
+static void disagree(struct rank *self) {
+    struct watch *watch = open_world(self);
+    struct call_id call = {.number = 9, .kind = CALL_ALLREDUCE, .count = self->rank == 3 ? 1000 : 1024};
+    CHECK_ERROR(wait_in(watch, call, NO_RANK), GSYNC_ERR_MISMATCH, "allreduce #9: ");
+    CHECK(strstr(gsync_last_error(), "1000 x f32") && strstr(gsync_last_error(), "1024 x f32"));
+    watch_destroy(watch);
+}
+
+TEST(calls_that_never_meet_are_compared) {
+    run_ungrouped((struct ranks){.size = 6, .threads = true}, disagree);
+}
+
+static void stay_away(struct rank *self) {
+    struct job *job;
+    CHECK_OK(create_job(self, &job));
+    struct watch *watch = watch_all(job, WORLD_ID, 300, NULL);
+    atomic_store(&watch->started, 96), atomic_store(&watch->finished, 96);
+    if (self->rank != 11) atomic_store(&watch->started, 97);
+    meet_outside(self);
+    if (self->rank != 11) {
+        CHECK_ERROR(wait_in(watch, barrier_call(97), 0), GSYNC_ERR_TIMEOUT,
+                    "barrier #97: timed out after 0.3 s waiting for rank 11 (");
+        CHECK(strstr(gsync_last_error(), "which is alive and last finished #96") &&
+              gsync_last_error_rank() == 11);
+    }
+    meet_outside(self);
+    watch_destroy(watch), job_release(job);
+}
+
+TEST(a_timeout_names_the_rank_that_did_not_call) { run_ungrouped((struct ranks){.size = 16}, stay_away); }
+
+/* Stops this process for `ns`. */
+static void freeze(int64_t ns) {
+    pid_t parent = getpid(), waker = fork();
+    if (waker == 0) kill(parent, SIGSTOP), clock_sleep(ns), kill(parent, SIGCONT), _exit(0);
+    waitpid(waker, NULL, 0);
+}
+
+static void stop_one(struct rank *self) {
+    struct watch *watch = open_world(self);
+    meet_outside(self);
+    if (self->rank == 1) freeze(2 * NS_PER_S);
+    CHECK_ERROR(wait_in(watch, barrier_call(1), NO_RANK), GSYNC_ERR_PEER,
+                self->rank == 1 ? "gave it up" : "silent for 0.8 s");
+    CHECK(gsync_last_error_rank() == 1 && (self->rank == 1 || !watch_is_gone(watch, 1)));
+    watch_destroy(watch);
+}
+
+TEST(a_silent_rank_is_named_and_learns_that_it_was_given_up) {
+    run_ungrouped((struct ranks){.size = 4, .config.silence_ms = 800}, stop_one);
+}
+
+static void stop_all(struct rank *self) {
+    struct watch *watch = open_world(self);
+    meet_outside(self);
+    freeze(1600 * NS_PER_MS + self->rank * 50 * NS_PER_MS);
+    clock_sleep(300 * NS_PER_MS);
+    CHECK_OK(watch_error(watch));
+    watch_destroy(watch);
+}
+
+TEST(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on) {
+    run_ungrouped((struct ranks){.size = 3, .config.silence_ms = 1000}, stop_all);
+}
+
+static void outlast_the_rest(struct rank *self) {
+    struct watch *watch = open_world(self);
+    if (self->rank == 3 || self->rank == 14) {
+        for (int rank = 0; rank < self->size; rank++)
+            while (rank != 3 && rank != 14 && !watch_is_gone(watch, rank)) clock_sleep(NS_PER_MS);
+        clock_sleep(NS_PER_S / 2);
+        CHECK_OK(watch_error(watch));
+        meet_some(self, 2);
+        if (self->rank == 14) raise(SIGKILL);
+        CHECK(wait_in(watch, (struct call_id){.kind = CALL_RECV}, 14) == GSYNC_ERR_PEER &&
+              gsync_last_error_rank() == 14);
+    }
+    watch_destroy(watch);
+}
+
+TEST(links_are_mended_when_every_neighbour_has_left) {
+    run_ungrouped((struct ranks){.size = 24, .killed = 1 << 14}, outlast_the_rest);
+}
+
+static bool always(__attribute__((unused)) void *context) { return true; }
+
+static void interrupt_one(struct rank *self) {
+    struct watch *watch = open_world(self);
+    if (self->rank == 0) gsync_set_interrupt_check(always, NULL);
+    CHECK_ERROR(wait_in(watch, barrier_call(1), NO_RANK), GSYNC_ERR_ABORTED, "barrier #1: interrupted");
+    watch_destroy(watch);
+}
+
+TEST(an_interrupt_ends_the_wait_on_every_rank) {
+    run_ungrouped((struct ranks){.size = 3, .threads = true}, interrupt_one);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(connections_reach_the_rank_and_lane_that_were_dialled),
+        cmocka_unit_test(a_death_is_named_by_the_groups_that_hold_the_rank_and_no_others),
+        cmocka_unit_test(the_first_failure_sticks_and_reaches_twins_not_yet_watched),
+        cmocka_unit_test(leaving_fails_only_calls_that_the_rank_did_not_make),
+        cmocka_unit_test(a_receive_fails_when_no_sender_is_left),
+        cmocka_unit_test(calls_that_never_meet_are_compared),
+        cmocka_unit_test(a_timeout_names_the_rank_that_did_not_call),
+        cmocka_unit_test(a_silent_rank_is_named_and_learns_that_it_was_given_up),
+        cmocka_unit_test(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on),
+        cmocka_unit_test(links_are_mended_when_every_neighbour_has_left),
+        cmocka_unit_test(an_interrupt_ends_the_wait_on_every_rank),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

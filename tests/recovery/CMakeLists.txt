@@ -1,0 +1,3 @@
+gradsync_test(shrink LABELS threads)
+gradsync_test(rejoin)
+gradsync_test(hosts)

@@ -1,0 +1,165 @@
+#include <pthread.h>
+
+#include "support/hosts.h"
+#include "trainer.h"
+
+struct board {
+    atomic_int shrunk; /* survivors that have gone on without the lost */
+};
+
+static struct trainer trainer;
+
+/* On a loopback of their own, since doors are ports that the test cannot choose. */
+static void run_alone(struct ranks ranks, void (*body)(struct rank *self)) {
+    struct hosts *hosts = hosts_create(1);
+    ranks.config.master_addr = "127.0.0.1";
+    ranks.config.secret = ranks.config.secret ? ranks.config.secret : "";
+    run_ranks_on_hosts(hosts, &ranks.size, ranks, body);
+    hosts_destroy(hosts);
+}
+
+static void train_and_die(struct rank *self) {
+    start_trainer(&trainer, &self->config);
+    CHECK(!trainer.rejoined && trainer.model.weights[0] == 0);
+    while (trainer.model.step < 3) CHECK_OK(train_once(&trainer));
+    raise(SIGKILL);
+}
+
+static void die_and_come_back(struct rank *self) {
+    uint64_t lost = *(uint64_t *)self->context;
+    struct board *board = self->shared;
+    int survivors = self->size - __builtin_popcountll(lost);
+    if (lost >> self->rank & 1) {
+        live_once(self, train_and_die);
+        await_count(&board->shrunk, survivors);
+    }
+    start_trainer(&trainer, &self->config);
+    CHECK(trainer.rejoined == (lost >> self->rank & 1));
+    if (!trainer.rejoined) train_until_size(&trainer, survivors);
+    atomic_fetch_add(&board->shrunk, 1);
+    train_until_size(&trainer, self->size);
+    finish_trainer(&trainer, self->rank);
+}
+
+static void run_losing(int size, uint64_t lost) {
+    run_alone((struct ranks){size, .no_group = true, .context = &lost}, die_and_come_back);
+}
+
+TEST(a_restarted_rank_gets_its_place_and_the_state) { run_losing(3, 1 << 1); }
+
+TEST(the_former_rank_0_rejoins) { run_losing(3, 1 << 0); }
+
+TEST(several_rejoin_a_lone_survivor) { run_losing(4, 1 << 0 | 1 << 1 | 1 << 3); }
+
+static int64_t lifetime_ns;
+
+static void *kill_later(__attribute__((unused)) void *unused) {
+    clock_sleep(lifetime_ns);
+    raise(SIGKILL);
+    return NULL;
+}
+
+static void live_briefly(struct rank *self) {
+    pthread_create(&(pthread_t){0}, NULL, kill_later, NULL);
+    start_trainer(&trainer, &self->config);
+    for (;;) CHECK_OK(train_once(&trainer));
+}
+
+/* Two ranks die over and over: while waiting, being admitted, catching up or training. */
+static void die_at_any_time(struct rank *self) {
+    uint64_t seed = *(uint64_t *)self->context + (uint64_t)self->rank;
+    if (self->rank % 2 == 0) {
+        live_once(self, train_and_die);
+        for (int life = 0; life < 8; life++) {
+            lifetime_ns = (int64_t)random_below(&seed, 250000) * NS_PER_US;
+            live_once(self, live_briefly);
+        }
+    }
+    start_trainer(&trainer, &self->config);
+    trainer.steady = true;
+    for (uint64_t step = 0; trainer.sum[0] != (uint64_t)self->size || trainer.model.step == step;) {
+        step = trainer.model.step;
+        CHECK_OK(train_once(&trainer));
+    }
+    finish_trainer(&trainer, self->rank);
+}
+
+TEST(ranks_may_die_at_any_point_of_rejoining) {
+    run_alone((struct ranks){4, .no_group = true, .context = &(uint64_t){2024}}, die_at_any_time);
+}
+
+static void come_back_wrong(struct rank *self) {
+    struct board *board = self->shared;
+    if (self->rank == 0) {
+        start_trainer(&trainer, &self->config);
+        train_until_size(&trainer, 1);
+        train_until_size(&trainer, 2);
+        CHECK(atomic_load(&board->shrunk));
+    } else {
+        live_once(self, train_and_die);
+        gsync_group_config wrong = self->config;
+        wrong.checksum = true;
+        CHECK_ERROR(gsync_group_join(&wrong, &self->group), GSYNC_ERR_MISMATCH, "GRADSYNC_CHECKSUM=on");
+        wrong.secret = "wrong";
+        wrong.timeout_ms = 400;
+        CHECK_ERROR(gsync_group_join(&wrong, &self->group), GSYNC_ERR_TIMEOUT,
+                    "no running job has admitted this rank");
+        atomic_store(&board->shrunk, 1);
+        start_trainer(&trainer, &self->config);
+    }
+    finish_trainer(&trainer, self->rank);
+}
+
+TEST(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on) {
+    run_alone((struct ranks){2, .no_group = true, .config.secret = "right"}, come_back_wrong);
+}
+
+/* Rank 1 has passed the admission of step 7 when rank 2 dies; rank 0 comes to it only after the shrink. */
+static void survive_a_step_apart(struct rank *self) {
+    gsync_group *next = NULL;
+    if (self->rank == 1) CHECK_OK(gsync_group_admit(self->group, 7, &next));
+    meet_outside(self);
+    if (self->rank == 2) raise(SIGKILL);
+    CHECK(gsync_barrier(self->group) == GSYNC_ERR_PEER);
+    CHECK_OK(gsync_group_shrink(self->group, &next));
+    gsync_group_destroy(self->group);
+    self->group = next;
+    if (self->rank == 0) CHECK_OK(gsync_group_admit(self->group, 7, &next));
+    CHECK_OK(gsync_barrier(self->group));
+    CHECK_OK(gsync_group_admit(self->group, 8, &next));
+    CHECK(next == NULL);
+}
+
+TEST(survivors_that_are_a_step_apart_do_not_miss_each_other) {
+    run_alone((struct ranks){3, .killed = 1 << 2}, survive_a_step_apart);
+}
+
+static void register_state(struct rank *self) {
+    int values[2] = {self->rank + 5, self->rank};
+    gsync_region regions[] = {{values, sizeof *values}, {NULL, 0}, {NULL, 1}};
+    CHECK_ERROR(gsync_group_catch_up(self->group, regions, 3), GSYNC_ERR_ARGUMENT, "regions[2].data is NULL");
+    CHECK_OK(gsync_group_catch_up(self->group, regions, 2));
+    CHECK(values[0] == 5 && values[1] == self->rank);
+    values[0] = self->rank;
+    CHECK_OK(gsync_group_catch_up(self->group, regions, 2));
+    CHECK(values[0] == self->rank);
+    meet_outside(self);
+    regions[0].bytes <<= self->rank;
+    CHECK_ERROR(gsync_group_catch_up(self->group, regions, 1), GSYNC_ERR_MISMATCH,
+                "1 with 8 bytes, against 1 with 4");
+}
+
+TEST(catching_up_copies_once_and_checks_the_sizes) { run_ranks((struct ranks){.size = 2}, register_state); }
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_restarted_rank_gets_its_place_and_the_state),
+        cmocka_unit_test(the_former_rank_0_rejoins),
+        cmocka_unit_test(several_rejoin_a_lone_survivor),
+        cmocka_unit_test(ranks_may_die_at_any_point_of_rejoining),
+        cmocka_unit_test(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on),
+        cmocka_unit_test(survivors_that_are_a_step_apart_do_not_miss_each_other),
+        cmocka_unit_test(catching_up_copies_once_and_checks_the_sizes),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
