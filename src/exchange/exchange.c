@@ -22,6 +22,10 @@ const char *gsync_device_path_name(gsync_device_path path) {
 
 const struct exchange_recipe *exchange_recipe(const gsync_exchange *exchange) { return &exchange->recipe; }
 
+gsync_device_path exchange_path(const gsync_exchange *exchange) { return exchange->path; }
+
+void exchange_note_own_path(gsync_exchange *exchange) { exchange->path = GSYNC_DEVICE_PATH_OWN; }
+
 gsync_status exchange_fail(gsync_exchange *exchange, gsync_status status) {
     return status != GSYNC_OK && exchange->group ? watch_fail(group_watch(exchange->group), status) : status;
 }

@@ -19,6 +19,10 @@ const struct exchange_recipe *exchange_recipe(const gsync_exchange *exchange);
 gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *group,
                            gsync_exchange **exchange);
 
+/* As in the statistics. Compressed data always takes our own path, past the exchange's calls. */
+gsync_device_path exchange_path(const gsync_exchange *exchange);
+void exchange_note_own_path(gsync_exchange *exchange);
+
 /* Waits for the event, but not past the group's failure or timeout, or an interrupt. */
 gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event);
 

@@ -1,0 +1,98 @@
+/* Top-k on a device. Histograms find the k-th magnitude one digit at a time, whatever the input; two more
+ * passes then write the selection in order. */
+#include "base/types.h"
+#include "compress/device.h"
+
+enum { COUNTS_BYTES = DIGITS * sizeof(uint32_t) };
+
+gsync_status device_selection_create(gsync_device *device, size_t k, struct device_selection *selection) {
+    *selection = (struct device_selection){.device = device};
+    TRY(gsync_device_alloc(device, COUNTS_BYTES, &selection->counts));
+    TRY(gsync_device_alloc(device, k * sizeof(double), &selection->values));
+    TRY(gsync_device_alloc(device, k * sizeof(int32_t), &selection->indices));
+    return device_builtin(device, &CODEC_KERNELS, &(gsync_program *){NULL});
+}
+
+void device_selection_destroy(struct device_selection *selection) {
+    gsync_device_free(selection->device, selection->counts.handle);
+    gsync_device_free(selection->device, selection->values.handle);
+    gsync_device_free(selection->device, selection->indices.handle);
+}
+
+struct search {
+    const struct device_selection *selection;
+    gsync_queue *queue;
+    gsync_memory values;
+    uint32_t dtype;
+    gsync_launch launch;
+    uint64_t threshold; /* the k-th key; while searching, its digits so far */
+    uint32_t ties;      /* how many of the keys equal to that are wanted */
+    uint32_t counts[DIGITS];
+};
+
+/* The kernels that count take the same first four arguments. */
+static gsync_status count_keys(struct search *search, const char *kernel, const uint32_t *shift) {
+    const struct device_selection *room = search->selection;
+    gsync_launch launch = search->launch;
+    launch.kernel = kernel;
+    launch.arguments =
+        (const void *const[]){&room->counts, &search->values, &search->dtype, &search->threshold, shift};
+    launch.argument_count = shift ? 5 : 4;
+    TRY(gsync_device_zero(room->device, search->queue, room->counts, COUNTS_BYTES));
+    TRY(builtin_launch(room->device, search->queue, &CODEC_KERNELS, launch));
+    return device_read_now(room->device, search->queue, search->counts, room->counts, COUNTS_BYTES);
+}
+
+static gsync_status find_threshold(struct search *search) {
+    for (size_t digits = divide_up(8 * dtype_size(search->dtype) - 1, DIGIT_BITS); digits > 0; digits--) {
+        TRY(count_keys(search, "histogram", &(uint32_t){(uint32_t)(digits - 1) * DIGIT_BITS}));
+        uint32_t digit = DIGITS - 1;
+        for (; digit > 0 && search->counts[digit] < search->ties; digit--)
+            search->ties -= search->counts[digit];
+        search->threshold = search->threshold << DIGIT_BITS | digit;
+    }
+    return GSYNC_OK;
+}
+
+static gsync_status place_blocks(struct search *search) {
+    TRY(count_keys(search, "tally", NULL));
+    uint32_t before[2] = {0};
+    for (size_t i = 0; i < DIGITS; i++) {
+        uint32_t own = search->counts[i];
+        search->counts[i] = before[i % 2];
+        before[i % 2] += own;
+    }
+    return device_write_now(search->selection->device, search->queue, search->selection->counts,
+                            search->counts, COUNTS_BYTES);
+}
+
+gsync_status device_topk(const struct device_selection *selection, gsync_queue *queue, gsync_memory values,
+                         size_t count, gsync_dtype dtype, size_t k, bool take, void *out_values,
+                         int32_t *out_indices) {
+    if (k == 0) return GSYNC_OK;
+    gsync_device *device = selection->device;
+    struct geometry shape;
+    TRY(device_geometry(device, count, 1, 2 * sizeof(uint32_t), &shape));
+    struct search search = {selection,
+                            queue,
+                            values,
+                            dtype,
+                            .ties = (uint32_t)k,
+                            .launch = {.count = count,
+                                       .grid_size = min_size(shape.grid_size, TALLY_BLOCKS),
+                                       .block_size = shape.block_size,
+                                       .shared_bytes = COUNTS_BYTES}};
+    TRY(find_threshold(&search));
+    TRY(place_blocks(&search));
+    TRY(builtin_launch(
+        device, queue, &CODEC_KERNELS,
+        (gsync_launch){.kernel = "place",
+                       .count = count,
+                       .grid_size = search.launch.grid_size,
+                       .block_size = shape.block_size,
+                       .shared_bytes = shape.shared_bytes,
+                       ARGUMENTS(&selection->counts, &values, &search.dtype, &search.threshold, &search.ties,
+                                 &(uint32_t){take}, &selection->values, &selection->indices)}));
+    TRY(device_read_now(device, queue, out_values, selection->values, k * dtype_size(dtype)));
+    return device_read_now(device, queue, out_indices, selection->indices, k * sizeof *out_indices);
+}
