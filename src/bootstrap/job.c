@@ -47,6 +47,8 @@ void job_release(struct job *job) {
     free(job);
 }
 
+uint64_t job_nonce(const struct job *job) { return job->pass.tag; }
+
 int job_size(const struct job *job) { return job->plan.size; }
 
 int job_self(const struct job *job) { return job->plan.rank; }

@@ -29,6 +29,9 @@ void job_retain(struct job *job);
 /* The last release tells the others that this member left in good order, and frees everything. */
 void job_release(struct job *job);
 
+/* The same on all members, and different in every job of several. It is no secret. */
+uint64_t job_nonce(const struct job *job);
+
 int job_size(const struct job *job);
 int job_self(const struct job *job);
 const struct member *job_member(const struct job *job, int member);

@@ -5,7 +5,6 @@
 #include "base/log.h"
 #include "bootstrap/survival.h"
 #include "group/group.h"
-#include "kernels/reduce.h"
 
 /* Attempts at the survivors' group that may fail although nobody more is lost. */
 enum { FRUITLESS_ATTEMPTS_MAX = 3 };
@@ -65,11 +64,7 @@ gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **survivors) {
 
 /* Releases `job`. */
 static gsync_status open_job(struct job *job, const gsync_group_config *config, gsync_group **group) {
-    int size = job_size(job), *members = malloc((size_t)size * sizeof *members);
-    for (int member = 0; members && member < size; member++) members[member] = member;
-    gsync_status status =
-        members ? group_open(job, 1, members, size, config, NULL, group) : FAIL_MEMORY("a group");
-    free(members);
+    gsync_status status = group_open_world(job, config, group);
     job_release(job);
     return status;
 }
@@ -79,7 +74,6 @@ gsync_status gsync_group_join(const gsync_group_config *config, gsync_group **gr
     if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_join: group is NULL");
     gsync_group_config resolved;
     TRY(group_resolve_config(config, &resolved));
-    TRY(kernels_init());
     for (;;) {
         struct job *job;
         gsync_group *joined;
