@@ -13,10 +13,16 @@
 
 enum { SPACE_DEVICES_MAX = 64 };
 
+/* For the parameters that one entry of a table has no need of. */
+#ifndef UNUSED
+#define UNUSED __attribute__((unused))
+#endif
+
 enum lane { LANE_CALLER, LANE_OWN };
 
 /* What to allocate for. */
 struct space_needs {
+    bool shared;           /* host memory is from gsync_alloc, so the space must be attached to allocate */
     size_t gather_bytes;   /* one copy of the largest bucket of the all-gather strategy; else 0 */
     bool show_gathered;    /* the gathered copies must be readable on the host */
     size_t residual_count; /* 0 without compression */

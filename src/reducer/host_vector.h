@@ -1,0 +1,16 @@
+/* vector_move and vector_sum_squares, on plain memory and the calling thread. */
+#ifndef REDUCER_HOST_VECTOR_H
+#define REDUCER_HOST_VECTOR_H
+
+#include "exchange/vector.h"
+
+static inline char *host_address(gsync_memory memory) {
+    return memory.handle ? (char *)memory.handle + memory.offset : NULL;
+}
+
+void host_move(struct vector to, struct vector from, size_t count, struct vector_step step);
+
+/* `from` is float32 or float64. */
+double host_sum_squares(struct vector from, size_t count);
+
+#endif

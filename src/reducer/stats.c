@@ -1,0 +1,109 @@
+#include <inttypes.h>
+#include <locale.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/sized.h"
+#include "base/types.h"
+#include "group/group.h"
+#include "reducer/reducer.h"
+
+static double seconds(int64_t ns) { return (double)ns / NS_PER_S; }
+
+void stats_add(struct stats *stats, const struct operation *operation, int ranks) {
+    stats->latencies_s[stats->operations++ % LATENCIES_KEPT] =
+        (float)seconds(operation->end - operation->start);
+    stats->communication_ns += operation->end - operation->start;
+    stats->bytes_before += operation->bytes_before;
+    stats->bytes_after += operation->bytes_after;
+    stats->sent_bytes += operation->sent_bytes;
+    stats->bus_bytes += (double)operation->bytes_before * 2 * (ranks - 1) / ranks;
+    stats->algorithm = operation->algorithm;
+}
+
+static int compare_floats(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+static void summarise(struct stats *taken, gsync_reducer_stats *stats) {
+    stats->operations = taken->operations;
+    stats->pending_operations = taken->pending;
+    stats->bytes_before = taken->bytes_before;
+    stats->bytes_after = taken->bytes_after;
+    stats->sent_bytes = taken->sent_bytes;
+    stats->communication_s = seconds(taken->communication_ns);
+    stats->hidden_s = seconds(taken->hidden_ns);
+    stats->algorithm = taken->algorithm;
+    if (taken->communication_ns == 0) return;
+    stats->latency_mean_s = stats->communication_s / (double)taken->operations;
+    stats->algorithm_bandwidth = (double)taken->bytes_before / stats->communication_s;
+    stats->bus_bandwidth = taken->bus_bytes / stats->communication_s;
+
+    size_t kept = min_size(taken->operations, LATENCIES_KEPT);
+    qsort(taken->latencies_s, kept, sizeof *taken->latencies_s, compare_floats);
+    stats->latency_p50_s = taken->latencies_s[divide_up(kept * 50, 100) - 1];
+    stats->latency_p99_s = taken->latencies_s[divide_up(kept * 99, 100) - 1];
+}
+
+static void find_slowest(const gsync_group *group, gsync_reducer_stats *stats) {
+    stats->slowest_rank = NO_RANK;
+    for (int rank = 0; rank < gsync_world_size(group); rank++) {
+        double waited = rank == gsync_rank(group) ? 0 : seconds(group_waited_ns(group, rank));
+        if (waited <= stats->slowest_wait_s) continue;
+        stats->slowest_rank = rank;
+        stats->slowest_wait_s = waited;
+    }
+}
+
+gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats *stats) {
+    if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
+    gsync_reducer_stats ours = GSYNC_INIT(gsync_reducer_stats);
+    pthread_mutex_lock(&reducer->mutex);
+    struct stats taken = reducer->stats;
+    ours.steps = reducer->step;
+    find_slowest(reducer->group, &ours);
+    snprintf(ours.device_path, sizeof ours.device_path, "%s", reducer->device_path);
+    pthread_mutex_unlock(&reducer->mutex);
+
+    summarise(&taken, &ours);
+    double ratio = taken.codec == CODEC_TOPK ? reducer->settings.compression.ratio : 0;
+    compression_format(&(struct compression){.codec = taken.codec, .ratio = ratio}, ours.compression);
+    return sized_write("gsync_reducer_stats", &ours, sizeof ours, stats);
+}
+
+static int format_json(const gsync_reducer_stats *stats, char text[GSYNC_STATS_JSON_MAX]) {
+    return snprintf(text, GSYNC_STATS_JSON_MAX,
+                    "{\"steps\": %" PRIu64 ", \"operations\": %" PRIu64 ", \"pending_operations\": %" PRIu64
+                    ", \"bytes_before\": %" PRIu64 ", \"bytes_after\": %" PRIu64 ", \"sent_bytes\": %" PRIu64
+                    ", \"latency_mean_s\": %.6g, \"latency_p50_s\": %.6g, \"latency_p99_s\": %.6g"
+                    ", \"algorithm_bandwidth\": %.6g, \"bus_bandwidth\": %.6g"
+                    ", \"communication_s\": %.6g, \"hidden_s\": %.6g, \"algorithm\": \"%s\""
+                    ", \"slowest_rank\": %d, \"slowest_wait_s\": %.6g"
+                    ", \"compression\": \"%s\", \"device_path\": \"%s\"}",
+                    stats->steps, stats->operations, stats->pending_operations, stats->bytes_before,
+                    stats->bytes_after, stats->sent_bytes, stats->latency_mean_s, stats->latency_p50_s,
+                    stats->latency_p99_s, stats->algorithm_bandwidth, stats->bus_bandwidth,
+                    stats->communication_s, stats->hidden_s, gsync_algorithm_name(stats->algorithm),
+                    stats->slowest_rank, stats->slowest_wait_s, stats->compression, stats->device_path);
+}
+
+gsync_status gsync_reducer_stats_json(gsync_reducer *reducer, char *json, size_t capacity) {
+    gsync_reducer_stats stats = GSYNC_INIT(gsync_reducer_stats);
+    TRY(gsync_reducer_get_stats(reducer, &stats));
+
+    /* The program's locale may write a comma for the decimal point. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain) return FAIL_MEMORY("a locale");
+    locale_t callers = uselocale(plain);
+    char text[GSYNC_STATS_JSON_MAX];
+    size_t bytes = (size_t)format_json(&stats, text) + 1;
+    uselocale(callers);
+    freelocale(plain);
+
+    if (!json || capacity < bytes)
+        return FAIL(GSYNC_ERR_ARGUMENT, "the statistics need %zu bytes, but the buffer has %zu", bytes,
+                    json ? capacity : 0);
+    memcpy(json, text, bytes);
+    return GSYNC_OK;
+}

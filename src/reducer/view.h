@@ -1,0 +1,51 @@
+/* A DLPack tensor, checked and split in two: what it is, and where it lies. */
+#ifndef REDUCER_VIEW_H
+#define REDUCER_VIEW_H
+
+#include "reducer/space.h"
+
+struct shape {
+    gsync_dtype dtype;
+    int dimensions;
+    size_t count;
+    int64_t extents[GSYNC_MAX_DIMENSIONS];
+};
+
+/* Dimensions that can be walked as one are merged, and a contiguous view has none. */
+struct view {
+    gsync_memory memory; /* the handle is NULL if there is no data */
+    gsync_dtype dtype;
+    int dimensions;
+    int64_t extents[GSYNC_MAX_DIMENSIONS], strides[GSYNC_MAX_DIMENSIONS];
+};
+
+enum { SHAPE_TEXT_MAX = 360 };
+
+/* No array is longer, so sizes in bytes, and sums of a few, cannot overflow. */
+#define ELEMENTS_MAX ((size_t)1 << 48)
+
+/* Sets the count from the extents. Errors in this file call the tensor by `index`. */
+gsync_status shape_measure(struct shape *shape, size_t index);
+gsync_status shape_read(const gsync_tensor *tensor, size_t index, struct shape *shape);
+
+/* "f32[64, 3, 7, 7]". Returns `text`. */
+const char *shape_describe(const struct shape *shape, char text[SHAPE_TEXT_MAX]);
+
+/* `shape` is the tensor's. Refuses data that is not on `device` of the space. */
+gsync_status view_read(const gsync_tensor *tensor, size_t index, const struct shape *shape,
+                       struct space *space, int device, struct view *view);
+
+/* The same for a flat buffer, which must have data unless it is empty. */
+gsync_status view_flat(gsync_memory memory, size_t count, gsync_dtype dtype, struct space *space, int device,
+                       struct view *view);
+
+static inline struct vector view_vector(const struct view *view, size_t first) {
+    const int64_t *strides = view->dimensions ? view->strides : NULL;
+    return (struct vector){view->memory, view->dtype, view->dimensions, view->extents, strides, first};
+}
+
+/* The tensor points to `extents`. */
+gsync_tensor tensor_of(gsync_memory memory, DLDevice where, gsync_dtype dtype, int dimensions,
+                       const int64_t *extents);
+
+#endif
