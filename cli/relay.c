@@ -95,13 +95,16 @@ static void make_space(struct relay *relay) {
 }
 
 void relay_pump(struct relay *relay) {
-    for (int i = 0; i < READS_A_PUMP && relay->from >= 0; i++) {
+    if (relay->from < 0) return;
+    for (int i = 0; i < READS_A_PUMP; i++) {
         make_space(relay);
         ssize_t fresh = read(relay->from, relay->held + relay->length, READ_BYTES);
         if (fresh < 0 && errno == EAGAIN) return;
         if (fresh > 0) relay->length += fresh;
         /* If our own reader has gone, closing gives the rank the SIGPIPE that it would get alone. */
-        if (fresh <= 0 || !pass_on(relay, ready_bytes(relay, fresh))) relay_close(relay);
+        if (fresh > 0 && pass_on(relay, ready_bytes(relay, fresh))) continue;
+        relay_close(relay);
+        return;
     }
 }
 

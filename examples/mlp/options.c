@@ -1,0 +1,35 @@
+#include "options.h"
+
+#include <getopt.h>
+#include <limits.h>
+
+#include "common/report.h"
+
+static const char USAGE[] =
+    "Usage: mlp [--epochs E] [--strategy allreduce|allgather|reduce-scatter] [--accumulate K]\n"
+    "           [--compress none|bf16|int8|topk:RATIO] [--kill-rank R] [--rejoin]\n"
+    "           [--evaluate-every STEPS]";
+
+struct options options_parse(int argc, char **argv) {
+    static const struct option KNOWN[] = {
+        {"epochs", required_argument, NULL, 'e'},     {"strategy", required_argument, NULL, 's'},
+        {"accumulate", required_argument, NULL, 'a'}, {"compress", required_argument, NULL, 'c'},
+        {"kill-rank", required_argument, NULL, 'k'},  {"evaluate-every", required_argument, NULL, 'v'},
+        {"rejoin", no_argument, NULL, 'r'},           {0},
+    };
+    struct options options = {.epochs = 6, .accumulate = 1, .kill_rank = -1};
+    for (int option; (option = getopt_long(argc, argv, "", KNOWN, NULL)) != -1;) {
+        switch (option) {
+        case 'e': options.epochs = (int)number_option("--epochs", optarg, 1, 100000); break;
+        case 's': check(gsync_strategy_from_name(optarg, &options.strategy)); break;
+        case 'a': options.accumulate = (int)number_option("--accumulate", optarg, 1, 10000); break;
+        case 'c': options.compression = optarg; break;
+        case 'k': options.kill_rank = (int)number_option("--kill-rank", optarg, 0, INT_MAX); break;
+        case 'v': options.evaluate_every = (int)number_option("--evaluate-every", optarg, 1, INT_MAX); break;
+        case 'r': options.rejoin = true; break;
+        default: die("%s", USAGE);
+        }
+    }
+    if (optind < argc) die("%s", USAGE);
+    return options;
+}
