@@ -1,5 +1,6 @@
 #include "base/copy.h"
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -8,7 +9,9 @@
 
 /* From about this size glibc copies with `rep movsb`. On AMD cores that is four times slower than vectors
  * when the two addresses lie just apart within their pages, as a large malloc and a shared slot do. */
-enum { STRING_COPY_BYTES = 2048, LINE = 64 };
+enum { STRING_COPY_BYTES = 2048 };
+
+enum { LINE = 64, STREAMED_BYTES = 8192 };
 
 __attribute__((target("avx2"))) static inline void copy_line(char *to, const char *from) {
     __m256i low = _mm256_loadu_si256((const __m256i *)from),
@@ -25,11 +28,39 @@ __attribute__((target("avx2"))) static void copy_by_vectors(char *to, const char
     copy_line(to + bytes - LINE, from + bytes - LINE);
 }
 
+/* Taking lines back from another of AMD's core complexes is three times slower than going through memory. */
+__attribute__((target("avx2"))) static void copy_past_the_cache(char *to, const char *from, size_t bytes) {
+    size_t at = -(uintptr_t)to % LINE;
+    memcpy(to, from, at);
+    for (; at + LINE <= bytes; at += LINE) {
+        _mm256_stream_si256((__m256i *)(to + at), _mm256_loadu_si256((const __m256i *)(from + at)));
+        _mm256_stream_si256((__m256i *)(to + at) + 1, _mm256_loadu_si256((const __m256i *)(from + at) + 1));
+    }
+    memcpy(to + at, from + at, bytes - at);
+    _mm_sfence();
+}
+
+/* Stores fetch their lines a few at a time, and prefetches all at once. */
+__attribute__((target("prfchw"))) static void claim_lines(char *to, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += LINE) __builtin_prefetch(to + at, 1);
+}
+
+static bool is_tuned_for(void) { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"); }
+
 void copy_bytes(void *to, const void *from, size_t bytes) {
-    if (bytes >= STRING_COPY_BYTES && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"))
-        copy_by_vectors(to, from, bytes);
+    if (bytes >= STRING_COPY_BYTES && is_tuned_for()) copy_by_vectors(to, from, bytes);
     else memcpy(to, from, bytes);
+}
+
+void copy_bytes_away(void *to, const void *from, size_t bytes) {
+    if (is_tuned_for() && bytes >= STREAMED_BYTES) {
+        copy_past_the_cache(to, from, bytes);
+        return;
+    }
+    if (is_tuned_for()) claim_lines(to, bytes);
+    copy_bytes(to, from, bytes);
 }
 #else
 void copy_bytes(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
+void copy_bytes_away(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 #endif

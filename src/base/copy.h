@@ -6,4 +6,7 @@
 /* memcpy, for pieces that stay in cache on their way between two cores. */
 void copy_bytes(void *to, const void *from, size_t bytes);
 
+/* The same, into lines that another core read last and will read next. */
+void copy_bytes_away(void *to, const void *from, size_t bytes);
+
 #endif

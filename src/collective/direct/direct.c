@@ -67,6 +67,15 @@ static size_t elements_passed_on(const struct task *task, int size, int rank, bo
     }
 }
 
+/* Whether ranks only give or only take, so that no lines come back to a giver in exchange. */
+static bool is_one_way(const struct task *task) {
+    return task->kind == CALL_BROADCAST || task->kind == CALL_SCATTER || task->kind == CALL_GATHER;
+}
+
+void put_out(const struct task *task, void *to, const void *from, size_t bytes) {
+    (is_one_way(task) ? copy_bytes_away : copy_bytes)(to, from, bytes);
+}
+
 static char *payload_of(const struct direct *direct, int rank, bool in_tray) {
     if (!in_tray) return post_of(direct, rank)->payload;
     return desk_of(direct, rank, direct->trays_used / 2)->trays[direct->trays_used % 2];
@@ -78,7 +87,7 @@ static gsync_status run_in_posts(struct direct *direct, const struct task *task,
     bool in_tray = longest_bytes > TINY_BYTES;
     meet_prepare(direct);
     direct->trays_used += in_tray;
-    if (bytes > 0) copy_bytes(payload_of(direct, direct->rank, in_tray), task->send, bytes);
+    if (bytes > 0) put_out(task, payload_of(direct, direct->rank, in_tray), task->send, bytes);
     TRY(meet(direct, &task->id, 0));
     if (longest_bytes == 0) return GSYNC_OK;
     for (int rank = 0; rank < direct->size; rank++)
@@ -94,8 +103,8 @@ void pass_stage_parts(const struct pass *pass, size_t round) {
     for (int owner = 0; owner < direct->size; owner++) {
         struct range piece = pass_piece(pass, task_part(pass->task, direct->size, owner), round);
         if (owner != direct->rank && piece.count > 0)
-            copy_bytes(pass_slot(pass, direct->rank, round, owner),
-                       pass->task->send + piece.start * pass->element, piece.count * pass->element);
+            put_out(pass->task, pass_slot(pass, direct->rank, round, owner),
+                    pass->task->send + piece.start * pass->element, piece.count * pass->element);
     }
 }
 
@@ -204,7 +213,10 @@ static void cut_into_rounds(struct pass *pass) {
     const struct team *team = pass->direct->team;
     size_t part = is_dealt_out(task) ? task_part_length(task, team->size) : task->count;
     size_t room = is_dealt_out(task) ? SLOT_BYTES / team->size : SLOT_BYTES;
-    size_t bytes = min_size(team->config.chunk_bytes ? team->config.chunk_bytes : PIECE_BYTES, room);
+    size_t bytes = min_size(team->config.chunk_bytes ? team->config.chunk_bytes
+                            : is_one_way(task)       ? PIECE_BYTES / 2
+                                                     : PIECE_BYTES,
+                            room);
     bytes = round_up(min_size(max_size(bytes & -(size_t)CACHE_LINE, 1), part * pass->element), CACHE_LINE);
     pass->piece = bytes >> __builtin_ctzl(pass->element);
     pass->rounds = part <= pass->piece ? 1 : divide_up(part, pass->piece);

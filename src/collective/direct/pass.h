@@ -73,6 +73,9 @@ static inline struct range pass_piece(const struct pass *pass, struct range part
     return range_clip(part, round * pass->piece, pass->piece);
 }
 
+/* Copies some of this rank's input to where its peers read it. */
+void put_out(const struct task *task, void *to, const void *from, size_t bytes);
+
 /* Stages the piece of every other rank's part, each in that rank's lane. */
 void pass_stage_parts(const struct pass *pass, size_t round);
 
