@@ -14,6 +14,9 @@ typedef enum gsync_device_backend {
 /* "host", "opencl" or "cuda". Never NULL. */
 GSYNC_API const char *gsync_device_backend_name(gsync_device_backend backend);
 
+/* Its ordinals are those below this. */
+GSYNC_API int gsync_device_backend_count(gsync_device_backend backend);
+
 /* What was found of the backend's driver, or why it has no devices. Never NULL, and always valid. */
 GSYNC_API const char *gsync_device_backend_report(gsync_device_backend backend);
 

@@ -130,8 +130,7 @@ static gsync_status open_item(gsync_coordinator *coordinator, const char *list, 
             TRY(open_backend(coordinator, backend, copies));
         return GSYNC_OK;
     }
-    const gsync_device_info *infos;
-    if (ordinal == ALL && device_hardware(backend, &infos) > 0)
+    if (ordinal == ALL && gsync_device_backend_count(backend) > 0)
         return open_backend(coordinator, backend, copies);
     return open_copies(coordinator, backend, ordinal == ALL ? 0 : ordinal, copies);
 }

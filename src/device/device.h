@@ -22,9 +22,6 @@ static inline void *memory_pointer(gsync_memory memory) { return (char *)memory.
 /* All of a backend's devices, those that another backend lists too. Its memory_free is not current. */
 int device_hardware(gsync_device_backend backend, const gsync_device_info **infos);
 
-/* Whether it is one of the devices that gsync_device_describe lists. */
-bool device_is_listed(const gsync_device_info *info);
-
 const gsync_device_info *device_info(const gsync_device *device);
 
 /* Puts the device's name before the message, if `status` is a failure, and returns `status`. */

@@ -45,11 +45,15 @@ const char *gsync_device_backend_name(gsync_device_backend backend) {
     return backend_of(backend) ? backend_of(backend)->name : "unknown";
 }
 
+int gsync_device_backend_count(gsync_device_backend backend) {
+    return backend_of(backend) ? hardware_of(backend)->count : 0;
+}
+
 const char *gsync_device_backend_report(gsync_device_backend backend) {
     return backend_of(backend) ? hardware_of(backend)->report : "no such backend";
 }
 
-bool device_is_listed(const gsync_device_info *info) {
+static bool is_listed(const gsync_device_info *info) {
     if (info->backend != GSYNC_DEVICE_OPENCL) return true;
     const struct hardware *cuda = hardware_of(GSYNC_DEVICE_CUDA);
     for (int i = 0; i < cuda->count; i++)
@@ -61,7 +65,7 @@ static const gsync_device_info *listed_at(int index) {
     for (int backend = DEVICE_BACKENDS - 1; backend >= 0; backend--) {
         const struct hardware *hardware = hardware_of(backend);
         for (int i = 0; i < hardware->count; i++)
-            if (device_is_listed(&hardware->infos[i]) && index-- == 0) return &hardware->infos[i];
+            if (is_listed(&hardware->infos[i]) && index-- == 0) return &hardware->infos[i];
     }
     return NULL;
 }
