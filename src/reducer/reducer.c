@@ -75,11 +75,7 @@ static gsync_status create_space(gsync_reducer *reducer, size_t max_count) {
         needs.k = compression_k(reducer->settings.compression.ratio, needs.topk_count);
     }
     if (!config->exchange) return space_create_host(&needs, &reducer->space);
-#ifdef HAVE_SPACE_DEVICE
     TRY(space_create_device(config->exchange, &needs, &reducer->space));
-#else
-    return FAIL(GSYNC_ERR_UNSUPPORTED, "this build cannot reduce device memory");
-#endif
     if (!config->shard_only || reducer->space->devices == 1) return GSYNC_OK;
     return FAIL(GSYNC_ERR_ARGUMENT, "shard_only needs one device for each rank, not %d",
                 reducer->space->devices);

@@ -9,6 +9,7 @@
 #include <gradsync/reducer.h>
 
 #include "compress/compressor.h"
+#include "device/device.h"
 #include "exchange/vector.h"
 
 enum { SPACE_DEVICES_MAX = 64 };
@@ -123,10 +124,6 @@ struct range {
 static inline struct range shard_of(size_t count, int rank, int ranks) {
     size_t even = count / (size_t)ranks, first = even * (size_t)rank;
     return (struct range){first, rank == ranks - 1 ? count - first : even};
-}
-
-static inline gsync_memory memory_at(gsync_memory memory, size_t bytes) {
-    return (gsync_memory){memory.handle, memory.offset + bytes};
 }
 
 static inline struct vector vector_of(gsync_memory memory, gsync_dtype dtype, size_t first) {
