@@ -9,6 +9,7 @@
 #include "gradsync/device.h"
 #include "gradsync/exchange.h"
 #include "gradsync/group.h"
+#include "gradsync/mpi.h"
 #include "gradsync/optimizer.h"
 #include "gradsync/recovery.h"
 #include "gradsync/reducer.h"

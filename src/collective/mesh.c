@@ -58,13 +58,17 @@ static gsync_status open_shm(const struct mesh *mesh, int peer, struct link **li
                            shared_bell(mesh, peer), link);
 }
 
+static uint32_t first_lane(const struct mesh *mesh) {
+    return mesh->purpose == FOR_MESSAGES ? LANE_MESSAGES : LANE_COLLECTIVES;
+}
+
 /* Leaves *link NULL if the peer has not dialled yet. It dials lane by lane, so once the last connection is
  * here, all are. */
 static gsync_status open_tcp(const struct mesh *mesh, int peer, bool dials, struct link **link) {
     struct watch *watch = mesh->team->watch;
     int count = mesh->team->config.connections ? mesh->team->config.connections : 1,
         sockets[TCP_CONNECTIONS_MAX];
-    uint32_t first = mesh->purpose == FOR_MESSAGES ? LANE_MESSAGES : LANE_COLLECTIVES;
+    uint32_t first = first_lane(mesh);
     gsync_status status = GSYNC_OK;
     memset(sockets, -1, sizeof sockets);
     if (dials) {
@@ -88,6 +92,7 @@ static gsync_status open_link(struct mesh *mesh, int peer, enum direction direct
     struct link **links = mesh->links[peer];
     if (peer == team->rank) TRY(open_to_self(mesh, &links[direction]));
     else if (team_shares_memory(team, peer)) TRY(open_shm(mesh, peer, &links[direction]));
+    else if (team->mpi) TRY(mpi_route_link(team->mpi, peer, first_lane(mesh), &links[direction]));
     else if (mesh->purpose == FOR_COLLECTIVES)
         TRY(open_tcp(mesh, peer, team->rank < peer, &links[direction]));
     else return open_tcp(mesh, peer, direction == OUTGOING, &links[direction]);
@@ -115,6 +120,14 @@ static gsync_status fail_corrupt(struct watch *watch, const struct call_id *call
                                        watch_describe(watch, watch->rank, receiver)));
 }
 
+static gsync_status fail_broken(struct watch *watch, const struct transfer *transfer, int peer) {
+    if (transfer->cause != LINK_EXPLAINED) return watch_broken(watch, transfer->call, peer, transfer->cause);
+    char who[RANK_TEXT_MAX];
+    return watch_fail(watch, FAIL_RANK(GSYNC_ERR_PEER, peer, "%s: rank %d cannot reach %s: %s",
+                                       call_name(transfer->call), watch->rank,
+                                       watch_describe(watch, peer, who), gsync_last_error()));
+}
+
 gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer,
                           enum transfer_state *state) {
     if (!transfer->link) {
@@ -126,7 +139,7 @@ gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer
     switch (*state) {
     case TRANSFER_MISMATCH: return watch_mismatch(watch, transfer->call, peer, &transfer->header.call);
     case TRANSFER_CORRUPT: return fail_corrupt(watch, transfer->call, peer);
-    case TRANSFER_BROKEN: return watch_broken(watch, transfer->call, peer, transfer->cause);
+    case TRANSFER_BROKEN: return fail_broken(watch, transfer, peer);
     default: return GSYNC_OK;
     }
 }

@@ -42,12 +42,13 @@ gsync_status team_create(struct watch *watch, const gsync_group_config *config, 
     TRY(find_hosts(team));
     TRY(check_one_host(team));
     if (config->transport == GSYNC_TRANSPORT_MPI)
-        return FAIL(GSYNC_ERR_UNSUPPORTED, "this build has no MPI transport");
+        return team->size == 1 ? GSYNC_OK : mpi_route_create(watch, &team->mpi);
     if (config->transport == GSYNC_TRANSPORT_TCP) return GSYNC_OK;
     return segment_open(watch, &team->topology, &team->segment);
 }
 
 void team_destroy(struct team *team) {
+    mpi_route_destroy(team->mpi);
     segment_close(&team->segment);
     topology_destroy(&team->topology);
     free(team->waited_ns);

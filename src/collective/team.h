@@ -4,6 +4,7 @@
 
 #include "base/backoff.h"
 #include "bootstrap/watch.h"
+#include "collective/mpi_route.h"
 #include "collective/segment.h"
 #include "collective/topology.h"
 
@@ -17,6 +18,7 @@ struct team {
     enum pace pace;
     struct topology topology;
     struct segment segment;
+    struct mpi_route *mpi; /* if that is the transport */
 
     /* Only the thread that runs collectives writes these. */
     _Atomic uint64_t sent_bytes;

@@ -8,6 +8,9 @@
 
 enum direction { OUTGOING, INCOMING };
 
+/* In place of an errno: this thread's last error says what went wrong. */
+enum { LINK_EXPLAINED = 1 << 16 };
+
 struct link;
 
 struct link_ops {

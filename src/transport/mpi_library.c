@@ -1,0 +1,244 @@
+#include "transport/mpi_library.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+
+#include "base/array.h"
+#include "base/backoff.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/fd.h"
+#include "base/settings.h"
+#include "base/types.h"
+
+/* The longest text that either kind of MPI writes. */
+enum { TEXT_MAX = 8192, THREAD_SERIALIZED = 2 };
+
+enum kind { KIND_OPEN_MPI = 1, KIND_MPICH = 2 };
+
+static const struct {
+    const char *name;
+    enum kind kind;
+} FILES[] = {{"libmpi.so.40", KIND_OPEN_MPI},
+             {"libmpi.so.12", KIND_MPICH},
+             {"libmpich.so.12", KIND_MPICH},
+             {"libmpi_cray.so.12", KIND_MPICH}};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct {
+    struct mpi api;
+    char name[MPI_NAME_MAX];         /* "" until it is loaded */
+    mpi_handle (*from_fortran)(int); /* NULL where a handle is its own number */
+    uint64_t starter;                /* the process in which we started it */
+    bool rank_was_lost;
+    struct mpi_user *users;
+    void **abandoned;
+    size_t abandoned_count, abandoned_capacity;
+} state;
+
+const struct mpi *mpi_api(void) { return &state.api; }
+
+/* The program's own symbols come first: the linker copies MPI's variables into it, and tools wrap calls. */
+static void *find(void *library, const char *name) {
+    void *symbol = dlsym(RTLD_DEFAULT, name);
+    return symbol ? symbol : dlsym(library, name);
+}
+
+static bool find_function(void *library, const char *name, void *function) {
+    void *symbol = find(library, name);
+    memcpy(function, &symbol, sizeof symbol);
+    return symbol != NULL;
+}
+
+/* A library of the other kind would take each rank for a job of its own, or abort. */
+static enum kind launchers_kinds(void) {
+    if (getenv("OMPI_COMM_WORLD_SIZE")) return KIND_OPEN_MPI;
+    return getenv("PMI_SIZE") ? KIND_MPICH : KIND_OPEN_MPI | KIND_MPICH;
+}
+
+static void *open_loaded(void) {
+    if (dlsym(RTLD_DEFAULT, "MPI_Init_thread")) return dlopen(NULL, RTLD_NOW);
+    void *library = NULL;
+    for (size_t i = 0; i < COUNT_OF(FILES) && !library; i++)
+        library = dlopen(FILES[i].name, RTLD_NOW | RTLD_NOLOAD);
+    return library;
+}
+
+/* Globally, since Open MPI's plug-ins need its symbols. */
+static gsync_status open_new(void **library) {
+    char file[SETTING_TEXT_MAX];
+    TRY(setting_text(SETTING_MPI_LIBRARY, file));
+    if (*file && !(*library = dlopen(file, RTLD_NOW | RTLD_GLOBAL)))
+        return FAIL(GSYNC_ERR_UNSUPPORTED, "cannot load GRADSYNC_MPI_LIBRARY: %s", dlerror());
+    for (size_t i = 0; i < COUNT_OF(FILES) && !*library; i++)
+        if (FILES[i].kind & launchers_kinds()) *library = dlopen(FILES[i].name, RTLD_NOW | RTLD_GLOBAL);
+    if (*library) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_UNSUPPORTED,
+                "no MPI library was found%s: set GRADSYNC_MPI_LIBRARY to the path of libmpi.so",
+                launchers_kinds() == (KIND_OPEN_MPI | KIND_MPICH) ? "" : " that suits this launcher");
+}
+
+static gsync_status bind_functions(void *library) {
+#define BIND(name, parameters)                                  \
+    if (!find_function(library, "MPI_" #name, &state.api.name)) \
+        return FAIL(GSYNC_ERR_UNSUPPORTED, "the MPI library lacks MPI_" #name ": MPI 3 or later is needed");
+    MPI_FUNCTIONS(BIND)
+    return GSYNC_OK;
+}
+
+/* MPI 5 adds a third set of constants, which MPICH offers in a library of its own. */
+static bool has_mpich_constants(void *library, const char *version) {
+    int (*abi_version)(int *, int *), major = -1, minor;
+    if (find_function(library, "MPI_Abi_get_version", &abi_version)) abi_version(&major, &minor);
+    return major < 0 && (strstr(version, "MPICH") || strstr(version, "Intel"));
+}
+
+static gsync_status bind_constants(void *library, const char *version) {
+    struct mpi *api = &state.api;
+    if ((api->world = (mpi_handle)find(library, "ompi_mpi_comm_world"))) {
+        api->byte = (mpi_handle)find(library, "ompi_mpi_byte");
+        api->errors_return = (mpi_handle)find(library, "ompi_mpi_errors_return");
+        find_function(library, "MPI_Comm_f2c", &state.from_fortran);
+        return GSYNC_OK;
+    }
+    api->world = 0x44000000;
+    api->byte = 0x4c00010d;
+    api->errors_return = 0x54000001;
+    api->tag_limit_key = 0x64400001;
+    if (has_mpich_constants(library, version)) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_UNSUPPORTED, "the MPI library has neither Open MPI's nor MPICH's binary interface");
+}
+
+/* The first line or clause, with single spaces. */
+static void keep_name(const char *version) {
+    size_t length = 0;
+    for (const char *c = version; !strchr(",\n", *c) && length < MPI_NAME_MAX - 1; c++)
+        if (!strchr(" \t", *c) || !strchr(" \t", c[1])) state.name[length++] = *c == '\t' ? ' ' : *c;
+}
+
+static gsync_status load(void) {
+    if (*state.name) return GSYNC_OK;
+    void *library = open_loaded();
+    if (!library) TRY(open_new(&library));
+    TRY(bind_functions(library));
+    char version[TEXT_MAX] = "";
+    state.api.Get_library_version(version, &(int){0});
+    TRY(bind_constants(library, version));
+    keep_name(version);
+    return GSYNC_OK;
+}
+
+gsync_status mpi_describe(char name[MPI_NAME_MAX]) {
+    pthread_mutex_lock(&lock);
+    gsync_status status = load();
+    memcpy(name, state.name, MPI_NAME_MAX);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static bool is_true(int (*query)(int *flag)) {
+    int flag = 0;
+    query(&flag);
+    return flag;
+}
+
+gsync_status mpi_lock(void) {
+    pthread_mutex_lock(&lock);
+    if (!is_true(state.api.Finalized)) return GSYNC_OK;
+    pthread_mutex_unlock(&lock);
+    return FAIL(GSYNC_ERR_STATE, "the program has called MPI_Finalize, so MPI can carry nothing more");
+}
+
+void mpi_unlock(void) { pthread_mutex_unlock(&lock); }
+
+gsync_status mpi_check(const char *name, int code) {
+    if (code == 0) return GSYNC_OK;
+    char text[TEXT_MAX] = "";
+    state.api.Error_string(code, text, &(int){0});
+    return FAIL(GSYNC_ERR_PEER, "MPI_%s failed: %.500s", name, text);
+}
+
+static void note_status(const struct mpi_user *user) {
+    gsync_status status = atomic_load(user->status);
+    state.rank_was_lost |= status == GSYNC_ERR_PEER || status == GSYNC_ERR_TIMEOUT;
+}
+
+/* A rank that ends without MPI_Finalize makes mpirun end the others, which is right after a failure. */
+static void finalize_at_exit(int exit_status, __attribute__((unused)) void *context) {
+    if (state.starter != process_token() || exit_status != 0 || mpi_lock() != GSYNC_OK) return;
+    for (const struct mpi_user *user = state.users; user; user = user->next) note_status(user);
+    if (!state.rank_was_lost) state.api.Finalize();
+    mpi_unlock();
+}
+
+static gsync_status start(void) {
+    TRY(load());
+    if (is_true(state.api.Initialized)) return GSYNC_OK;
+    TRY(MPI_CALL(Init_thread, NULL, NULL, THREAD_SERIALIZED, &(int){0}));
+    state.starter = process_token();
+    on_exit(finalize_at_exit, NULL);
+    return GSYNC_OK;
+}
+
+gsync_status mpi_start(void) {
+    pthread_mutex_lock(&lock);
+    gsync_status status = start();
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static gsync_status find_communicator(int number, mpi_handle *comm) {
+    if (*state.name || open_loaded()) TRY(load());
+    if (!*state.name || !is_true(state.api.Initialized) || is_true(state.api.Finalized))
+        return FAIL(GSYNC_ERR_STATE, "a communicator can be used only between MPI_Init and MPI_Finalize");
+    *comm = state.from_fortran ? state.from_fortran(number) : (unsigned)number;
+    /* MPI itself would abort. MPICH's handles hold their storage class, 0 for null, and then their type. */
+    bool valid = state.from_fortran ? *comm && *comm != (mpi_handle)find(open_loaded(), "ompi_mpi_comm_null")
+                                    : *comm >> 30 != 0 && (*comm >> 26 & 15) == 1;
+    if (valid) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "comm is %d, which is null or no communicator: pass MPI_Comm_c2f(comm)",
+                number);
+}
+
+gsync_status mpi_communicator(int number, mpi_handle *comm) {
+    pthread_mutex_lock(&lock);
+    gsync_status status = find_communicator(number, comm);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+gsync_status mpi_await(mpi_handle *request, struct mpi_patience patience) {
+    for (struct backoff backoff = {.pace = PACE_CROWDED};;) {
+        int done = 0;
+        TRY(MPI_CALL(Test, request, &done, &(struct mpi_status){0}));
+        if (done) return GSYNC_OK;
+        pthread_mutex_unlock(&lock);
+        gsync_status status = patience.go_on(patience.context);
+        if (!backoff_spin(&backoff)) clock_sleep(backoff_nap(&backoff));
+        pthread_mutex_lock(&lock);
+        state.rank_was_lost |= status != GSYNC_OK;
+        TRY(status);
+    }
+}
+
+void mpi_abandon(void *memory) {
+    if (ARRAY_RESERVE(state.abandoned, state.abandoned_capacity, state.abandoned_count + 1))
+        state.abandoned[state.abandoned_count++] = memory;
+}
+
+void mpi_add_user(struct mpi_user *user) {
+    pthread_mutex_lock(&lock);
+    user->next = state.users;
+    state.users = user;
+    pthread_mutex_unlock(&lock);
+}
+
+void mpi_remove_user(struct mpi_user *user) {
+    pthread_mutex_lock(&lock);
+    note_status(user);
+    struct mpi_user **at = &state.users;
+    while (*at != user) at = &(*at)->next;
+    *at = user->next;
+    pthread_mutex_unlock(&lock);
+}
