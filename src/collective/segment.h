@@ -41,8 +41,8 @@ struct desk {
 };
 
 struct segment_memory {
-    alignas(APART) _Atomic bool failed;
-    alignas(APART) struct bell bell; /* of direct collectives */
+    alignas(APART) _Atomic bool failed[2]; /* by turn, so that a slow rank can finish the one before */
+    alignas(APART) struct bell bell;       /* of direct collectives */
     struct desk desks[];
 };
 

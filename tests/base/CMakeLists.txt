@@ -1,1 +1,3 @@
+gradsync_test(copy)
+gradsync_test(cpu)
 gradsync_test(settings)

@@ -1,8 +1,12 @@
 /* The library takes little from its program, and leaves nothing behind. */
 #include <dirent.h>
+#include <errno.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -11,6 +15,8 @@
 #include "base/clock.h"
 #include "support/calls.h"
 #include "support/ways.h"
+
+enum { NOBODY = 65534 };
 
 static int entries_in(const char *folder) {
     DIR *listing = opendir(folder);
@@ -125,6 +131,52 @@ TEST(forked_workers_and_signals_do_not_disturb_a_group) {
     run_each_way((struct ranks){.size = 3}, fork_and_take_signals);
 }
 
+/* A user who is not root cannot trace a process that may not dump core. */
+static void work_when_confined(struct rank *self) {
+    if (unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0)
+        mount("none", "/dev/shm", "tmpfs", MS_RDONLY, "size=4k");
+    if (getuid() == 0) CHECK(setuid(NOBODY) == 0 || errno == EINVAL);
+    CHECK(prctl(PR_SET_DUMPABLE, 0) == 0);
+    CHECK_OK(gsync_group_create(&self->config, &self->group));
+    struct calls calls = {.seed = 4, .largest_count = 30000};
+    for (int i = 0; i < 30; i++) CHECK_OK(random_call(self->group, &calls));
+    gsync_group_stats stats = GSYNC_INIT(gsync_group_stats);
+    CHECK_OK(gsync_group_get_stats(self->group, &stats));
+    CHECK(stats.transport == GSYNC_TRANSPORT_SHM);
+}
+
+TEST(shared_memory_needs_neither_dev_shm_nor_ptrace) {
+    run_ranks((struct ranks){.size = 3, .no_group = true}, work_when_confined);
+}
+
+static void allocate_under_a_cap(struct rank *self) {
+    void *buffer;
+    CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, 1 << 30}) == 0);
+    CHECK_ERROR(gsync_alloc(self->group, 1 << 30, &buffer), GSYNC_ERR_MEMORY, "cannot map");
+    CHECK_OK(gsync_alloc(self->group, 1 << 20, &buffer));
+    CHECK_OK(gsync_allreduce(self->group, buffer, buffer, 1 << 20, GSYNC_U8, GSYNC_SUM));
+    gsync_free(self->group, buffer);
+    CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){1 << 24, 1 << 24}) == 0);
+    CHECK_ERROR(gsync_alloc(self->group, 1 << 25, &buffer), GSYNC_ERR_MEMORY, "ulimit -f");
+}
+
+TEST(a_cap_on_memory_or_file_size_is_an_error_and_not_a_signal) {
+    run_ranks((struct ranks){.size = 2}, allocate_under_a_cap);
+}
+
+static void open_too_many_requests(struct rank *self) {
+    enum { LIMIT = 1 << 20 };
+    gsync_request **requests = malloc((LIMIT + 1) * sizeof *requests);
+    CHECK(requests);
+    for (int i = 0; i < LIMIT; i++) CHECK_OK(gsync_ibarrier(self->group, &requests[i]));
+    CHECK_ERROR(gsync_ibarrier(self->group, &requests[LIMIT]), GSYNC_ERR_STATE, "which is the limit");
+    for (int i = 0; i < LIMIT; i++) CHECK_OK(gsync_wait(requests[i]));
+    CHECK_OK(gsync_barrier(self->group));
+    free(requests);
+}
+
+TEST(a_request_past_the_limit_is_refused) { run_ranks((struct ranks){.size = 1}, open_too_many_requests); }
+
 static long peak_kib(void) {
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
@@ -155,6 +207,9 @@ int main(void) {
         cmocka_unit_test(peers_let_go_of_buffers_that_were_freed),
         cmocka_unit_test(waiting_takes_under_five_percent_of_a_core),
         cmocka_unit_test(forked_workers_and_signals_do_not_disturb_a_group),
+        cmocka_unit_test(shared_memory_needs_neither_dev_shm_nor_ptrace),
+        cmocka_unit_test(a_cap_on_memory_or_file_size_is_an_error_and_not_a_signal),
+        cmocka_unit_test(a_request_past_the_limit_is_refused),
         cmocka_unit_test(a_rank_needs_under_32_mib_beyond_the_users_buffers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

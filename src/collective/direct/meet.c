@@ -71,7 +71,7 @@ gsync_status meet_await(struct direct *direct, const struct call_id *call, int p
 /* A rank that has given up tells why through the job, which takes a moment longer than the flag. */
 gsync_status meet_confirm(struct direct *direct, const struct call_id *call) {
     struct stall stall = {0};
-    while (atomic_load(&direct->memory->failed)) {
+    while (atomic_load(&direct->memory->failed[direct->turn & 1])) {
         TRY(watch_stalled(direct->team->watch, call, NO_RANK, &stall));
         clock_sleep(NS_PER_MS);
     }
@@ -106,9 +106,9 @@ static bool outwait_peers(const struct pass *pass) {
 }
 
 void meet_retreat(struct direct *direct, const struct pass *pass) {
-    atomic_store(&direct->memory->failed, true);
+    atomic_store(&direct->memory->failed[direct->turn & 1], true);
     atomic_store(&direct->memory->desks[direct->rank].quit, true);
-    bell_wake(&direct->memory->bell);
+
     full_fence();
     if (!pass || !pass->flags || outwait_peers(pass)) return;
     const struct exposure *first = &pass->exposures[0], *second = &pass->exposures[1];

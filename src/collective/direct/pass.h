@@ -102,7 +102,7 @@ gsync_status meet(struct direct *direct, const struct call_id *call, uint32_t fl
 void meet_publish(struct direct *direct, size_t rounds);
 gsync_status meet_await(struct direct *direct, const struct call_id *call, int peer, size_t rounds);
 
-/* Fails if any rank has given up, and so may be using its buffers for something else. */
+/* Fails if any rank has given up this call, and so may be using its buffers for something else. */
 gsync_status meet_confirm(struct direct *direct, const struct call_id *call);
 
 /* After a failure: returns once no peer can touch the buffers that this rank exposed in `pass`, which may
