@@ -1,0 +1,6 @@
+include(../reducer/model.cmake)
+
+gradsync_reducer_test(sync LABELS threads)
+gradsync_reducer_test(backend LABELS threads)
+gradsync_reducer_test(state)
+gradsync_reducer_test(survival)
