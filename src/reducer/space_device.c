@@ -172,7 +172,7 @@ struct places {
 /* Device d's start at element `first` + d x `step`. */
 static struct places places_in(const struct space *space, const gsync_memory *buffers, gsync_dtype dtype,
                                size_t first, size_t step) {
-    struct places places;
+    struct places places = {0};
     for (int d = 0; d < space->devices; d++)
         places.at[d] = memory_at(buffers[d], (first + d * step) * dtype_size(dtype));
     return places;
