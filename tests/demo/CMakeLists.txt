@@ -1,0 +1,5 @@
+include(../support/shell.cmake)
+if(GRADSYNC_BUILD_EXAMPLES)
+  gradsync_shell_test(mlp LABELS release-only)
+  gradsync_shell_test(rejoin LABELS release-only)
+endif()
