@@ -85,25 +85,35 @@ gsync_status pass_open(gsync_reducer *reducer) {
     return tunes ? tuner_begin_step(&reducer->tuner, reducer->group) : GSYNC_OK;
 }
 
-static bool same_place(const struct space *space, gsync_memory a, gsync_memory b) {
-    if (space->is_host) return (uintptr_t)a.handle + a.offset == (uintptr_t)b.handle + b.offset;
+static bool same_place(gsync_memory a, gsync_memory b, bool by_address) {
+    if (by_address) return (uintptr_t)a.handle + a.offset == (uintptr_t)b.handle + b.offset;
     return a.handle == b.handle && a.offset == b.offset;
 }
 
-/* Whether the bucket's tensors lie back to back on the device, and if so from where. */
-static bool lies_in_one_run(const gsync_reducer *reducer, const struct piece *piece, int device,
-                            gsync_memory *start) {
+/* Whether the bucket's tensors lie back to back on the device from `*start`, which the first sets if NULL. */
+static bool lies_from(const gsync_reducer *reducer, const struct piece *piece, int device, bool by_address,
+                      gsync_memory *start) {
     const struct slot *slots = reducer->pass.layout->plan.slots;
-    *start = (gsync_memory){0};
     for (size_t i = piece->bucket->first_slot; i != NO_SLOT; i = slots[i].next) {
         const struct binding *binding = binding_of(reducer, i, device);
         if (slots[i].shape.count == 0) continue;
         if (binding->absent || binding->current.dimensions) return false;
         if (!start->handle) *start = binding->current.memory;
         gsync_memory expected = memory_at(*start, slots[i].start * dtype_size(piece->dtype));
-        if (!same_place(reducer->space, binding->current.memory, expected)) return false;
+        if (!same_place(binding->current.memory, expected, by_address)) return false;
     }
     return start->handle != NULL;
+}
+
+/* A device's pointers may be neighbours and yet belong to two allocations, unless they are our own views. */
+static bool lies_in_one_run(const gsync_reducer *reducer, const struct piece *piece, int device,
+                            gsync_memory *start) {
+    const struct space *space = reducer->space;
+    *start = (gsync_memory){0};
+    if (lies_from(reducer, piece, device, space->is_host, start)) return true;
+    *start = memory_at(reducer->views.on[device], piece->bucket->offset);
+    return start->handle && space->calls->where(space, device).device_type != kDLOpenCL &&
+           lies_from(reducer, piece, device, true, start);
 }
 
 /* Copies `range` of the bucket between its tensors and the staging buffer, which holds the piece. */

@@ -86,11 +86,17 @@ static gsync_status merge_dimensions(const gsync_tensor *tensor, size_t index, s
     return GSYNC_OK;
 }
 
-static gsync_status check_place(const struct view *view, const int64_t reach[2], DLDevice where,
+static gsync_status check_place(struct view *view, const int64_t reach[2], DLDevice where,
                                 struct space *space, int device) {
     size_t size = dtype_size(view->dtype);
     if (((uintptr_t)view->memory.handle + view->memory.offset) % size)
         return FAIL(GSYNC_ERR_ARGUMENT, "its data is not aligned to its %zu-byte elements", size);
+    /* With a negative stride, a pointer may lie inside the array, but an offset cannot reach before it. */
+    size_t before = (size_t)-reach[0] * size;
+    if (before > view->memory.offset && where.device_type == kDLOpenCL)
+        return FAIL(GSYNC_ERR_ARGUMENT, "its strides reach before the start of its buffer");
+    if (before > view->memory.offset)
+        view->memory = (gsync_memory){(char *)view->memory.handle - (before - view->memory.offset), before};
     gsync_memory lowest = memory_at(view->memory, (size_t)reach[0] * size);
     return space->calls->accept(space, device, where, lowest, (size_t)(reach[1] - reach[0] + 1) * size);
 }
