@@ -1,0 +1,12 @@
+find_package(OpenCL QUIET)
+
+foreach(name balance transfer overhead)
+  if(name STREQUAL "overhead" AND NOT OpenCL_FOUND)
+    continue()
+  endif()
+  add_executable(bench_devices_${name} ${name}.c)
+  target_link_libraries(bench_devices_${name} PRIVATE gradsync::gradsync Threads::Threads m)
+endforeach()
+if(OpenCL_FOUND)
+  target_link_libraries(bench_devices_overhead PRIVATE OpenCL::OpenCL)
+endif()

@@ -1,0 +1,119 @@
+/* What moving data costs on the devices given, alone or under `gradsync run`:
+ *
+ *     bench_devices_transfer DEVICES [ELEMENTS]
+ *
+ * It times all-reduces and whole syncs of device memory, and with one rank, the coordinator's operations. */
+#include <stdint.h>
+
+#include "measure.h"
+
+enum { RUNS = 11 };
+
+struct bench {
+    gsync_group *group;
+    gsync_coordinator *coordinator;
+    gsync_exchange *exchange;
+    gsync_array *array;
+    float *values;
+    size_t count;
+};
+
+/* The median of a statement's times, each from when all is idle until it is again. */
+#define TIME(bench, seconds, prepare, statement)                       \
+    do {                                                               \
+        double times[RUNS];                                            \
+        for (int run = 0; run < RUNS; run++) {                         \
+            prepare;                                                   \
+            must(gsync_barrier((bench)->group));                       \
+            double start = now();                                      \
+            must(statement);                                           \
+            must(gsync_coordinator_synchronize((bench)->coordinator)); \
+            times[run] = now() - start;                                \
+        }                                                              \
+        (seconds) = median(times, RUNS);                               \
+    } while (0)
+
+static void show(const struct bench *bench, const char *what, const char *detail, double bytes,
+                 double seconds) {
+    if (gsync_rank(bench->group) == 0)
+        printf("%-10s %-12s %12.0f B %10.3f ms %8.1f GB/s\n", what, detail, bytes, 1e3 * seconds,
+               bytes / seconds / 1e9);
+}
+
+static void time_allreduce(const struct bench *bench, gsync_dtype dtype, size_t count) {
+    const gsync_memory *memory = gsync_array_memory(bench->array);
+    double seconds;
+    TIME(bench, seconds, (void)0,
+         gsync_exchange_allreduce(bench->exchange, memory, memory, count, dtype, GSYNC_AVG, NULL));
+    show(bench, "allreduce", gsync_dtype_name(dtype), (double)(count * gsync_dtype_size(dtype)), seconds);
+}
+
+static void time_sync(const struct bench *bench, const char *compression) {
+    gsync_reducer *reducer;
+    gsync_reducer_config config = {
+        .size = sizeof config, .compression = compression, .exchange = bench->exchange};
+    must(gsync_reducer_create(bench->group, &config, bench->count, &reducer));
+    double seconds;
+    TIME(
+        bench, seconds, must(gsync_array_write(bench->array, bench->values)),
+        gsync_reducer_sync_devices(reducer, gsync_array_memory(bench->array), bench->count, GSYNC_F32, NULL));
+    show(bench, "sync", compression, 4.0 * (double)bench->count, seconds);
+    gsync_reducer_destroy(reducer);
+}
+
+static void time_operations(const struct bench *bench) {
+    float sum;
+    const gsync_argument resident = {.array = bench->array}, streamed = {.data = bench->values};
+    const gsync_argument total = {GSYNC_ARGUMENT_REDUCED, .data = &sum, .count = 1};
+    const struct {
+        const char *name, *place;
+        gsync_operation_kind kind;
+        int passes;
+        gsync_argument arguments[2];
+    } cases[] = {
+        {"relu", "resident", GSYNC_OPERATION_RELU, 2, {resident, resident}},
+        {"relu", "streamed", GSYNC_OPERATION_RELU, 2, {streamed, streamed}},
+        {"sum", "resident", GSYNC_OPERATION_REDUCE, 1, {total, resident}},
+    };
+    for (size_t c = 0; c < sizeof cases / sizeof *cases; c++) {
+        gsync_operation operation = {sizeof operation, cases[c].kind, bench->count, 2,
+                                     .arguments = cases[c].arguments};
+        double seconds;
+        TIME(bench, seconds, (void)0, gsync_coordinator_execute(bench->coordinator, &operation, NULL));
+        show(bench, cases[c].name, cases[c].place, 4.0 * (double)bench->count * cases[c].passes, seconds);
+    }
+}
+
+int main(int argc, char **argv) {
+    struct bench bench = {.count = argc > 2 ? strtoul(argv[2], NULL, 10) : 25600000};
+    must(gsync_group_create(NULL, &bench.group));
+    must(gsync_coordinator_create(NULL, &bench.coordinator));
+    must(gsync_coordinator_initialize(bench.coordinator, argc > 1 ? argv[1] : "all"));
+    gsync_device *devices[GSYNC_MAX_DEVICES];
+    int count = gsync_coordinator_device_count(bench.coordinator), ranks = gsync_world_size(bench.group);
+    for (int d = 0; d < count; d++) devices[d] = gsync_coordinator_device(bench.coordinator, d);
+    must(gsync_exchange_create(bench.group, devices, count, NULL, &bench.exchange));
+    must(gsync_array_create(bench.coordinator, GSYNC_F32, bench.count, 1, NULL, &bench.array));
+    if (!(bench.values = calloc(bench.count + 1, sizeof(float)))) return fputs("out of memory\n", stderr), 1;
+    unsigned short seed[3] = {(unsigned short)gsync_rank(bench.group)};
+    for (size_t i = 0; i < bench.count; i++) bench.values[i] = (float)(erand48(seed) - erand48(seed));
+    must(gsync_array_write(bench.array, bench.values));
+
+    if (gsync_rank(bench.group) == 0)
+        printf("%d rank(s) of %d device(s), median of %d\n", ranks, count, RUNS);
+    if (ranks * count > 1) {
+        time_allreduce(&bench, GSYNC_F32, 1);
+        time_allreduce(&bench, GSYNC_F32, bench.count);
+        time_allreduce(&bench, GSYNC_BF16, bench.count);
+    }
+    static const char *const COMPRESSIONS[] = {"none", "bf16", "int8", "topk:0.01"};
+    for (size_t c = 0; c < sizeof COMPRESSIONS / sizeof *COMPRESSIONS && ranks > 1; c++)
+        time_sync(&bench, COMPRESSIONS[c]);
+    if (ranks == 1) time_operations(&bench);
+
+    free(bench.values);
+    gsync_exchange_destroy(bench.exchange);
+    gsync_coordinator_destroy(bench.coordinator);
+    gsync_group_destroy(bench.group);
+    return 0;
+}

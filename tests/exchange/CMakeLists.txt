@@ -1,0 +1,5 @@
+include(../device/backends.cmake)
+
+gradsync_backend_test(collectives LABELS threads)
+gradsync_backend_test(vector)
+gradsync_backend_test(reducer LABELS threads)

@@ -1,0 +1,246 @@
+/* The reducer and the optimizer on device memory, beside the same on the host: the bits must be equal. */
+#include "exchange/fixture.h"
+
+enum { COUNT = 9001, BUCKET_BYTES = 10000, STEPS = 5 };
+
+struct pair {
+    gsync_reducer *host, *device;
+};
+
+static struct pair open_pair(gsync_group *group, const struct node *node, gsync_reducer_config config) {
+    struct pair pair;
+    config.size = sizeof config;
+    config.bucket_bytes = BUCKET_BYTES;
+    CHECK_OK(gsync_reducer_create(group, &config, COUNT, &pair.host));
+    config.exchange = node->exchange;
+    CHECK_OK(gsync_reducer_create(group, &config, COUNT, &pair.device));
+    CHECK_OK(gsync_reducer_set_queues(pair.device, node->queues));
+    return pair;
+}
+
+static void close_pair(struct pair pair) {
+    gsync_reducer_destroy(pair.host);
+    gsync_reducer_destroy(pair.device);
+}
+
+/* Several devices bring equal gradients, and the host that many times one: doubling is exact. */
+static void step_both(struct pair pair, const struct node *node, gsync_dtype dtype, uint64_t seed,
+                      bool overflow) {
+    size_t bytes = COUNT * dtype_size(dtype);
+    void *values = random_elements(seed, dtype, COUNT, false);
+    if (overflow) put_real(values, dtype, 77, INFINITY);
+    gsync_memory memory[NODE_DEVICES_MAX];
+    for (int d = 0; d < node->count; d++) memory[d] = upload(node->devices[d], values, bytes);
+    for (size_t i = 0; i < COUNT; i++) put_real(values, dtype, i, get_real(values, dtype, i) * node->count);
+    CHECK_OK(gsync_reducer_sync(pair.host, values, COUNT, dtype));
+    CHECK_OK(gsync_reducer_sync_devices(pair.device, memory, COUNT, dtype, node->queues));
+    for (size_t i = 0; i < COUNT; i++) put_real(values, dtype, i, get_real(values, dtype, i)); /* one NaN */
+    for (int d = 0; d < node->count; d++) {
+        CHECK(holds(node->devices[d], node->queues[d], memory[d], values, bytes));
+        gsync_device_free(node->devices[d], memory[d].handle);
+    }
+    free(values);
+}
+
+/* Each takes the other's state. */
+static void swap_states(struct pair pair) {
+    static char states[2][16 * COUNT];
+    size_t bytes[2];
+    CHECK_OK(gsync_reducer_save(pair.host, states[0], sizeof states[0], &bytes[0]));
+    CHECK_OK(gsync_reducer_save(pair.device, states[1], sizeof states[1], &bytes[1]));
+    CHECK_OK(gsync_reducer_load(pair.host, states[1], bytes[1]));
+    CHECK_OK(gsync_reducer_load(pair.device, states[0], bytes[0]));
+}
+
+static void sync_flat_buffers(struct rank *self) {
+    static const gsync_reducer_config CONFIGS[] = {{.strategy = GSYNC_STRATEGY_ALLREDUCE},
+                                                   {.strategy = GSYNC_STRATEGY_ALLGATHER},
+                                                   {.strategy = GSYNC_STRATEGY_REDUCE_SCATTER},
+                                                   {.async_updates = true},
+                                                   {.compression = "bf16"},
+                                                   {.compression = "int8", .warmup_steps = 1},
+                                                   {.compression = "topk:0.02"}};
+    struct node node = open_node(self->group, *(int *)self->context, false, OWN_PATH);
+    for (size_t c = 0; c < 2 * COUNT_OF(CONFIGS); c++) {
+        gsync_reducer_config config = CONFIGS[c / 2];
+        gsync_dtype dtype = c % 2 == 0 ? GSYNC_F32 : c / 2 % 2 ? GSYNC_BF16 : GSYNC_F64;
+        config.sum = node.count > 1;
+        struct pair pair = open_pair(self->group, &node, config);
+        for (int step = 0; step < STEPS; step++) {
+            step_both(pair, &node, dtype, c * 1000 + step * 10 + self->rank, step == 2 && self->rank == 1);
+            if (step == 3 && config.compression && node.count == 1) swap_states(pair);
+        }
+        gsync_reducer_stats host = GSYNC_INIT(gsync_reducer_stats), device = host;
+        CHECK_OK(gsync_reducer_get_stats(pair.host, &host));
+        CHECK_OK(gsync_reducer_get_stats(pair.device, &device));
+        CHECK(strcmp(device.device_path, "own") == 0);
+        CHECK(config.async_updates || device.bytes_after == host.bytes_after);
+        close_pair(pair);
+    }
+    close_node(&node);
+}
+
+TEST(every_strategy_and_compression_gives_the_hosts_bits) {
+    run_ranks((struct ranks){.size = 3, .context = &(int){1}}, sync_flat_buffers);
+}
+
+TEST(they_do_so_with_two_devices_on_each_rank) {
+    run_ranks((struct ranks){.size = 2, .context = &(int){2}}, sync_flat_buffers);
+}
+
+/* Three tensors in one buffer: a small one, a transposed one with gaps, and a large one. */
+enum { TENSORS = 3 };
+
+struct model {
+    float *values;
+    gsync_memory memory;
+    gsync_tensor host[TENSORS], device[TENSORS];
+};
+
+static struct model open_model(const struct node *node, uint64_t seed) {
+    static int64_t shapes[TENSORS][2] = {{2, 5}, {30, 40}, {50, 100}}, transposed[2] = {1, 33};
+    static const size_t FIRSTS[TENSORS] = {3, 100, 3000};
+    static const DLDeviceType TYPES[] = {kDLCPU, kDLOpenCL, kDLCUDA};
+    struct model model = {.values = random_elements(seed, GSYNC_F32, COUNT, false)};
+    model.memory = upload(node->devices[0], model.values, COUNT * sizeof(float));
+    for (int t = 0; t < TENSORS; t++) {
+        CHECK_OK(gsync_tensor_wrap(model.values, GSYNC_F32, 2, shapes[t], &model.host[t]));
+        model.host[t].byte_offset = FIRSTS[t] * sizeof(float);
+        model.host[t].strides = t == 1 ? transposed : NULL;
+        model.device[t] = model.host[t];
+        model.device[t].data = model.memory.handle;
+        model.device[t].device = (DLDevice){TYPES[backend], device_info(node->devices[0])->ordinal};
+    }
+    return model;
+}
+
+static void close_model(const struct node *node, struct model *model) {
+    CHECK(holds(node->devices[0], node->queues[0], model->memory, model->values, COUNT * sizeof(float)));
+    gsync_device_free(node->devices[0], model->memory.handle);
+    free(model->values);
+}
+
+static void mark_tensors(struct rank *self) {
+    struct node node = open_node(self->group, 1, false, OWN_PATH);
+    struct pair pair =
+        open_pair(self->group, &node, (gsync_reducer_config){.compression = "int8", .dense_below = 100});
+    gsync_program *program;
+    CHECK_OK(gsync_program_create(node.devices[0], SLOW_FILL, &program));
+    for (int step = 0; step < 3; step++) {
+        struct model model = open_model(&node, step * 10 + self->rank);
+        CHECK_OK(gsync_reducer_register(pair.device, model.device, TENSORS));
+        for (int i = 0; i < 500; i++) model.values[i] = 1.5F;
+        fill_slowly(program, node.queues[0], model.memory, 500, 1.5F);
+        for (int t = 0; t < TENSORS; t++)
+            CHECK_OK(gsync_reducer_mark_ready(pair.device, (t + self->rank) % TENSORS, NULL));
+        CHECK_OK(gsync_reducer_synchronize_all(pair.device));
+        CHECK_OK(gsync_reducer_sync_tensors(pair.host, model.host, TENSORS));
+        if (backend != GSYNC_DEVICE_HOST)
+            CHECK_ERROR(gsync_reducer_sync_tensors(pair.device, model.host, TENSORS), GSYNC_ERR_ARGUMENT,
+                        "lies elsewhere");
+        close_model(&node, &model);
+    }
+    gsync_program_destroy(program);
+    close_pair(pair);
+    close_node(&node);
+}
+
+TEST(marked_strided_tensors_wait_for_the_callers_queue) {
+    run_ranks((struct ranks){.size = 2}, mark_tensors);
+}
+
+static gsync_sync_result optimize(gsync_reducer *reducer, double clip_norm, const gsync_tensor *first,
+                                  const gsync_tensor *second, int rank) {
+    gsync_backend table = GSYNC_INIT(gsync_backend);
+    gsync_optimizer *optimizer;
+    gsync_sync_result result = GSYNC_INIT(gsync_sync_result);
+    CHECK_OK(gsync_backend_reducer(reducer, &table));
+    CHECK_OK(gsync_optimizer_create(
+        &table, &(gsync_optimizer_config){sizeof(gsync_optimizer_config), .clip_norm = clip_norm},
+        &optimizer));
+    CHECK_OK(gsync_optimizer_accumulate_weighted(optimizer, first, TENSORS, 3 + rank));
+    CHECK_OK(gsync_optimizer_accumulate_weighted(optimizer, second, TENSORS, 7));
+    CHECK_OK(gsync_optimizer_sync(optimizer, first, TENSORS, &result));
+    gsync_optimizer_destroy(optimizer);
+    return result;
+}
+
+static void accumulate_and_clip(struct rank *self) {
+    struct node node = open_node(self->group, 1, false, OWN_PATH);
+    for (int clip = 0; clip <= 1; clip++) {
+        struct pair pair = open_pair(self->group, &node, (gsync_reducer_config){0});
+        struct model first = open_model(&node, self->rank), second = open_model(&node, self->rank + 5);
+        gsync_sync_result host = optimize(pair.host, clip, first.host, second.host, self->rank);
+        gsync_sync_result device = optimize(pair.device, clip, first.device, second.device, self->rank);
+        CHECK(device.weight == 21 && device.clipped == clip && !device.non_finite &&
+              fabs(device.norm / host.norm - 1) < 1e-12);
+        close_model(&node, &first);
+        close_model(&node, &second);
+        close_pair(pair);
+    }
+    close_node(&node);
+}
+
+TEST(the_optimizer_weighs_and_clips_on_the_device) {
+    run_ranks((struct ranks){.size = 2}, accumulate_and_clip);
+}
+
+static void check_copies(void *context, const gsync_gathered *gathered) {
+    for (int r = 0; r < gathered->ranks; r++) {
+        float *values = random_elements(r, GSYNC_F32, COUNT, false);
+        CHECK(memcmp((const char *)gathered->copies + r * gathered->rank_stride,
+                     (char *)(values + gathered->first), gathered->count * sizeof(float)) == 0);
+        free(values);
+    }
+    *(size_t *)context += gathered->count;
+}
+
+static void use_the_other_calls(struct rank *self) {
+    struct node node = open_node(self->group, 1, false, OWN_PATH);
+    size_t shown = 0, k, device_k;
+    struct pair pair = open_pair(self->group, &node,
+                                 (gsync_reducer_config){.strategy = GSYNC_STRATEGY_ALLGATHER,
+                                                        .on_gathered = check_copies,
+                                                        .gathered_context = &shown});
+    step_both(pair, &node, GSYNC_F32, self->rank, false);
+    CHECK(shown == 2 * COUNT);
+    close_pair(pair);
+
+    struct model model = open_model(&node, self->rank);
+    pair = open_pair(self->group, &node, (gsync_reducer_config){.compression = "topk:0.01"});
+    static struct {
+        float values[100];
+        int32_t indices[100];
+    } host, device;
+    CHECK_OK(gsync_reducer_compress(pair.host, model.values, COUNT, GSYNC_F32, 100, host.values, host.indices,
+                                    &k));
+    CHECK_OK(gsync_reducer_compress(pair.device, model.memory.handle, COUNT, GSYNC_F32, 100, device.values,
+                                    device.indices, &device_k));
+    CHECK(k >= 90 && k == device_k && memcmp((char *)&host, (char *)&device, sizeof host) == 0);
+    close_pair(pair);
+
+    pair = open_pair(self->group, &node,
+                     (gsync_reducer_config){.strategy = GSYNC_STRATEGY_REDUCE_SCATTER, .shard_only = true});
+    CHECK_OK(gsync_reducer_sync(pair.host, model.values, COUNT, GSYNC_F32));
+    CHECK_OK(gsync_reducer_gather(pair.host, model.values, COUNT, GSYNC_F32));
+    CHECK_OK(gsync_reducer_sync(pair.device, model.memory.handle, COUNT, GSYNC_F32));
+    CHECK_OK(gsync_reducer_gather(pair.device, model.memory.handle, COUNT, GSYNC_F32));
+    close_model(&node, &model);
+    close_pair(pair);
+    close_node(&node);
+}
+
+TEST(gathered_copies_top_k_and_shards_are_the_hosts) {
+    run_ranks((struct ranks){.size = 3}, use_the_other_calls);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_strategy_and_compression_gives_the_hosts_bits),
+        cmocka_unit_test(they_do_so_with_two_devices_on_each_rank),
+        cmocka_unit_test(marked_strided_tensors_wait_for_the_callers_queue),
+        cmocka_unit_test(the_optimizer_weighs_and_clips_on_the_device),
+        cmocka_unit_test(gathered_copies_top_k_and_shards_are_the_hosts),
+    };
+    return RUN_ON_BACKEND(tests);
+}
