@@ -64,6 +64,9 @@ gsync_status device_write_now(gsync_device *device, gsync_queue *queue, gsync_me
 
 gsync_status event_is_done(gsync_event *event, bool *done);
 
+/* Replaces *event with one for the work now on the queue. */
+gsync_status queue_mark(gsync_device *device, gsync_queue *queue, gsync_event **event);
+
 /* Later work of `queue` waits for what is now on `earlier`, a queue of `source`. */
 gsync_status queue_follow(gsync_device *device, gsync_queue *queue, gsync_device *source,
                           gsync_queue *earlier);

@@ -144,6 +144,12 @@ gsync_status gsync_queue_wait(gsync_device *device, gsync_queue *queue, gsync_ev
     return ON_DEVICE(device, device->backend->event_wait(queue_or_default(device, queue), event->native));
 }
 
+gsync_status queue_mark(gsync_device *device, gsync_queue *queue, gsync_event **event) {
+    gsync_event_destroy(*event);
+    *event = NULL;
+    return gsync_event_record(device, queue, event);
+}
+
 gsync_status queue_follow(gsync_device *device, gsync_queue *queue, gsync_device *source,
                           gsync_queue *earlier) {
     if (device == source && queue == earlier) return GSYNC_OK;

@@ -72,7 +72,7 @@ static gsync_status move_to_start(gsync_exchange *exchange, const struct device_
         TRY(gsync_device_copy(device, call->queues[d], recv[d], device, call->recv[d],
                               call->call.count * dtype_size(call->call.dtype)));
         TRY(gsync_queue_wait(device, call->queues[d], exchange->last));
-        TRY(mark_queue(device, call->queues[d], &exchange->last));
+        TRY(queue_mark(device, call->queues[d], &exchange->last));
     }
     return GSYNC_OK;
 }

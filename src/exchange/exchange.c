@@ -62,12 +62,6 @@ gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event) {
     return GSYNC_OK;
 }
 
-gsync_status mark_queue(gsync_device *device, gsync_queue *queue, gsync_event **event) {
-    gsync_event_destroy(*event);
-    *event = NULL;
-    return gsync_event_record(device, queue, event);
-}
-
 gsync_status gsync_exchange_synchronize(gsync_exchange *exchange) {
     REQUIRE(exchange);
     TRY(exchange_wait(exchange, exchange->last));

@@ -157,5 +157,5 @@ gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) 
     TRY(settle(exchange, code));
     exchange->nccl_bytes += call->call.count * dtype_size(call->call.dtype) *
                             (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
-    return mark_queue(device, call->queues[0], &exchange->last);
+    return queue_mark(device, call->queues[0], &exchange->last);
 }

@@ -136,7 +136,7 @@ static gsync_status collect(gsync_exchange *exchange, const struct device_call *
         TRY(gsync_device_read(port->device, port->collecting, to, from, bytes));
         exchange->staged_bytes += bytes;
     }
-    return mark_queue(port->device, port->collecting, &exchange->slot_events[chunk.slot]);
+    return queue_mark(port->device, port->collecting, &exchange->slot_events[chunk.slot]);
 }
 
 static gsync_status cross(gsync_exchange *exchange, const struct call_id *call, struct chunk chunk) {
@@ -186,7 +186,7 @@ static gsync_status deliver(gsync_exchange *exchange, const struct device_call *
         if (!scatters)
             TRY(spread(exchange, chunk.owner, port->delivering, job->recv, first * size, chunk.count * size));
     }
-    return mark_queue(port->device, port->delivering, &exchange->slot_events[chunk.slot]);
+    return queue_mark(port->device, port->delivering, &exchange->slot_events[chunk.slot]);
 }
 
 /* Our queues wait for all of the caller's, by way of the first. */
@@ -209,7 +209,7 @@ static gsync_status end(gsync_exchange *exchange, gsync_queue *const *queues) {
         TRY(queue_follow(hub->device, hub->delivering, port->device, port->delivering));
     }
     if (exchange->nccl && exchange->last) TRY(gsync_queue_wait(hub->device, hub->delivering, exchange->last));
-    TRY(mark_queue(hub->device, hub->delivering, &exchange->last));
+    TRY(queue_mark(hub->device, hub->delivering, &exchange->last));
     for (int d = 0; d < exchange->devices; d++)
         TRY(gsync_queue_wait(exchange->ports[d].device, queues[d], exchange->last));
     return GSYNC_OK;

@@ -55,9 +55,6 @@ struct patience {
 /* Lets a little time pass. Fails once the group has, at its timeout, or on an interrupt. */
 gsync_status exchange_pause(gsync_exchange *exchange, struct patience *patience, const char *awaited);
 
-/* Replaces *event with one for the work now on the queue. */
-gsync_status mark_queue(gsync_device *device, gsync_queue *queue, gsync_event **event);
-
 gsync_status ports_open(gsync_exchange *exchange);
 void ports_close(gsync_exchange *exchange);
 

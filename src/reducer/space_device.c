@@ -1,5 +1,6 @@
 /* The space of an exchange's devices. The residual lies on the first: with several, they are summed there
  * before compression, since copies within a process are too fast for compression to pay. */
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "base/types.h"
@@ -17,6 +18,14 @@ struct device_space {
     struct device_residual residual;
     gsync_memory local_sum;
 
+    /* The end of our work on the caller's lane, whose queue may be replaced or destroyed before it is done.
+     */
+    pthread_mutex_t lock;
+    struct {
+        gsync_queue *queue;
+        gsync_event *event;
+    } trails[SPACE_DEVICES_MAX];
+
     gsync_exchange *exchange;
     int rank, ranks;
     gsync_memory gathered[SPACE_DEVICES_MAX];
@@ -31,6 +40,21 @@ static gsync_device *device_of(const struct space *space, int device) {
 
 static gsync_queue *queue_of(struct space *space, int device, enum lane lane) {
     return lane == LANE_OWN ? self_of(space)->own[device] : space->queues[device];
+}
+
+static gsync_status leave_trail(struct space *space, int device, enum lane lane) {
+    if (lane == LANE_OWN) return GSYNC_OK;
+    struct device_space *self = self_of(space);
+    gsync_queue *queue = space->queues[device];
+    gsync_status status = GSYNC_OK;
+    pthread_mutex_lock(&self->lock);
+    gsync_event **event = &self->trails[device].event;
+    if (*event && self->trails[device].queue != queue)
+        status = gsync_queue_wait(device_of(space, device), queue, *event);
+    if (status == GSYNC_OK) status = queue_mark(device_of(space, device), queue, event);
+    self->trails[device].queue = queue;
+    pthread_mutex_unlock(&self->lock);
+    return status;
 }
 
 static void detach(struct space *space) {
@@ -66,6 +90,7 @@ static void destroy(struct space *space) {
     device_residual_destroy(&self->residual);
     gsync_device_free(device_of(space, 0), self->local_sum.handle);
     for (int d = 0; d < space->devices; d++) {
+        gsync_event_destroy(self->trails[d].event);
         gsync_queue_destroy(device_of(space, d), self->own[d]);
         gsync_device_free(device_of(space, d), self->totals[d].handle);
     }
@@ -93,12 +118,17 @@ static gsync_status accept_tensor(struct space *space, int device, DLDevice give
 
 static void release(struct space *space, int device, gsync_memory memory) {
     if (!memory.handle) return;
-    gsync_queue_finish(device_of(space, device), queue_of(space, device, LANE_OWN));
+    struct device_space *self = self_of(space);
+    pthread_mutex_lock(&self->lock);
+    if (self->trails[device].event) gsync_event_finish(self->trails[device].event);
+    pthread_mutex_unlock(&self->lock);
+    gsync_queue_finish(device_of(space, device), self->own[device]);
     gsync_device_free(device_of(space, device), memory.handle);
 }
 
 static gsync_status zero(struct space *space, int device, enum lane lane, gsync_memory to, size_t bytes) {
-    return gsync_device_zero(device_of(space, device), queue_of(space, device, lane), to, bytes);
+    TRY(gsync_device_zero(device_of(space, device), queue_of(space, device, lane), to, bytes));
+    return leave_trail(space, device, lane);
 }
 
 static gsync_status alloc(struct space *space, int device, size_t bytes, gsync_memory *memory) {
@@ -114,7 +144,8 @@ static gsync_status alloc(struct space *space, int device, size_t bytes, gsync_m
 
 static gsync_status move(struct space *space, int device, enum lane lane, struct vector to,
                          struct vector from, size_t count, struct vector_step step) {
-    return vector_move(device_of(space, device), queue_of(space, device, lane), to, from, count, step);
+    TRY(vector_move(device_of(space, device), queue_of(space, device, lane), to, from, count, step));
+    return leave_trail(space, device, lane);
 }
 
 static gsync_status read_memory(struct space *space, int device, void *to, gsync_memory from, size_t bytes) {
@@ -343,7 +374,8 @@ gsync_status space_create_device(const gsync_exchange *exchange, const struct sp
     *self = (struct device_space){.space = {&DEVICE_CALLS, .devices = recipe->count},
                                   .needs = *needs,
                                   .recipe = *recipe,
-                                  .residual.is_zero = true};
+                                  .residual.is_zero = true,
+                                  .lock = PTHREAD_MUTEX_INITIALIZER};
     struct saved_error error;
     error_save(allocate(self), &error);
     if (error.status == GSYNC_OK) *space = &self->space;
