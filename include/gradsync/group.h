@@ -63,7 +63,7 @@ typedef struct gsync_group_config {
     int pipeline_depth;        /* GRADSYNC_PIPELINE_DEPTH: blocks in flight in a schedule, 1 to 16 */
     size_t chunk_bytes;        /* GRADSYNC_CHUNK_BYTES: how much moves at a time */
     int connections;           /* GRADSYNC_CONNECTIONS: TCP connections to each peer, 1 to 8 */
-    bool checksum;             /* GRADSYNC_CHECKSUM: a damaged TCP frame is GSYNC_ERR_CORRUPT */
+    bool checksum;             /* GRADSYNC_CHECKSUM: a damaged TCP or MPI frame is GSYNC_ERR_CORRUPT */
 } gsync_group_config;
 
 /* Meets the other ranks. Returns once all have arrived. `config` may be NULL. */

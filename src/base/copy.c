@@ -7,11 +7,16 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
+#include "base/clock.h"
+
 /* From about this size glibc copies with `rep movsb`. On AMD cores that is four times slower than vectors
  * when the two addresses lie just apart within their pages, as a large malloc and a shared slot do. */
 enum { STRING_COPY_BYTES = 2048 };
 
-enum { LINE = 64, STREAMED_BYTES = 8192 };
+enum { LINE = 64, CLAIMED_BYTES = 2048, STREAMED_BYTES = 4096, STREAMED_COPIES = 32 };
+
+/* Copies to a core of the same complex run at 10 to 17 bytes a nanosecond, and to another at about 5. */
+enum { FAR_BYTES_PER_NS = 7 };
 
 __attribute__((target("avx2"))) static inline void copy_line(char *to, const char *from) {
     __m256i low = _mm256_loadu_si256((const __m256i *)from),
@@ -52,15 +57,27 @@ void copy_bytes(void *to, const void *from, size_t bytes) {
     else memcpy(to, from, bytes);
 }
 
-void copy_bytes_away(void *to, const void *from, size_t bytes) {
-    if (is_tuned_for() && bytes >= STREAMED_BYTES) {
+/* Cores move, above all in a virtual machine, so every so often a copy through the cache is timed. */
+void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance) {
+    bool tuned = is_tuned_for(), large = tuned && bytes >= STREAMED_BYTES;
+    if (large && *distance > 0) {
+        --*distance;
         copy_past_the_cache(to, from, bytes);
         return;
     }
-    if (is_tuned_for()) claim_lines(to, bytes);
-    copy_bytes(to, from, bytes);
+    int64_t began = large ? clock_ns() : 0;
+    for (size_t at = 0; at < bytes; at += CLAIMED_BYTES) {
+        size_t part = bytes - at < CLAIMED_BYTES ? bytes - at : CLAIMED_BYTES;
+        if (tuned) claim_lines((char *)to + at, part);
+        copy_bytes((char *)to + at, (const char *)from + at, part);
+    }
+    if (large && (clock_ns() - began) * FAR_BYTES_PER_NS > (int64_t)bytes) *distance = STREAMED_COPIES;
 }
 #else
 void copy_bytes(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
-void copy_bytes_away(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
+
+void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance) {
+    (void)distance;
+    memcpy(to, from, bytes);
+}
 #endif

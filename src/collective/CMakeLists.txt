@@ -1,5 +1,5 @@
 target_sources(gradsync_objects PRIVATE
-  communicator.c executor.c mesh.c segment.c segment_share.c team.c topology.c
+  communicator.c executor.c mesh.c mpi_route.c segment.c segment_share.c team.c topology.c
   direct/copy.c direct/direct.c direct/meet.c direct/reduce.c
   schedule/binomial.c schedule/chain.c schedule/climb.c schedule/dissemination.c schedule/doubling.c
   schedule/halving.c schedule/hierarchical.c schedule/ladder.c schedule/pairwise.c schedule/pipeline.c

@@ -12,7 +12,8 @@ TEST(both_copies_move_exactly_their_bytes_at_any_alignment) {
         size_t bytes = ((size_t)1 << random_below(&seed, 16)) - 1 + random_below(&seed, 130);
         size_t source = random_below(&seed, 130), target = random_below(&seed, 130);
         memcpy(expected + target, from + source, bytes);
-        (trial % 2 ? copy_bytes : copy_bytes_away)(got + target, from + source, bytes);
+        if (trial % 3 == 2) copy_bytes(got + target, from + source, bytes);
+        else copy_bytes_away(got + target, from + source, bytes, &(unsigned){trial % 3});
         assert_int_equal(memcmp(got, expected, ROOM), 0);
     }
 }

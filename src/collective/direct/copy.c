@@ -49,7 +49,7 @@ static void stage_piece(const struct pass *pass, size_t round) {
     size_t count =
         task->kind == CALL_BROADCAST ? task->count : task_part(task, direct->size, direct->rank).count;
     struct range piece = pass_piece(pass, (struct range){0, count}, round);
-    put_out(task, pass_slot(pass, direct->rank, round, direct->rank),
+    put_out(pass->direct, task, pass_slot(pass, direct->rank, round, direct->rank),
             task->send + piece.start * pass->element, piece.count * pass->element);
 }
 

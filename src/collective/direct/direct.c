@@ -72,8 +72,9 @@ static bool is_one_way(const struct task *task) {
     return task->kind == CALL_BROADCAST || task->kind == CALL_SCATTER || task->kind == CALL_GATHER;
 }
 
-void put_out(const struct task *task, void *to, const void *from, size_t bytes) {
-    (is_one_way(task) ? copy_bytes_away : copy_bytes)(to, from, bytes);
+void put_out(struct direct *direct, const struct task *task, void *to, const void *from, size_t bytes) {
+    if (is_one_way(task) && bytes > TINY_BYTES) copy_bytes_away(to, from, bytes, &direct->distance);
+    else copy_bytes(to, from, bytes);
 }
 
 static char *payload_of(const struct direct *direct, int rank, bool in_tray) {
@@ -87,7 +88,7 @@ static gsync_status run_in_posts(struct direct *direct, const struct task *task,
     bool in_tray = longest_bytes > TINY_BYTES;
     meet_prepare(direct);
     direct->trays_used += in_tray;
-    if (bytes > 0) put_out(task, payload_of(direct, direct->rank, in_tray), task->send, bytes);
+    if (bytes > 0) put_out(direct, task, payload_of(direct, direct->rank, in_tray), task->send, bytes);
     TRY(meet(direct, &task->id, 0));
     if (longest_bytes == 0) return GSYNC_OK;
     for (int rank = 0; rank < direct->size; rank++)
@@ -103,7 +104,7 @@ void pass_stage_parts(const struct pass *pass, size_t round) {
     for (int owner = 0; owner < direct->size; owner++) {
         struct range piece = pass_piece(pass, task_part(pass->task, direct->size, owner), round);
         if (owner != direct->rank && piece.count > 0)
-            put_out(pass->task, pass_slot(pass, direct->rank, round, owner),
+            put_out(pass->direct, pass->task, pass_slot(pass, direct->rank, round, owner),
                     pass->task->send + piece.start * pass->element, piece.count * pass->element);
     }
 }
@@ -208,14 +209,20 @@ static gsync_status check_unmoved(const struct pass *pass) {
     return GSYNC_OK;
 }
 
+/* A taker idles while the first piece is staged, and a giver while the last is read, so one way is cut finer.
+ */
+static size_t usual_piece_bytes(const struct task *task, size_t part_bytes) {
+    return is_one_way(task) ? min_size(max_size(part_bytes / 8, PIECE_BYTES / 8), PIECE_BYTES / 2)
+                            : PIECE_BYTES;
+}
+
 static void cut_into_rounds(struct pass *pass) {
     const struct task *task = pass->task;
     const struct team *team = pass->direct->team;
     size_t part = is_dealt_out(task) ? task_part_length(task, team->size) : task->count;
     size_t room = is_dealt_out(task) ? SLOT_BYTES / team->size : SLOT_BYTES;
     size_t bytes = min_size(team->config.chunk_bytes ? team->config.chunk_bytes
-                            : is_one_way(task)       ? PIECE_BYTES / 2
-                                                     : PIECE_BYTES,
+                                                     : usual_piece_bytes(task, part * pass->element),
                             room);
     bytes = round_up(min_size(max_size(bytes & -(size_t)CACHE_LINE, 1), part * pass->element), CACHE_LINE);
     pass->piece = bytes >> __builtin_ctzl(pass->element);

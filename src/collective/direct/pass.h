@@ -19,6 +19,8 @@ struct direct {
     unsigned trays_used;
     unsigned slots_swapped; /* a bit for each slot; see desk_of */
 
+    unsigned distance; /* for copy_bytes_away */
+
     /* By rank. */
     struct view *views;
     const void **inputs;
@@ -74,7 +76,7 @@ static inline struct range pass_piece(const struct pass *pass, struct range part
 }
 
 /* Copies some of this rank's input to where its peers read it. */
-void put_out(const struct task *task, void *to, const void *from, size_t bytes);
+void put_out(struct direct *direct, const struct task *task, void *to, const void *from, size_t bytes);
 
 /* Stages the piece of every other rank's part, each in that rank's lane. */
 void pass_stage_parts(const struct pass *pass, size_t round);
