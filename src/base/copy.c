@@ -9,8 +9,8 @@
 
 #include "base/clock.h"
 
-/* From about this size glibc copies with `rep movsb`. On AMD cores that is four times slower than vectors
- * when the two addresses lie just apart within their pages, as a large malloc and a shared slot do. */
+/* From about this size glibc copies with `rep movsb`. On AMD cores that is twenty times slower than vectors
+ * when the target lies 16 bytes further into its page than the source, as a large malloc does than a slot. */
 enum { STRING_COPY_BYTES = 2048 };
 
 enum { LINE = 64, CLAIMED_BYTES = 2048, STREAMED_BYTES = 4096, STREAMED_COPIES = 32 };

@@ -212,7 +212,7 @@ static gsync_status check_unmoved(const struct pass *pass) {
 /* A taker idles while the first piece is staged, and a giver while the last is read, so one way is cut finer.
  */
 static size_t usual_piece_bytes(const struct task *task, size_t part_bytes) {
-    return is_one_way(task) ? min_size(max_size(part_bytes / 8, PIECE_BYTES / 8), PIECE_BYTES / 2)
+    return is_one_way(task) ? min_size(max_size(part_bytes / 8, PIECE_BYTES / 8), 2 * PIECE_BYTES)
                             : PIECE_BYTES;
 }
 
