@@ -92,6 +92,16 @@ TEST(abort_from_another_thread_ends_every_ranks_wait) {
     run_each_way((struct ranks){.size = 3}, abort_from_a_thread);
 }
 
+static void abort_after_a_call(struct rank *self) {
+    static float values[1 << 17];
+    CHECK_OK(gsync_allreduce(self->group, values, values, 1 << 17, GSYNC_F32, GSYNC_SUM));
+    gsync_group_abort(self->group, NULL);
+}
+
+TEST(a_call_that_one_rank_finished_survives_its_abort_on_the_others) {
+    for (int i = 0; i < 10; i++) run_each_way((struct ranks){.size = 6}, abort_after_a_call);
+}
+
 static bool on_third_look(void *looks) { return ++*(int *)looks >= 3; }
 
 static void interrupt_a_wait(struct rank *self) {
@@ -155,6 +165,7 @@ int main(void) {
         cmocka_unit_test(a_rank_that_left_is_named),
         cmocka_unit_test(ranks_may_exit_straight_after_their_last_call),
         cmocka_unit_test(abort_from_another_thread_ends_every_ranks_wait),
+        cmocka_unit_test(a_call_that_one_rank_finished_survives_its_abort_on_the_others),
         cmocka_unit_test(the_interrupt_check_ends_a_wait),
         cmocka_unit_test(no_peer_writes_to_a_shared_buffer_once_a_failed_call_has_returned),
     };

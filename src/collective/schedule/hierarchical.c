@@ -163,8 +163,10 @@ static double hierarchical_cost(const struct problem *problem, const struct netw
     int ends = topology_ends(topology), ways = kind == CALL_ALLREDUCE ? 2 : 1;
     int messages = topology->hosts - 1 + topology->widest - 1;
     double widened = kind != CALL_ALLGATHER && levels(topology) == 2 ? schedule_widening(problem) - 1 : 0;
+    /* Flows from several hosts into one port share it unevenly, and each round waits for the slowest. */
+    double crowding = topology->hosts > 2 ? 1.08 : 1;
     return ways * (levels(topology) * network->latency + messages * network->overhead) +
-           (ways + widened) * (ends - 1.0) / ends * schedule_bytes(problem) * network->per_byte;
+           crowding * (ways + widened) * (ends - 1.0) / ends * schedule_bytes(problem) * network->per_byte;
 }
 
 const struct schedule HIERARCHICAL = {GSYNC_ALGORITHM_HIERARCHICAL,
