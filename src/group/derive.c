@@ -45,7 +45,7 @@ gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_gro
     TRY(group_check_sound(group));
     if (!part) return FAIL(GSYNC_ERR_ARGUMENT, "split: part is NULL");
     int64_t *choices;
-    uint64_t id;
+    uint64_t id = 0;
     gsync_status status = exchange(group, CALL_SPLIT, (int64_t[]){color, key}, 2, &choices, &id);
     if (status == GSYNC_OK && color >= 0) status = open_part(group, color, choices, id, part);
     else if (status == GSYNC_OK) *part = NULL;
@@ -77,7 +77,7 @@ gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config 
     gsync_group_config resolved;
     TRY(config_inherit(config, group_config(group), &resolved));
     int64_t mine[SHARED_FIELDS], *all;
-    uint64_t id;
+    uint64_t id = 0;
     config_shared_fields(&resolved, mine);
     gsync_status status = exchange(group, CALL_DUPLICATE, mine, SHARED_FIELDS, &all, &id);
     if (status == GSYNC_OK) status = check_same_settings(group, all);

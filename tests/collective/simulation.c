@@ -83,7 +83,9 @@ static void record(struct simulation *simulation, const struct pipeline *pipelin
                           span.bytes ? bases[span.space] + span.offset / element : 0,
                           span.bytes / element};
     simulation->rank_cells = max_size(simulation->rank_cells, event.cell + event.cells);
-    assert_true(ARRAY_RESERVE(simulation->events, simulation->capacity, simulation->count + 1));
+    if (!ARRAY_RESERVE(simulation->events, simulation->capacity, simulation->count + 1) ||
+        !simulation->events)
+        abort();
     simulation->events[simulation->count++] = event;
 }
 

@@ -79,13 +79,14 @@ static void *abort_soon(void *group) {
 static void abort_from_a_thread(struct rank *self) {
     meet_outside(self);
     pthread_t thread;
-    if (self->rank == 1) pthread_create(&thread, NULL, abort_soon, self->group);
+    bool aborts = self->rank == 1;
+    if (aborts) pthread_create(&thread, NULL, abort_soon, self->group);
     if (self->rank != 2) {
         CHECK_ERROR(gsync_barrier(self->group), GSYNC_ERR_ABORTED, "enough");
         CHECK(gsync_last_error_rank() == 1);
     }
     meet_outside(self);
-    if (self->rank == 1) pthread_join(thread, NULL);
+    if (aborts) pthread_join(thread, NULL);
 }
 
 TEST(abort_from_another_thread_ends_every_ranks_wait) {

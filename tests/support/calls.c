@@ -100,7 +100,7 @@ static uint64_t fold(const struct trial *trial, uint64_t *values, int count) {
 static uint64_t reduced_bits(const struct trial *trial, size_t index) {
     gsync_dtype dtype = trial->dtype, wide = dtype_wide(dtype);
     const int *hosts = trial->calls->hosts;
-    uint64_t host_sums[RANKS_MAX], values[RANKS_MAX];
+    uint64_t host_sums[RANKS_MAX] = {0}, values[RANKS_MAX];
     bool counted[RANKS_MAX] = {0};
     int host_count = 0;
     for (int first = 0; first < trial->size; first++) {
