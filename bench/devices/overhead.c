@@ -58,8 +58,8 @@ int main(int argc, char **argv) {
     printf("%s, median of %d\n%10s %14s %10s\n", info.name, RUNS, "direct ms", "coordinator ms", "overhead");
 
     int rounds = 64;
-    run_direct(&direct, count, rounds);
-    while (run_direct(&direct, count, rounds) < 0.011) rounds += rounds / 8;
+    for (int long_runs = 0; long_runs < 10; long_runs++) /* ten in a row, since one may be long by chance */
+        if (run_direct(&direct, count, rounds) < 0.0105) rounds += rounds / 16, long_runs = -1;
     for (int size = 0; size < 2; size++, rounds *= 4) {
         double theirs[RUNS], ours[RUNS];
         for (int run = 0; run < RUNS; run++) {

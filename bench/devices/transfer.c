@@ -3,7 +3,7 @@
  *     bench_devices_transfer DEVICES [ELEMENTS]
  *
  * It times all-reduces and whole syncs of device memory, and with one rank, the coordinator's operations. */
-#include <stdint.h>
+#include <string.h>
 
 #include "measure.h"
 
@@ -61,8 +61,30 @@ static void time_sync(const struct bench *bench, const char *compression) {
     gsync_reducer_destroy(reducer);
 }
 
+static void time_topk(const struct bench *bench) {
+    gsync_reducer *reducer;
+    gsync_reducer_config config = {
+        .size = sizeof config, .compression = "topk:0.01", .exchange = bench->exchange};
+    must(gsync_reducer_create(bench->group, &config, bench->count, &reducer));
+    size_t room = bench->count / 100 + 1, k;
+    float *values = malloc(room * sizeof *values);
+    int32_t *indices = malloc(room * sizeof *indices);
+    double seconds;
+    TIME(bench, seconds, (void)0,
+         gsync_reducer_compress(reducer, gsync_array_memory(bench->array)->handle, bench->count, GSYNC_F32,
+                                room, values, indices, &k));
+    show(bench, "top 1%", "resident", 4.0 * (double)bench->count, seconds);
+    free(values);
+    free(indices);
+    gsync_reducer_destroy(reducer);
+}
+
 static void time_operations(const struct bench *bench) {
     float sum;
+    void *locked;
+    must(gsync_device_alloc_pinned(gsync_coordinator_device(bench->coordinator, 0),
+                                   bench->count * sizeof(float), &locked));
+    const gsync_argument pinned = {.data = memcpy(locked, bench->values, bench->count * sizeof(float))};
     const gsync_argument resident = {.array = bench->array}, streamed = {.data = bench->values};
     const gsync_argument total = {GSYNC_ARGUMENT_REDUCED, .data = &sum, .count = 1};
     const struct {
@@ -73,6 +95,7 @@ static void time_operations(const struct bench *bench) {
     } cases[] = {
         {"relu", "resident", GSYNC_OPERATION_RELU, 2, {resident, resident}},
         {"relu", "streamed", GSYNC_OPERATION_RELU, 2, {streamed, streamed}},
+        {"relu", "pinned", GSYNC_OPERATION_RELU, 2, {pinned, pinned}},
         {"sum", "resident", GSYNC_OPERATION_REDUCE, 1, {total, resident}},
     };
     for (size_t c = 0; c < sizeof cases / sizeof *cases; c++) {
@@ -109,6 +132,7 @@ int main(int argc, char **argv) {
     static const char *const COMPRESSIONS[] = {"none", "bf16", "int8", "topk:0.01"};
     for (size_t c = 0; c < sizeof COMPRESSIONS / sizeof *COMPRESSIONS && ranks > 1; c++)
         time_sync(&bench, COMPRESSIONS[c]);
+    if (ranks * count == 1) time_topk(&bench);
     if (ranks == 1) time_operations(&bench);
 
     free(bench.values);

@@ -1,5 +1,6 @@
 /* Devices: host threads, OpenCL and CUDA behind one set of calls. Drivers are loaded on first use, so a
- * backend without one merely has no devices. All calls are thread-safe, and their errors name the device. */
+ * backend without one merely has no devices. All calls are thread-safe, and their errors name the device.
+ * A forked child cannot use its parent's devices, and destroying them there does nothing. */
 #ifndef GRADSYNC_DEVICE_H
 #define GRADSYNC_DEVICE_H
 

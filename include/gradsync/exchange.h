@@ -39,7 +39,7 @@ GSYNC_API gsync_status gsync_exchange_create(gsync_group *group, gsync_device *c
                                              int device_count, const gsync_exchange_config *config,
                                              gsync_exchange **exchange);
 
-/* Local. Waits for its queued work, unless the group has failed. */
+/* Local. Waits for its queued work; if the group has failed, NCCL is aborted first. */
 GSYNC_API void gsync_exchange_destroy(gsync_exchange *exchange);
 
 /* `root` is a device's number among all. */

@@ -1,6 +1,8 @@
 /* The residual of a gradient on a device, and the source that the compressor reaches both through. */
 #include "compress/device.h"
 
+#include <string.h>
+
 #include "base/types.h"
 
 #define LAUNCH(residual, name, elements, ...)                             \
@@ -17,12 +19,19 @@ gsync_status device_residual_create(gsync_device *device, gsync_queue *queue, si
     TRY(gsync_device_alloc(device, count * sizeof(float), &residual->kept));
     TRY(gsync_device_alloc(device, count * sizeof(float), &residual->next));
     TRY(device_selection_create(device, round_up(bucket_count, BLOCK_COUNT), &residual->wire));
+    residual->outbox_bytes = round_up(bucket_count, BLOCK_COUNT) * sizeof(float);
+    void *pinned;
+    TRY(gsync_device_alloc_pinned(device, residual->outbox_bytes + encoded_bytes(CODEC_BF16, bucket_count),
+                                  &pinned));
+    residual->outbox = pinned;
+    residual->encoded = residual->outbox + residual->outbox_bytes;
     return device_residual_clear(residual);
 }
 
 void device_residual_destroy(struct device_residual *residual) {
     gsync_device_free(residual->device, residual->kept.handle);
     gsync_device_free(residual->device, residual->next.handle);
+    gsync_device_free(residual->device, residual->outbox);
     device_selection_destroy(&residual->wire);
 }
 
@@ -74,7 +83,7 @@ gsync_status device_residual_add(struct device_residual *residual, size_t first,
 
 /* A chunk of a source, as its kernels take it. */
 struct chunk {
-    const struct device_residual *state;
+    struct device_residual *state;
     gsync_memory residual, gradient, result;
     const gsync_memory *values, *indices;
     gsync_dtype gradient_type;
@@ -82,7 +91,7 @@ struct chunk {
 
 static struct chunk chunk_of(const struct source *source, size_t first) {
     const struct device_source *whole = (const struct device_source *)source;
-    const struct device_residual *state = whole->residual;
+    struct device_residual *state = whole->residual;
     return (struct chunk){state,
                           float_at(state->next, whole->position + first),
                           memory_at(whole->gradient, first * dtype_size(whole->gradient_type)),
@@ -94,7 +103,15 @@ static struct chunk chunk_of(const struct source *source, size_t first) {
 
 static gsync_status upload(const struct chunk *chunk, const gsync_memory *to, const void *from,
                            size_t bytes) {
-    return device_write_now(chunk->state->device, chunk->state->queue, *to, from, bytes);
+    struct device_residual *state = chunk->state;
+    if (bytes == 0) return GSYNC_OK;
+    if (bytes > state->outbox_bytes - state->outbox_used) {
+        TRY(gsync_queue_finish(state->device, state->queue));
+        state->outbox_used = 0;
+    }
+    void *place = memcpy(state->outbox + state->outbox_used, from, bytes);
+    state->outbox_used += bytes;
+    return gsync_device_write(state->device, state->queue, *to, place, bytes);
 }
 
 static gsync_status upload_entries(const struct chunk *chunk, const struct entries *entries) {
@@ -102,17 +119,28 @@ static gsync_status upload_entries(const struct chunk *chunk, const struct entri
     return upload(chunk, chunk->indices, entries->indices, entries->count * sizeof *entries->indices);
 }
 
-static gsync_status encode(const struct source *source, enum codec codec, size_t first, size_t count,
-                           void *blocks) {
-    struct chunk chunk = chunk_of(source, first);
+static gsync_status encode_bucket(const struct source *source, enum codec codec) {
+    struct chunk chunk = chunk_of(source, 0);
+    size_t count = source->count;
     bool int8 = codec == CODEC_INT8;
     struct geometry shape;
     TRY(device_geometry(chunk.state->device, count, 1, int8 ? sizeof(double) : 0, &shape));
     TRY(LAUNCH(chunk.state, int8 ? "encode_int8" : "encode_bf16", count, .grid_size = shape.grid_size,
                .block_size = shape.block_size, .shared_bytes = shape.shared_bytes,
                ARGUMENTS(&chunk.residual, &chunk.gradient, &chunk.gradient_type, chunk.values)));
-    return device_read_now(chunk.state->device, chunk.state->queue, blocks, *chunk.values,
-                           encoded_bytes(codec, count));
+    TRY(device_read_now(chunk.state->device, chunk.state->queue, chunk.state->encoded, *chunk.values,
+                        encoded_bytes(codec, count)));
+    chunk.state->outbox_used = 0;
+    chunk.state->is_encoded = true;
+    return GSYNC_OK;
+}
+
+static gsync_status encode(const struct source *source, enum codec codec, size_t first, size_t count,
+                           void *blocks) {
+    const struct device_residual *state = chunk_of(source, first).state;
+    if (!state->is_encoded) TRY(encode_bucket(source, codec));
+    memcpy(blocks, state->encoded + encoded_bytes(codec, first), encoded_bytes(codec, count));
+    return GSYNC_OK;
 }
 
 static gsync_status keep_dense(const struct source *source, size_t first, size_t count, const float *errors) {
@@ -162,6 +190,7 @@ gsync_status device_source_open(struct device_source *source) {
     static const struct source_calls CALLS = {encode,         keep_dense,  decode,
                                               select_largest, keep_sparse, scatter};
     source->source.calls = &CALLS;
+    source->residual->is_encoded = false;
     TRY(device_check_dtype(source->residual->device, source->gradient_type));
     return open_step(source->residual);
 }

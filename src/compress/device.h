@@ -28,6 +28,11 @@ struct device_residual {
     gsync_memory kept, next;
     struct device_selection wire; /* what is on its way to or from the host */
     bool is_open, is_zero;
+
+    /* Pinned. A bucket is encoded whole, and uploads are only queued, so a sync waits for the device once. */
+    char *encoded, *outbox;
+    size_t outbox_bytes, outbox_used;
+    bool is_encoded;
 };
 
 /* `bucket_count` is the most that one source holds. */

@@ -93,6 +93,6 @@ gsync_status device_topk(const struct device_selection *selection, gsync_queue *
                        .shared_bytes = shape.shared_bytes,
                        ARGUMENTS(&selection->counts, &values, &search.dtype, &search.threshold, &search.ties,
                                  &(uint32_t){take}, &selection->values, &selection->indices)}));
-    TRY(device_read_now(device, queue, out_values, selection->values, k * dtype_size(dtype)));
+    TRY(gsync_device_read(device, queue, out_values, selection->values, k * dtype_size(dtype)));
     return device_read_now(device, queue, out_indices, selection->indices, k * sizeof *out_indices);
 }

@@ -68,6 +68,7 @@ gsync_status gsync_array_write(gsync_array *array, const void *from) {
     REQUIRE(array);
     if (array->rows == 0) return GSYNC_OK;
     REQUIRE(from);
+    TRY(coordinator_check(array->coordinator));
     worker_drain(array->coordinator->dispatcher);
     return array_write(array, from);
 }
@@ -76,6 +77,7 @@ gsync_status gsync_array_read(gsync_array *array, void *to) {
     REQUIRE(array);
     if (array->rows == 0) return GSYNC_OK;
     REQUIRE(to);
+    TRY(coordinator_check(array->coordinator));
     worker_drain(array->coordinator->dispatcher);
     for (int d = 0; d < (array->is_split ? array->coordinator->count : 1); d++) {
         const gsync_assignment *part = &array->parts[d];

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/fd.h"
 #include "base/sized.h"
 #include "kernels/reduce.h"
 
@@ -22,6 +23,8 @@ void member_release_scratch(struct member *member) {
 
 gsync_status coordinator_check(const gsync_coordinator *coordinator) {
     if (!coordinator) return FAIL(GSYNC_ERR_ARGUMENT, "the coordinator is NULL");
+    if (coordinator->process != process_token())
+        return FAIL(GSYNC_ERR_STATE, "the coordinator was made before this process was forked");
     if (coordinator->count > 0) return GSYNC_OK;
     return FAIL(GSYNC_ERR_STATE, "the coordinator has no devices: call gsync_coordinator_initialize");
 }
@@ -38,6 +41,7 @@ gsync_status gsync_coordinator_create(const gsync_coordinator_config *config,
     gsync_coordinator *made = calloc(1, sizeof *made);
     if (!made) return FAIL_MEMORY("a coordinator");
     made->config = ours;
+    made->process = process_token();
     pthread_mutex_init(&made->throughput_lock, NULL);
     gsync_status status = worker_create("gsync-tasks", ANY_CPU, &made->dispatcher);
     if (status == GSYNC_OK) *coordinator = made;
@@ -54,7 +58,7 @@ static void close_from(gsync_coordinator *coordinator, int first) {
 }
 
 void gsync_coordinator_destroy(gsync_coordinator *coordinator) {
-    if (!coordinator) return;
+    if (!coordinator || coordinator->process != process_token()) return;
     while (coordinator->tasks) gsync_task_wait(coordinator->tasks, NULL);
     while (coordinator->arrays) gsync_array_destroy(coordinator->arrays);
     worker_destroy(coordinator->dispatcher);
@@ -144,7 +148,7 @@ static gsync_status open_list(gsync_coordinator *coordinator, const char *list) 
 
 /* Adds the devices of `list`, or else that of `config`. */
 static gsync_status add(gsync_coordinator *coordinator, const char *list, const gsync_device_config *config) {
-    if (!coordinator) return coordinator_check(coordinator);
+    if (!coordinator || coordinator->process != process_token()) return coordinator_check(coordinator);
     if (coordinator->arrays) return FAIL(GSYNC_ERR_STATE, "devices cannot be added while arrays exist");
     worker_drain(coordinator->dispatcher);
     int before = coordinator->count;

@@ -39,6 +39,7 @@ enum { THROUGHPUTS_MAX = 256, SOURCES_MAX = 64 };
 
 struct gsync_coordinator {
     gsync_coordinator_config config;
+    uint64_t process;
     int count;
     struct member members[GSYNC_MAX_DEVICES];
     struct pool *drivers;      /* a thread for each device */
@@ -105,7 +106,7 @@ static inline size_t operand_bytes(const struct operand *operand) {
 gsync_status member_blame(int index, gsync_status status);
 void member_release_scratch(struct member *member);
 
-gsync_status coordinator_check(const gsync_coordinator *coordinator); /* not NULL, and has devices */
+gsync_status coordinator_check(const gsync_coordinator *coordinator); /* ours, and has devices */
 gsync_status check_policy(gsync_policy policy);
 gsync_status check_workload(const gsync_workload *workload);
 gsync_status check_ranges(const gsync_coordinator *coordinator, const gsync_assignment *assignments,

@@ -29,7 +29,7 @@ struct gsync_device {
     gsync_device_info info;
     void *context, *state;
     gsync_queue *queue;
-    uint64_t limit;
+    uint64_t limit, process;
 
     pthread_mutex_t lock; /* of the allocations */
     struct allocation *allocations;

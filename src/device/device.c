@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/fd.h"
 #include "base/sized.h"
 #include "base/types.h"
 #include "device/backend.h"
@@ -16,7 +17,11 @@ gsync_status device_blame(const gsync_device *device, gsync_status status) {
                 gsync_last_error());
 }
 
+bool device_is_inherited(const gsync_device *device) { return device->process != process_token(); }
+
 gsync_status device_enter(gsync_device *device) {
+    if (device_is_inherited(device))
+        return device_blame(device, FAIL(GSYNC_ERR_DEVICE, "it was opened before this process was forked"));
     return device->backend->enter ? device_blame(device, device->backend->enter(device)) : GSYNC_OK;
 }
 
@@ -52,6 +57,7 @@ gsync_status gsync_device_open(const gsync_device_config *config, gsync_device *
     if (!opened) return FAIL_MEMORY("a device");
     *opened = (gsync_device){.backend = backend_of(ours.backend),
                              .info = *info,
+                             .process = process_token(),
                              .lock = PTHREAD_MUTEX_INITIALIZER,
                              .library_lock = PTHREAD_MUTEX_INITIALIZER};
     gsync_status status = device_blame(opened, opened->backend->open(opened, &ours));
@@ -66,7 +72,7 @@ gsync_status gsync_device_open(const gsync_device_config *config, gsync_device *
 }
 
 void gsync_device_destroy(gsync_device *device) {
-    if (!device) return;
+    if (!device || device_is_inherited(device)) return;
     gsync_queue_finish(device, NULL);
     for (int i = 0; i < BUILTINS_MAX; i++) gsync_program_destroy(device->builtins[i].program);
     while (device->allocations) gsync_device_free(device, device->allocations->handle);
@@ -148,7 +154,7 @@ gsync_status gsync_device_alloc_pinned(gsync_device *device, size_t bytes, void 
 }
 
 void gsync_device_free(gsync_device *device, void *handle) {
-    if (!device) return;
+    if (!device || device_is_inherited(device)) return;
     pthread_mutex_lock(&device->lock);
     struct allocation **link = &device->allocations;
     while (*link && (*link)->handle != handle) link = &(*link)->next;

@@ -52,6 +52,9 @@ struct device_address {
 
 struct device_address device_address(const gsync_device *device, gsync_memory memory);
 
+/* Whether this is a forked child, which has neither the device's threads nor a working driver. */
+bool device_is_inherited(const gsync_device *device);
+
 /* Makes the device current on this thread, for a library that needs it to be. */
 gsync_status device_enter(gsync_device *device);
 void device_leave(gsync_device *device);

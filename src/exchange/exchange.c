@@ -194,7 +194,7 @@ gsync_status gsync_exchange_create(gsync_group *group, gsync_device *const *devi
 }
 
 void gsync_exchange_destroy(gsync_exchange *exchange) {
-    if (!exchange) return;
+    if (!exchange || device_is_inherited(exchange->recipe.devices[0])) return;
     exchange_wait(exchange, exchange->last);
     nccl_close(exchange);
     ports_close(exchange);

@@ -184,6 +184,28 @@ TEST(failures_name_the_device_leak_nothing_and_leave_it_usable) {
     gsync_coordinator_destroy(coordinator);
 }
 
+TEST(a_forked_child_is_refused_rather_than_left_waiting) {
+    gsync_coordinator *coordinator = open_coordinator(2, 0, NULL);
+    gsync_array *x;
+    assert_ok(gsync_array_create(coordinator, GSYNC_F32, 5, 1, NULL, &x));
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        CHECK_ERROR(gsync_coordinator_execute(coordinator,
+                                              &OPERATION(RELU, 5, ARRAY(SPLIT, x), ARRAY(SPLIT, x)), NULL),
+                    GSYNC_ERR_STATE, "forked");
+        CHECK_ERROR(gsync_queue_finish(gsync_coordinator_device(coordinator, 0), NULL), GSYNC_ERR_DEVICE,
+                    "forked");
+        gsync_array_destroy(x);
+        gsync_coordinator_destroy(coordinator);
+        _exit(0);
+    }
+    int status;
+    assert_true(waitpid(child, &status, 0) == child && status == 0);
+    assert_ok(gsync_coordinator_synchronize(coordinator));
+    gsync_coordinator_destroy(coordinator);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_kernel_that_faults_is_an_error_naming_the_gpu),
@@ -192,6 +214,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(arrays_stay_on_the_devices_while_tasks_run_in_order),
         cmocka_unit_test(each_device_works_on_its_own_copy_of_a_replicated_array),
         cmocka_unit_test(failures_name_the_device_leak_nothing_and_leave_it_usable),
+        cmocka_unit_test(a_forked_child_is_refused_rather_than_left_waiting),
     };
     return RUN_ON_BACKEND(tests);
 }

@@ -11,3 +11,8 @@ find_path(CUDA_HEADERS cublas_v2.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PAT
 if(CUDA_HEADERS)
   target_include_directories(test_device_headers SYSTEM PRIVATE ${CUDA_HEADERS})
 endif()
+
+if(GRADSYNC_BUILD_EXAMPLES)
+  include(../support/shell.cmake)
+  gradsync_shell_test(programs LABELS release-only)
+endif()

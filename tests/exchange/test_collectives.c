@@ -33,6 +33,10 @@ static struct trial draw_trial(uint64_t *seed, const struct layout *layout) {
                           random_below(seed, 2) ? random_below(seed, 4) : random_below(seed, DTYPE_COUNT),
                           .ranks = layout->ranks, .devices = layout->devices};
     trial.op = random_below(seed, dtype_is_float(trial.dtype) ? GSYNC_BAND : OP_COUNT);
+    /* NCCL adds in an order of its own, so between ranks only integers can be compared. */
+    bool any_order = layout->config.path == GSYNC_DEVICE_PATH_NCCL && all > 1;
+    if (any_order && dtype_is_float(trial.dtype)) trial.dtype = GSYNC_I32;
+    if (any_order && trial.op == GSYNC_AVG) trial.op = GSYNC_SUM;
     trial.root = (int)random_below(seed, all);
     trial.count = random_below(seed, random_below(seed, 3) ? layout->largest_count : 4);
     trial.send_count = trial.count * (trial.kind == REDUCE_SCATTER ? all : 1);
@@ -237,8 +241,7 @@ static void reduce_own_memory(struct rank *self) {
     gsync_device *device = bring_own(&memory, &queue);
     gsync_exchange *exchange;
     CHECK_OK(gsync_exchange_create(self->group, &device, 1, NULL, &exchange));
-    bool by_nccl = stats_of(exchange).path == GSYNC_DEVICE_PATH_NCCL;
-    CHECK(!by_nccl || gsync_device_backend_count(GSYNC_DEVICE_CUDA) >= self->size);
+    CHECK(stats_of(exchange).path == GSYNC_DEVICE_PATH_OWN); /* since the ranks share a device */
     uint16_t value = (uint16_t)bits_of(self->rank ? 1 : 256, GSYNC_BF16),
              sum = (uint16_t)bits_of(258, GSYNC_BF16);
     CHECK_OK(gsync_device_write(device, queue, memory, &value, sizeof value));
@@ -344,7 +347,6 @@ static void count_gpus_with_nccl(struct rank *self) {
         function_of("libnccl.so.2", "ncclAllReduce") ? gsync_device_backend_count(GSYNC_DEVICE_CUDA) : 0;
 }
 
-/* With two ranks NCCL's floats may still differ from ours, so the seeded calls use one. */
 TEST(nccl_carries_calls_and_is_aborted_with_the_group) {
     int gpus =
         backend == GSYNC_DEVICE_CUDA ? *(int *)run_ranks((struct ranks){.size = 1}, count_gpus_with_nccl) : 0;
