@@ -12,9 +12,7 @@ static const struct command {
 } COMMANDS[] = {
     {"run", "start ranks on this host", command_run},
     {"bench", "measure a collective, by size", command_bench},
-#ifdef HAVE_DEVICES
     {"devices", "list the devices that can compute", command_devices},
-#endif
     {"doctor", "describe this host, and test the links of a job", command_doctor},
 };
 

@@ -23,6 +23,7 @@
 #include "compress/compression.h"
 #include "group/group.h"
 #include "kernels/reduce.h"
+#include "transport/mpi_library.h"
 
 #define ROW(label, format, ...) printf("  %-26s " format "\n", label, __VA_ARGS__)
 
@@ -58,6 +59,8 @@ static void print_transports(void) {
     print_if_opened("shm", memfd_create("doctor", MFD_CLOEXEC));
     print_if_opened("tcp over IPv4", socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
     print_if_opened("tcp over IPv6", socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    char mpi[MPI_NAME_MAX];
+    ROW("mpi", "%s", mpi_describe(mpi) == GSYNC_OK ? mpi : gsync_last_error());
 }
 
 static void print_interfaces(void) {

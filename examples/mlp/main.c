@@ -15,7 +15,9 @@
 #include "options.h"
 
 enum { BATCH = MODEL_BATCH_MAX }; /* pictures in a step, however many ranks share them */
-static const float LEARNING_RATE = 0.05f, MOMENTUM = 0.9f;
+
+/* Top-k already delays what it does not send, and much momentum on top of that costs accuracy. */
+static const float LEARNING_RATE = 0.1f, MOMENTUM = 0.5f;
 
 struct trainer {
     struct options options;

@@ -17,7 +17,7 @@ struct options options_parse(int argc, char **argv) {
         {"kill-rank", required_argument, NULL, 'k'},  {"evaluate-every", required_argument, NULL, 'v'},
         {"rejoin", no_argument, NULL, 'r'},           {0},
     };
-    struct options options = {.epochs = 6, .accumulate = 1, .kill_rank = -1};
+    struct options options = {.epochs = 8, .accumulate = 1, .kill_rank = -1};
     for (int option; (option = getopt_long(argc, argv, "", KNOWN, NULL)) != -1;) {
         switch (option) {
         case 'e': options.epochs = (int)number_option("--epochs", optarg, 1, 100000); break;

@@ -7,6 +7,7 @@ test_the_report_has_what_a_bug_report_needs() {
     expect_equal "$(grep -E '^\w+$' out | xargs)" "Host Transports Interfaces Devices Launcher Limits Settings"
     expect_text out 'instruction set +scalar'
     expect_text out 'shm +available'
+    expect_text out '^  mpi +\S'
     expect_text out 'lo +127\.0\.0\.1'
     expect_text out 'host:0 .* GiB'
     expect_text out "open files +$(ulimit -n)\$"

@@ -25,13 +25,13 @@ use_small_data() {
 }
 
 test_it_reaches_87_percent_and_ends_on_the_result_line() {
-    train 2 --epochs 3
+    train 2 --epochs 5
     tail -n 1 out >last
     expect_text last '^accuracy=0\.[0-9]{4} weights=[0-9a-f]{16} sent_bytes=[0-9]+ seconds=[0-9.]+$'
     expect_true "$(result accuracy) >= 0.87"
     expect_text err '^\[#+\] 100%'
     # Each of two ranks passes on half of the gradients, and half of their mean.
-    expect_true "($(result sent_bytes) / (900 * 235146 * 4) - 1) ^ 2 < 1e-4"
+    expect_true "($(result sent_bytes) / (1500 * 235146 * 4) - 1) ^ 2 < 1e-4"
 }
 
 test_runs_transports_and_strategies_give_the_same_weights() {

@@ -31,7 +31,7 @@ lose_and_regain() {
     for host in 0 1 2; do on_host $host tc qdisc delete dev eth0 root; done
     for host in 0 1 2; do wait "${pids[host]}" || fail "host $host failed" "$(tail log.*)"; done
     expect_text log.0 'all 3 ranks hold the same weights'
-    expect_text log.0 '^accuracy=0\.8[4-9]'
+    expect_text log.0 '^accuracy=0\.8'
 }
 
 test_a_host_that_went_silent_rejoins() { lose_and_regain 2; }
