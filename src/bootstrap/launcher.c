@@ -99,6 +99,7 @@ static gsync_status read_launcher(const struct launcher *launcher, int64_t size,
     TRY(environment_integer(launcher->rank, 0, size - 1, &rank));
     if (launcher->local_size) TRY(environment_integer(launcher->local_size, 1, INT_MAX, &local_size));
     *launch = (struct launch){launcher->name, (int)rank, (int)size, .one_host = local_size == size};
+    launch->many_hosts = local_size && local_size < size;
     return launcher->read(launch);
 }
 

@@ -11,6 +11,7 @@ struct launch {
     const char *name; /* for people; NULL with no launcher */
     int rank, size;   /* a size of 0: no launcher */
     bool one_host;    /* it says that all ranks are on this host */
+    bool many_hosts;  /* it says that they are not */
     enum launcher_store store;
     char first_host[HOST_TEXT_MAX]; /* where rank 0 runs, or "" */
     char id[HOST_TEXT_MAX];         /* tells this launch from others, or "" */

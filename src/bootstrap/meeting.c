@@ -119,6 +119,7 @@ gsync_status meeting_close(struct meeting *meeting, gsync_status status) {
 gsync_status meeting_attend(struct meeting *meeting, struct claim *own) {
     int chair = meeting->plan->chair;
     TRY(venue_reach(meeting->plan, &meeting->deadline, &meeting->fds[chair], &meeting->pass));
+    socket_keep_alive(meeting->fds[chair], meeting->plan->silence_ns);
     struct address here = socket_local(meeting->fds[chair]), there = socket_peer(meeting->fds[chair]);
     own->near = address_is_loopback(&there) || address_same_ip(&here, &there);
     return send_to(meeting, chair, own, sizeof *own);

@@ -59,7 +59,7 @@ static gsync_status read_identity(const gsync_group_config *config, struct launc
     /* The launcher speaks only for its own ranks, which these may be some of, or not be at all. */
     bool one_host = status == GSYNC_OK && launch->one_host && launch->size >= plan->size;
     if (status != GSYNC_OK || launch->rank != plan->rank || launch->size != plan->size)
-        *launch = (struct launch){.one_host = one_host};
+        *launch = (struct launch){.one_host = one_host, .many_hosts = launch->many_hosts};
     return GSYNC_OK;
 }
 
@@ -147,14 +147,16 @@ static gsync_status read_pass(const gsync_group_config *config, const struct lau
     return secret_load(config->secret, id, &plan->pass, &plan->secrecy);
 }
 
-/* An address that somebody typed, with a secret to go with it, is meant; otherwise one host needs only
+/* Rank 0's host may call itself localhost although the launcher knows of other hosts.
+ * An address that somebody typed, with a secret to go with it, is meant; otherwise one host needs only
  * loopback, whatever it is called. */
 static bool stays_on_host(const struct launch *launch, const struct plan *plan) {
     struct addresses found;
     bool literal = address_is_literal(plan->master);
+    bool guarded = plan->way != WAY_ADDRESS || plan->secrecy != SECRET_MISSING;
     if (literal && address_resolve(plan->master, 0, &found) == GSYNC_OK && address_is_loopback(&found.at[0]))
-        return plan->way != WAY_FILE;
-    return launch->one_host && !(literal && plan->way == WAY_ADDRESS && plan->secrecy != SECRET_MISSING);
+        return plan->way != WAY_FILE && !(launch->many_hosts && guarded);
+    return launch->one_host && !(literal && plan->way == WAY_ADDRESS && guarded);
 }
 
 gsync_status plan_read(const gsync_group_config *config, struct plan *plan) {

@@ -56,7 +56,10 @@ gsync_status plan_read(const gsync_group_config *config, struct plan *plan);
 /* The setting behind terms[term]. */
 const struct setting *plan_term(int term);
 
-/* A port that all ranks compute alike. It may be taken, so there are PORT_CHOICES for each `use`. */
+enum { USE_MEETING = -1 };
+
+/* A port that all ranks compute alike, for the meeting or for the door of the seat `use`. It may be taken,
+ * so there are PORT_CHOICES of them. */
 int plan_derived_port(const struct plan *plan, int use, int choice);
 
 #endif

@@ -40,6 +40,7 @@ static void greet(void *context, struct visit *visit) {
     struct reception *reception = context;
     enum outcome outcome = visit->handshake.outcome;
     if (outcome == OUTCOME_ADMITTED) {
+        socket_keep_alive(visit->handshake.fd, reception->own->silence_ns);
         reception->guests[reception->count++] = (struct guest){visit->handshake.fd, NO_RANK};
         visit->handshake.fd = -1;
     } else if (outcome == OUTCOME_WRONG_SECRET || outcome == OUTCOME_OTHER_JOB) {
@@ -147,7 +148,7 @@ static gsync_status lose_guest(struct reception *reception, struct guest *guest,
     char who[MEMBER_TEXT_MAX];
     return FAIL_RANK(GSYNC_ERR_PEER, guest->rank, "%s %s while it waited for the other ranks",
                      member_describe(&claim->card.member, guest->rank, who),
-                     reported == GSYNC_OK ? "died" : "gave up");
+                     reported == GSYNC_OK ? "was lost" : "gave up");
 }
 
 static gsync_status hear_guest(struct reception *reception, struct guest *guest) {

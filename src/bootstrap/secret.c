@@ -26,14 +26,15 @@ struct pass secret_derive(const struct pass *base, const uint8_t token[KEY_BYTES
     return derived;
 }
 
-static gsync_status read_private(const char *setting, const char *path, int fd, void *data, size_t capacity,
-                                 size_t *bytes) {
+static gsync_status read_open(const char *setting, const char *path, unsigned rules, int fd, void *data,
+                              size_t capacity, size_t *bytes) {
     struct stat file;
     if (fstat(fd, &file) != 0) return FAIL_ERRNO("%s: cannot read %s", setting, path);
     if (!S_ISREG(file.st_mode))
         return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is not a regular file", setting, path);
     /* Root's is as safe as our own, and is what a container's mounted secret is. */
-    if ((file.st_uid != geteuid() && file.st_uid != 0) || file.st_mode & (S_IRWXG | S_IRWXO))
+    bool is_private = (file.st_uid == geteuid() || file.st_uid == 0) && !(file.st_mode & (S_IRWXG | S_IRWXO));
+    if (rules & FILE_PRIVATE && !is_private)
         return FAIL(GSYNC_ERR_DENIED, "%s: %s must belong to this user alone: chmod 600 it", setting, path);
     if ((size_t)file.st_size > capacity)
         return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is longer than %zu bytes", setting, path, capacity);
@@ -43,13 +44,13 @@ static gsync_status read_private(const char *setting, const char *path, int fd, 
     return GSYNC_OK;
 }
 
-gsync_status secret_read_file(const char *setting, const char *path, bool optional, void *data,
+gsync_status secret_read_file(const char *setting, const char *path, unsigned rules, void *data,
                               size_t capacity, size_t *bytes) {
     *bytes = 0;
     int fd = FD_OPEN(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    if (fd < 0 && optional && (errno == ENOENT || errno == ESTALE)) return GSYNC_OK;
+    if (fd < 0 && rules & FILE_OPTIONAL && (errno == ENOENT || errno == ESTALE)) return GSYNC_OK;
     if (fd < 0) return FAIL_ERRNO("%s: cannot open %s", setting, path);
-    gsync_status status = read_private(setting, path, fd, data, capacity, bytes);
+    gsync_status status = read_open(setting, path, rules, fd, data, capacity, bytes);
     fd_close(&fd);
     return status;
 }
@@ -60,7 +61,7 @@ static gsync_status read_environment(char text[SETTING_TEXT_MAX], size_t *length
     TRY(setting_text(SETTING_SECRET_FILE, path));
     *length = strlen(text);
     if (*length || !*path) return GSYNC_OK;
-    TRY(secret_read_file("GRADSYNC_SECRET_FILE", path, false, text, SETTING_TEXT_MAX, length));
+    TRY(secret_read_file("GRADSYNC_SECRET_FILE", path, FILE_PRIVATE, text, SETTING_TEXT_MAX, length));
     while (*length && isspace((unsigned char)text[*length - 1])) --*length;
     return *length ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "GRADSYNC_SECRET_FILE: %s is empty", path);
 }

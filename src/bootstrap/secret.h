@@ -26,9 +26,13 @@ void secret_random(void *bytes, size_t count);
 /* A hash that is the same on every host. */
 uint64_t secret_digest(const void *bytes, size_t count);
 
-/* Reads a file that only this user can have read or written. `*bytes` is 0 if there is no such file and
- * it is `optional`. Errors start with `setting`. */
-gsync_status secret_read_file(const char *setting, const char *path, bool optional, void *data,
+enum file_rule {
+    FILE_PRIVATE = 1, /* only this user may be able to read or write it */
+    FILE_OPTIONAL = 2 /* if there is none, it has 0 bytes */
+};
+
+/* Reads a small file whole. Errors start with `setting`. */
+gsync_status secret_read_file(const char *setting, const char *path, unsigned rules, void *data,
                               size_t capacity, size_t *bytes);
 
 #endif

@@ -98,6 +98,15 @@ gsync_status socket_probe(const struct address *address, bool *reached) {
     return GSYNC_OK;
 }
 
+void socket_keep_alive(int fd, int64_t silence_ns) {
+    enum { PROBES = 5, LONGEST_INTERVAL_S = 3600 };
+    int interval = 1 + (int)min_ns(silence_ns / (PROBES + 2) / NS_PER_S, LONGEST_INTERVAL_S);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, PROBES);
+}
+
 static struct address end_of(int fd, bool peer) {
     struct sockaddr_storage raw = {0};
     socklen_t length = sizeof raw;

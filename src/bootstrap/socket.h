@@ -23,6 +23,9 @@ int socket_connect(const struct address *address);
 /* Whether a process of this user listens on the Unix socket `address`. */
 gsync_status socket_probe(const struct address *address, bool *reached);
 
+/* Has the kernel end an idle TCP connection whose other host is gone for about `silence_ns`. */
+void socket_keep_alive(int fd, int64_t silence_ns);
+
 struct address socket_local(int fd);
 struct address socket_peer(int fd);
 

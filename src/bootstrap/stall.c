@@ -86,15 +86,19 @@ gsync_status watch_broken(struct watch *watch, const struct call_id *call, int r
     return status;
 }
 
-static gsync_status check_failure(struct watch *watch, int64_t since) {
-    int64_t died_at = watch->state->died_at;
-    if (died_at && clock_ns() - (died_at > since ? died_at : since) < GRACE_NS) return GSYNC_OK;
+/* `number` is that of a collective, or 0. */
+static gsync_status check_failure(struct watch *watch, uint64_t number, int64_t since) {
+    const struct watch_state *state = watch->state;
+    bool graced = number ? number <= state->graced : state->graced == GRACE_FOR_ALL;
+    if (graced && clock_ns() - (state->failed_at > since ? state->failed_at : since) < GRACE_NS)
+        return GSYNC_OK;
     return watch_error(watch);
 }
 
 gsync_status stall_check_failure(struct watch *watch, int64_t since) {
     pthread_mutex_lock(&watch->job->lock);
-    gsync_status status = check_failure(watch, since);
+    uint64_t started = atomic_load(&watch->started);
+    gsync_status status = check_failure(watch, started > atomic_load(&watch->finished) ? started : 0, since);
     pthread_mutex_unlock(&watch->job->lock);
     return status;
 }
@@ -196,7 +200,7 @@ static void advance(struct stall *stall) {
 }
 
 static gsync_status examine(struct watch *watch, const struct call_id *call, int rank, struct stall *stall) {
-    if (atomic_load(&watch->status) != GSYNC_OK) return check_failure(watch, stall->since);
+    if (atomic_load(&watch->status) != GSYNC_OK) return check_failure(watch, call->number, stall->since);
     TRY(check_absence(watch, call, rank, stall));
     compare_notes(watch, call, stall);
     return stall->waited < watch->timeout_ns ? GSYNC_OK : time_out(watch, call, rank);

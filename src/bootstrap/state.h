@@ -55,7 +55,8 @@ struct early {
 };
 
 struct early_failure {
-    uint64_t family;
+    uint64_t family, group;
+    uint64_t finished; /* the origin's last collective of `group` */
     int origin;
     struct saved_error error;
 };
@@ -105,6 +106,8 @@ struct standing {
     uint64_t vote, decision; /* of a shrink; 0 if none */
 };
 
+#define GRACE_FOR_ALL UINT64_MAX /* messages too */
+
 struct watch_state {
     struct watch *next;
     uint64_t family;       /* the id of the first of its twins */
@@ -115,7 +118,8 @@ struct watch_state {
     struct standing *standings;
     atomic_int parked;
     struct call_id stalled; /* the last collective that waited long */
-    int64_t died_at;        /* if the failure is a death, which waits outlast a little; else 0 */
+    int64_t failed_at;
+    uint64_t graced; /* collectives up to this number outlast the failure a little */
     struct saved_error error;
 };
 
@@ -176,7 +180,7 @@ gsync_status watch_fail_locked(struct watch *watch, gsync_status status);
 /* stall.c */
 void stall_hear(struct watch *watch, int rank, const struct notice *notice);
 
-/* As watch_stalled, for a wait that belongs to no call. No lock is held. */
+/* As watch_stalled, for a wait that does not know its call. No lock is held. */
 gsync_status stall_check_failure(struct watch *watch, int64_t since);
 
 #endif

@@ -35,7 +35,9 @@ static gsync_status read_file(struct store *store, struct sign *sign) {
         return GSYNC_OK; /* as mktemp leaves it */
     struct contents contents;
     size_t bytes;
-    TRY(secret_read_file(SETTING, path, true, &contents, sizeof contents, &bytes));
+    /* Some shared disks cannot keep a file private. They serve once the token is not the only secret. */
+    unsigned rules = FILE_OPTIONAL | (store->plan->secrecy == SECRET_MISSING ? FILE_PRIVATE : 0);
+    TRY(secret_read_file(SETTING, path, rules, &contents, sizeof contents, &bytes));
     if (bytes == 0) return GSYNC_OK;
     if (bytes == sizeof contents && memcmp(contents.heading, HEADING, sizeof HEADING) == 0 &&
         store_parse_sign(&contents.sign, sizeof contents.sign, sign))

@@ -7,8 +7,6 @@
 #include "base/fd.h"
 #include "bootstrap/lobby.h"
 
-enum { USE_MEETING = -1 }; /* of plan_derived_port; the others are seats */
-
 /* An address that drops packets holds up the next for this long, and is tried afresh after that long. */
 static const int64_t HEAD_START_NS = 100 * NS_PER_MS, DIAL_LIMIT_NS = 5 * NS_PER_S;
 
@@ -50,7 +48,8 @@ static gsync_status choose_listening_address(const struct plan *plan, struct dea
         TRY(status);
     }
     TRY(status);
-    *address = found.at[0];
+    if (plan->one_host || plan->secrecy == SECRET_MISSING || !address_is_loopback(&found.at[0]))
+        *address = found.at[0];
     return GSYNC_OK;
 }
 

@@ -15,14 +15,17 @@ const char *watch_describe(const struct watch *watch, int rank, char text[RANK_T
 
 static bool has_failed(const struct watch *watch) { return atomic_load(&watch->status) != GSYNC_OK; }
 
-/* Anything but a death also ends the grace of an earlier one. */
-static void fail_family(struct job *job, uint64_t family, const struct saved_error *error, int64_t died_at) {
+/* Of the twins only `group` gets the grace, unless that is for all. A later failure can only cut it short. */
+static void fail_family(struct job *job, uint64_t family, const struct saved_error *error, uint64_t group,
+                        uint64_t graced) {
     for (struct watch *watch = job->watches; watch; watch = watch->state->next) {
-        if (watch->state->family != family) continue;
-        if (!died_at) watch->state->died_at = 0;
+        struct watch_state *state = watch->state;
+        if (state->family != family) continue;
+        uint64_t own = graced == GRACE_FOR_ALL || watch->id == group ? graced : 0;
+        if (!has_failed(watch) || own < state->graced) state->graced = own;
         if (has_failed(watch)) continue;
-        watch->state->error = *error;
-        watch->state->died_at = died_at;
+        state->error = *error;
+        state->failed_at = clock_ns();
         atomic_store(&watch->status,
                      error->status); /* watch_error reads the error after this, with no lock */
     }
@@ -38,9 +41,10 @@ gsync_status watch_fail_locked(struct watch *watch, gsync_status status) {
     struct saved_error error;
     error_save(status, &error);
     struct notice notice = {NOTICE_FAILED, .subject = error.rank, .group = watch->state->family,
-                            .value = status};
+                            .value = status,
+                            .call = {.number = atomic_load(&watch->finished), .digest = watch->id}};
     gossip_flood(watch->job, notice, error.text);
-    fail_family(watch->job, watch->state->family, &error, 0);
+    fail_family(watch->job, watch->state->family, &error, watch->id, 0);
     return status;
 }
 
@@ -69,7 +73,7 @@ static void apply_fate(struct watch *watch, int member) {
                  "%s has been silent for %g s: it is stopped, or its host or the network is down", who,
                  seconds_of(job->plan.silence_ns));
     else return;
-    fail_family(job, watch->state->family, &error, fate == FATE_DEAD ? clock_ns() : 0);
+    fail_family(job, watch->state->family, &error, watch->id, fate == FATE_DEAD ? GRACE_FOR_ALL : 0);
 }
 
 void watch_hear_fate(struct job *job, int member) {
@@ -88,7 +92,7 @@ static void apply_failure(struct watch *watch, const struct early_failure *failu
         snprintf(error.text, sizeof error.text, "%s: %.*s", watch_describe(watch, origin, who),
                  ERROR_TEXT_MAX - RANK_TEXT_MAX - 2, failure->error.text);
     }
-    fail_family(watch->job, failure->family, &error, 0);
+    fail_family(watch->job, failure->family, &error, failure->group, failure->finished);
 }
 
 static void apply_early(struct watch *watch, const struct early *early) {
@@ -111,8 +115,11 @@ static struct watch *find_watch(const struct job *job, uint64_t id) {
 }
 
 static void hear_failure(struct job *job, const struct notice *notice, const char *text) {
-    struct early_failure failure = {
-        notice->group, notice->origin, {(gsync_status)notice->value, notice->subject, ""}};
+    struct early_failure failure = {notice->group,
+                                    notice->call.digest,
+                                    notice->call.number,
+                                    notice->origin,
+                                    {(gsync_status)notice->value, notice->subject, ""}};
     snprintf(failure.error.text, sizeof failure.error.text, "%s", text);
     for (struct watch *watch = job->watches; watch; watch = watch->state->next)
         apply_failure(watch, &failure);
@@ -159,7 +166,7 @@ static void catch_up(struct watch *watch, const struct watch *twin) {
     for (size_t i = job->early_count - min_size(job->early_count, EARLY_MAX); i < job->early_count; i++)
         apply_early(watch, &job->early[i % EARLY_MAX]);
     if (twin && has_failed(twin))
-        fail_family(job, twin->state->family, &twin->state->error, twin->state->died_at);
+        fail_family(job, twin->state->family, &twin->state->error, twin->id, twin->state->graced);
     for (size_t i = 0; i < min_size(job->early_failure_count, EARLY_FAILURES_MAX); i++)
         apply_failure(watch, &job->early_failures[i]);
     for (int rank = 0; rank < watch->size; rank++) apply_fate(watch, watch->members[rank]);

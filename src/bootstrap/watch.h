@@ -22,7 +22,7 @@ struct watch {
     uint64_t id; /* the same on all ranks; unique in the job */
     int rank, size;
     const int *members; /* by rank */
-    int64_t timeout_ns;
+    _Atomic int64_t timeout_ns;
     struct watch_state *state;
 };
 
@@ -58,7 +58,8 @@ struct stall {
 /* Called before each sleep, so at least every CHECK_INTERVAL_NS, by a thread that waits in `call` for
  * `rank` (NO_RANK: for anybody). GSYNC_OK means go on waiting; anything else is the group's failure.
  *   - Failures end the wait at once, but the death of a rank only after a short grace: a rank may exit
- *     straight after its last call, while what it sent is still on its way.
+ *     straight after its last call, while what it sent is still on its way. A collective that the failing
+ *     rank had finished gets the same grace.
  *   - A rank that left before making this collective, or that this message is for, is a failure.
  *   - After a while it compares notes with the next rank, to catch collectives that never meet.
  *   - At the timeout it asks all ranks where they are, and names those that have not arrived.

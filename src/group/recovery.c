@@ -4,13 +4,13 @@
 
 #include "base/log.h"
 #include "bootstrap/survival.h"
-#include "group/group.h"
+#include "group/state.h"
 
 /* Attempts at the survivors' group that may fail although nobody more is lost. */
 enum { FRUITLESS_ATTEMPTS_MAX = 3 };
 
-static gsync_status check_arguments(const char *function, const void *group, const void *result) {
-    if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "%s: group is NULL", function);
+static gsync_status check_arguments(const char *function, const gsync_group *group, const void *result) {
+    TRY(group_check(group));
     return result ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "%s: the place for the new group is NULL", function);
 }
 

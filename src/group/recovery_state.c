@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "bootstrap/survival.h"
-#include "group/group.h"
+#include "group/state.h"
 
 enum { STATE_TAG = 0x7ffffffe };
 
@@ -85,7 +85,7 @@ static gsync_status bring_state(gsync_group *group, const struct report *own, st
 }
 
 gsync_status gsync_group_catch_up(gsync_group *group, const gsync_region *regions, size_t count) {
-    if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_catch_up: group is NULL");
+    TRY(group_check(group));
     struct watch *watch = group_watch(group);
     struct report own = {.knowledge = (uint64_t)atomic_load(&job_progress(watch->job)->knowledge)};
     TRY(describe_regions(regions, count, &own));

@@ -77,6 +77,33 @@ TEST(a_name_may_mean_loopback_on_its_own_host) {
     run_uneven((gsync_group_config){.master_addr = "master"}, resolve_to_loopback_at_home);
 }
 
+static void call_home_localhost(struct rank *self) {
+    setenv("RANK", "0", 1), setenv("WORLD_SIZE", "6", 1), setenv("LOCAL_WORLD_SIZE", "2", 1);
+    if (HOST_OF[self->rank] == 0) self->config.master_addr = "localhost";
+    form_and_work(self);
+}
+
+TEST(the_first_of_several_nodes_may_call_itself_localhost) {
+    run_uneven((gsync_group_config){0}, call_home_localhost);
+}
+
+static void find_derived_port_taken(struct rank *self) {
+    char rank[16];
+    snprintf(rank, sizeof rank, "%d", self->rank);
+    setenv("SLURM_PROCID", rank, 1), setenv("SLURM_STEP_NUM_TASKS", "6", 1),
+        setenv("SLURM_STEP_NODELIST", "10.77.0.[1-3]", 1);
+    self->config = (gsync_group_config){sizeof self->config, .secret = "shared", .timeout_ms = 60000};
+    struct plan plan;
+    CHECK_OK(plan_read(&self->config, &plan));
+    struct address first = address_any(plan_derived_port(&plan, USE_MEETING, 0));
+    CHECK(self->rank > 0 || socket_listen(&first) >= 0);
+    form_and_work(self);
+}
+
+TEST(a_derived_port_that_is_taken_gives_way_to_the_next) {
+    run_uneven((gsync_group_config){0}, find_derived_port_taken);
+}
+
 static bool publish_name_later(void *context) {
     static int checks;
     if (++checks == 10) dprintf(*(int *)context, "10.77.0.1 master\n");
@@ -197,6 +224,10 @@ int main(void) {
                                         destroy_hosts),
         cmocka_unit_test_setup_teardown(ipv6_works_alone_and_beside_ipv4, make_hosts, destroy_hosts),
         cmocka_unit_test_setup_teardown(a_name_may_mean_loopback_on_its_own_host, make_hosts, destroy_hosts),
+        cmocka_unit_test_setup_teardown(the_first_of_several_nodes_may_call_itself_localhost, make_hosts,
+                                        destroy_hosts),
+        cmocka_unit_test_setup_teardown(a_derived_port_that_is_taken_gives_way_to_the_next, make_hosts,
+                                        destroy_hosts),
         cmocka_unit_test_setup_teardown(a_name_that_does_not_resolve_yet_is_retried, make_hosts,
                                         destroy_hosts),
         cmocka_unit_test_setup_teardown(off_loopback_a_secret_is_required_unless_waived, make_hosts,

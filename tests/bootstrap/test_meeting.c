@@ -115,7 +115,7 @@ static void die_while_waiting(struct rank *self) {
     int64_t when = clock_ns() + 500 * NS_PER_MS;
     if (self->rank == victim) gsync_set_interrupt_check(die_later, &when);
     if (self->rank == 3) return;
-    CHECK_NO_GROUP(&self->config, GSYNC_ERR_PEER, victim ? "died while it waited" : "rank 0 was lost");
+    CHECK_NO_GROUP(&self->config, GSYNC_ERR_PEER, victim ? "was lost while it waited" : "rank 0 was lost");
     CHECK(gsync_last_error_rank() == victim);
 }
 

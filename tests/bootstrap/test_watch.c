@@ -84,6 +84,22 @@ TEST(the_first_failure_sticks_and_reaches_twins_not_yet_watched) {
     run_ungrouped((struct ranks){.size = 4, .threads = true}, fail_early);
 }
 
+static void fail_after_finishing(struct rank *self) {
+    struct watch *watch = open_world(self);
+    struct call_id finished = barrier_call(5), next = barrier_call(6);
+    if (self->rank == 0)
+        atomic_store(&watch->finished, 5), watch_fail(watch, FAIL(GSYNC_ERR_ABORTED, "enough"));
+    while (watch_error(watch) == GSYNC_OK) clock_sleep(NS_PER_MS);
+    if (self->rank == 1) CHECK_OK(watch_stalled(watch, &finished, 0, &(struct stall){0}));
+    CHECK_ERROR(watch_stalled(watch, &next, 0, &(struct stall){0}), GSYNC_ERR_ABORTED, "enough");
+    CHECK_ERROR(wait_in(watch, finished, 0), GSYNC_ERR_ABORTED, "enough");
+    watch_destroy(watch);
+}
+
+TEST(a_call_that_the_failing_rank_had_finished_gets_time_to_end) {
+    run_ungrouped((struct ranks){.size = 2}, fail_after_finishing);
+}
+
 static void leave_early(struct rank *self) {
     struct watch *watch = open_world(self);
     atomic_store(&watch->finished, 5);
@@ -217,6 +233,7 @@ int main(void) {
         cmocka_unit_test(connections_reach_the_rank_and_lane_that_were_dialled),
         cmocka_unit_test(a_death_is_named_by_the_groups_that_hold_the_rank_and_no_others),
         cmocka_unit_test(the_first_failure_sticks_and_reaches_twins_not_yet_watched),
+        cmocka_unit_test(a_call_that_the_failing_rank_had_finished_gets_time_to_end),
         cmocka_unit_test(leaving_fails_only_calls_that_the_rank_did_not_make),
         cmocka_unit_test(a_receive_fails_when_no_sender_is_left),
         cmocka_unit_test(calls_that_never_meet_are_compared),
