@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# OPEN_MPIRUN and MPICH_MPIRUN may name other builds than Debian's.
+# shellcheck source=tests/launchers/common.sh
+source "$SOURCE_DIR/tests/launchers/common.sh"
+
+OPEN_MPIRUN=${OPEN_MPIRUN:-mpirun.openmpi}
+MPICH_MPIRUN=${MPICH_MPIRUN:-mpirun.mpich}
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+
+open_mpirun() {
+    expect_status 0 ./ssh host0 "timeout 100 $OPEN_MPIRUN --oversubscribe --bind-to none --mca plm_rsh_agent $PWD/ssh $*"
+}
+
+mpich_mpirun() { expect_status 0 ./ssh host0 "timeout 100 $MPICH_MPIRUN -launcher ssh -launcher-exec $PWD/ssh $*"; }
+
+# build_with_mpi COMPILER: makes ./sum.
+build_with_mpi() {
+    need_program "$1"
+    "$1" -DWITH_MPI -I"$SOURCE_DIR/include" "$SOURCE_DIR/tests/launchers/sum.c" -o sum \
+        -L"$LIBRARY_DIR" -Wl,-rpath,"$LIBRARY_DIR" -lgradsync
+}
+
+test_open_mpi_needs_no_address_or_secret() {
+    need_program "$OPEN_MPIRUN"
+    make_cluster
+    open_mpirun -n 3 "$SUM"
+    expect_sums 3 1 out
+    open_mpirun --host host1:2,host0:1 -n 3 "$SUM"
+    expect_sums 3 2 out
+}
+
+test_mpich_needs_no_address_or_secret() {
+    need_program "$MPICH_MPIRUN"
+    make_cluster
+    mpich_mpirun -n 3 "$SUM"
+    expect_sums 3 1 out
+    mpich_mpirun -hosts host1:2,host0:1 -n 3 "$SUM"
+    expect_sums 3 2 out
+}
+
+# mpirun has to be told not to end the survivors; MPICH's then tells them with SIGUSR1.
+expect_survivors() {
+    local rank_variable=$1
+    # shellcheck disable=SC2016
+    printf '#!/bin/sh\ntrap "" USR1\n[ "$%s" = 0 ] && set die\n%s "$@"\nexit 0\n' "$rank_variable" "$SURVIVE" >rank
+    chmod +x rank
+    ./ssh host0 "timeout 100 ${*:2} -n 3 $PWD/rank" >out 2>err || true
+    [[ $(grep -c '2 survivors' out) == 2 ]] || fail "the survivors did not go on" "$(tail -n 20 out err)"
+}
+
+test_open_mpi_can_leave_survivors_running() {
+    need_program "$OPEN_MPIRUN"
+    make_cluster
+    expect_survivors OMPI_COMM_WORLD_RANK "$OPEN_MPIRUN" --oversubscribe --enable-recovery
+}
+
+test_mpich_can_leave_survivors_running() {
+    need_program "$MPICH_MPIRUN"
+    make_cluster
+    expect_survivors PMI_RANK "$MPICH_MPIRUN" -disable-auto-cleanup
+}
+
+test_open_mpi_still_works_for_the_program_itself() {
+    build_with_mpi mpicc.openmpi
+    make_cluster
+    OPEN_MPIRUN=mpirun.openmpi open_mpirun --mca pml ob1 --mca btl self,tcp --host host0,host1 -n 2 "$PWD/sum"
+    expect_sums 2 2 out
+}
+
+test_mpich_still_works_for_the_program_itself() {
+    build_with_mpi mpicc.mpich
+    make_cluster
+    MPICH_MPIRUN=mpirun.mpich mpich_mpirun -genv UCX_TLS self,tcp -hosts host0,host1 -n 2 "$PWD/sum"
+    expect_sums 2 2 out
+}
+
+run_tests
