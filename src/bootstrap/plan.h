@@ -8,14 +8,8 @@
 
 #include "base/settings.h"
 #include "bootstrap/launcher.h"
-#include "bootstrap/secret.h"
+#include "bootstrap/sign.h"
 #include "bootstrap/socket.h"
-
-/* Where a meeting is, and the random token that its key is derived from. Travels as it is. */
-struct sign {
-    uint8_t token[KEY_BYTES];
-    struct addresses addresses;
-};
 
 enum way {
     WAY_ADDRESS,        /* at `master` and `port` */

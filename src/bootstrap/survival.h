@@ -5,7 +5,7 @@
 #ifndef BOOTSTRAP_SURVIVAL_H
 #define BOOTSTRAP_SURVIVAL_H
 
-#include "bootstrap/plan.h"
+#include "bootstrap/sign.h"
 #include "bootstrap/watch.h"
 
 enum knowledge { KNOWS_START, KNOWS_NOTHING, KNOWS_STATE };
