@@ -1,8 +1,13 @@
 # shellcheck shell=bash
 # Sourced by the scripts: getting the Debian packages that they need, and building quietly.
 
-is_installed() {
-    dpkg-query --show --showformat='${db:Status-Status}\n' "$1" 2>/dev/null | grep -x installed >/dev/null
+# absent PACKAGE...: prints those that are not installed.
+absent() {
+    local package
+    for package; do
+        dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null |
+            grep -x installed >/dev/null || echo "$package"
+    done
 }
 
 apt_install() {
@@ -13,7 +18,11 @@ apt_install() {
     fi
     # One broken source fails the update, yet the others may have all that is needed.
     "${apt[@]}" update || true
-    "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
+    local package offered=()
+    for package; do
+        if [[ $(apt-cache show "$package" 2>/dev/null) ]]; then offered+=("$package"); fi
+    done
+    "${apt[@]}" install -y --no-install-recommends "${offered[@]}" >/dev/null && ((${#offered[@]} == $#))
 }
 
 # need PACKAGE...: installs those that are missing. Where it cannot, it lists them and carries on, since
@@ -23,12 +32,12 @@ need() {
         echo "This needs what Debian calls: $*" >&2
         return
     fi
-    local package missing=()
-    for package; do is_installed "$package" || missing+=("$package"); done
+    local missing
+    mapfile -t missing < <(absent "$@")
     ((${#missing[@]})) || return 0
     echo "Installing ${missing[*]}" >&2
     apt_install "${missing[@]}" >&2 ||
-        echo "That failed. If what follows fails too, run as root: apt-get install ${missing[*]}" >&2
+        echo "Going on without these, which could not be installed: $(absent "$@" | xargs)" >&2
 }
 
 # What the library and the examples are built from, and the data set.
@@ -57,4 +66,11 @@ quietly() {
     output=$("$@" 2>&1) || status=$?
     ((status == 0)) || printf '%s\n' "$output" >&2
     return "$status"
+}
+
+# build_preset PRESET [OPTION]...: outside CI, a newer compiler's new warning does not stop the build.
+build_preset() {
+    local strict=OFF
+    [[ -z ${CI-} ]] || strict=ON
+    quietly cmake --preset "$1" -DGRADSYNC_WERROR=$strict && quietly cmake --build --preset "$@"
 }
