@@ -132,7 +132,7 @@ static gsync_status assign_ranges(gsync_coordinator *coordinator, const gsync_wo
     int devices = coordinator->count;
     gsync_policy policy = workload->policy ? workload->policy : coordinator->config.policy;
     double weights[GSYNC_MAX_DEVICES], room[GSYNC_MAX_DEVICES] = {0};
-    size_t bounds[GSYNC_MAX_DEVICES], left = workload->count;
+    size_t bounds[GSYNC_MAX_DEVICES] = {0}, left = workload->count;
     if (policy == GSYNC_POLICY_MEMORY || workload->memory_bytes) TRY(find_room(coordinator, room));
     for (int d = 0; d < devices; d++) {
         weights[d] = policy == GSYNC_POLICY_MEMORY ? room[d] : 1;
@@ -184,7 +184,7 @@ gsync_status gsync_coordinator_assign(gsync_coordinator *coordinator, const gsyn
     REQUIRE(workload);
     REQUIRE(assignments);
     gsync_workload ours;
-    gsync_assignment shares[GSYNC_MAX_DEVICES];
+    gsync_assignment shares[GSYNC_MAX_DEVICES] = {0};
     TRY(sized_read("gsync_workload", workload, &ours, sizeof ours));
     TRY(check_workload(&ours));
     if (!ours.name) ours.name = "";

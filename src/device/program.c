@@ -83,7 +83,8 @@ gsync_status program_signature(const gsync_program *program, const char *kernel,
     error_set(NO_RANK, "unknown kernel \"%s\": the source has %s", kernel, program->signatures[0].name);
     for (int k = 1; k < program->kernel_count; k++)
         error_set(NO_RANK, "%s, %s", gsync_last_error(), program->signatures[k].name);
-    return device_blame(program->device, GSYNC_ERR_ARGUMENT);
+    device_blame(program->device, GSYNC_ERR_ARGUMENT);
+    return GSYNC_ERR_ARGUMENT;
 }
 
 /* 256 threads fill a GPU's compute unit whatever registers a kernel takes. A CPU runs a block on one core,

@@ -140,6 +140,17 @@ static gsync_status connect_ranks(gsync_exchange *exchange) {
     return exchange_fail(exchange, status);
 }
 
+static void close_exchange(gsync_exchange *exchange) {
+    exchange_wait(exchange, exchange->last);
+    nccl_close(exchange);
+    ports_close(exchange);
+    for (int slot = 0; slot < SLOTS; slot++) gsync_event_destroy(exchange->slot_events[slot]);
+    gsync_event_destroy(exchange->last);
+    if (exchange->owns_group) gsync_group_destroy(exchange->group);
+    free(exchange->calls);
+    free(exchange);
+}
+
 gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *group,
                            gsync_exchange **exchange) {
     gsync_exchange *made = calloc(1, sizeof *made);
@@ -156,7 +167,7 @@ gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *gr
     struct saved_error error;
     error_save(connect_ranks(made), &error);
     if (error.status == GSYNC_OK) *exchange = made;
-    else gsync_exchange_destroy(made);
+    else close_exchange(made);
     return error_restore(&error);
 }
 
@@ -194,15 +205,7 @@ gsync_status gsync_exchange_create(gsync_group *group, gsync_device *const *devi
 }
 
 void gsync_exchange_destroy(gsync_exchange *exchange) {
-    if (!exchange || device_is_inherited(exchange->recipe.devices[0])) return;
-    exchange_wait(exchange, exchange->last);
-    nccl_close(exchange);
-    ports_close(exchange);
-    for (int slot = 0; slot < SLOTS; slot++) gsync_event_destroy(exchange->slot_events[slot]);
-    gsync_event_destroy(exchange->last);
-    if (exchange->owns_group) gsync_group_destroy(exchange->group);
-    free(exchange->calls);
-    free(exchange);
+    if (exchange && !device_is_inherited(exchange->recipe.devices[0])) close_exchange(exchange);
 }
 
 gsync_status gsync_exchange_get_stats(const gsync_exchange *exchange, gsync_exchange_stats *stats) {

@@ -60,8 +60,8 @@ TEST(every_policy_covers_any_workload_once_within_the_limits) {
     uint64_t seed = 5;
     for (int trial = 0; trial < 2000; trial++) {
         gsync_workload workload = {.count = random_next(&seed) >> (6 + random_below(&seed, 58)),
-                                   .kind = random_below(&seed, 11),
-                                   .policy = random_below(&seed, 5),
+                                   .kind = (int)random_below(&seed, 11),
+                                   .policy = (int)random_below(&seed, 5),
                                    .complexity = (double)random_below(&seed, 3) * 50,
                                    .shared_per_thread = random_below(&seed, 2) * random_below(&seed, 9000),
                                    .memory_bytes = random_below(&seed, 4) ? 0 : random_below(&seed, 8 << 20)};

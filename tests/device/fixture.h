@@ -65,11 +65,11 @@ static inline bool holds(gsync_device *device, gsync_queue *queue, gsync_memory 
                          size_t bytes) {
     unsigned char *found = allocate(bytes);
     CHECK_OK(device_read_now(device, queue, found, memory, bytes));
+    unsigned char *wanted = memcpy(allocate(bytes), expected, bytes);
     size_t at = 0;
-    while (at < bytes && found[at] == ((const unsigned char *)expected)[at]) at++;
-    if (at < bytes)
-        fprintf(stderr, "byte %zu of %zu is %#x, not %#x\n", at, bytes, found[at],
-                ((const unsigned char *)expected)[at]);
+    while (at < bytes && found[at] == wanted[at]) at++;
+    if (at < bytes) fprintf(stderr, "byte %zu of %zu is %#x, not %#x\n", at, bytes, found[at], wanted[at]);
+    free(wanted);
     free(found);
     return at == bytes;
 }

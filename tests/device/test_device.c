@@ -32,7 +32,7 @@ TEST(properties_are_real) {
 }
 
 TEST(no_gpu_is_listed_twice_and_the_host_comes_last) {
-    if (backend == GSYNC_DEVICE_HOST) skip(); /* listing would start the drivers, under a sanitizer too */
+    if (backend == GSYNC_DEVICE_HOST) skip(); /* listing starts the drivers, which sanitizers report */
     static gsync_device_info infos[200];
     int count = gsync_device_count();
     for (int i = 0; i < count; i++) {

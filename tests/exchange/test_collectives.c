@@ -29,10 +29,9 @@ struct trial {
 
 static struct trial draw_trial(uint64_t *seed, const struct layout *layout) {
     int all = layout->ranks * layout->devices;
-    struct trial trial = {random_below(seed, KINDS),
-                          random_below(seed, 2) ? random_below(seed, 4) : random_below(seed, DTYPE_COUNT),
-                          .ranks = layout->ranks, .devices = layout->devices};
-    trial.op = random_below(seed, dtype_is_float(trial.dtype) ? GSYNC_BAND : OP_COUNT);
+    struct trial trial = {(int)random_below(seed, KINDS), .ranks = layout->ranks, .devices = layout->devices};
+    trial.dtype = (int)random_below(seed, random_below(seed, 2) ? 4 : DTYPE_COUNT);
+    trial.op = (int)random_below(seed, dtype_is_float(trial.dtype) ? GSYNC_BAND : OP_COUNT);
     /* NCCL adds in an order of its own, so between ranks only integers can be compared. */
     bool any_order = layout->config.path == GSYNC_DEVICE_PATH_NCCL && all > 1;
     if (any_order && dtype_is_float(trial.dtype)) trial.dtype = GSYNC_I32;
@@ -104,7 +103,8 @@ static void run_trial(const struct trial *trial, const struct node *node, int ra
     size_t bytes = sent + received + 3 * GUARD;
     gsync_memory send[NODE_DEVICES_MAX], recv[NODE_DEVICES_MAX];
     char *images[NODE_DEVICES_MAX];
-    for (int d = 0; d < node->count; d++) {
+    int devices = node->count;
+    for (int d = 0; d < devices; d++) {
         int place = rank * node->count + d;
         size_t way = trial->kind == BROADCAST ? 1 : random_below(own_seed, 3),
                own = GUARD + place * trial->count * size;
@@ -119,7 +119,7 @@ static void run_trial(const struct trial *trial, const struct node *node, int ra
         if (trial->kind == REDUCE_SCATTER && way == 2) reference(trial, place, images[d] + own);
     }
     CHECK_OK(make_call(trial, node, send, recv));
-    for (int d = 0; d < node->count; d++) {
+    for (int d = 0; d < devices; d++) {
         bool right =
             holds(node->devices[d], node->queues[d], (gsync_memory){recv[d].handle, 0}, images[d], bytes);
         if (!right)
@@ -352,8 +352,8 @@ TEST(nccl_carries_calls_and_is_aborted_with_the_group) {
         backend == GSYNC_DEVICE_CUDA ? *(int *)run_ranks((struct ranks){.size = 1}, count_gpus_with_nccl) : 0;
     if (gpus == 0) skip();
     print_message("NCCL runs on %d rank(s)\n", gpus);
-    run_layout(
-        (struct layout){1, 1, .config.path = GSYNC_DEVICE_PATH_NCCL, .largest_count = 5000, .trials = 100});
+    run_layout((struct layout){(int)min_size(gpus, ALL_MAX), 1, .config.path = GSYNC_DEVICE_PATH_NCCL,
+                               .largest_count = 5000, .trials = 100});
     run_ranks((struct ranks){.size = gpus}, abort_nccl);
 }
 

@@ -1,4 +1,6 @@
 /* The reducer and the optimizer on device memory, beside the same on the host: the bits must be equal. */
+#include <signal.h>
+
 #include "exchange/fixture.h"
 
 enum { COUNT = 9001, BUCKET_BYTES = 10000, STEPS = 5 };
@@ -88,6 +90,11 @@ TEST(they_do_so_with_two_devices_on_each_rank) {
     run_ranks((struct ranks){.size = 2, .context = &(int){2}}, sync_flat_buffers);
 }
 
+static DLDevice dlpack_device(const gsync_device *device) {
+    static const DLDeviceType TYPES[] = {kDLCPU, kDLOpenCL, kDLCUDA};
+    return (DLDevice){TYPES[backend], device_info(device)->ordinal};
+}
+
 /* Three tensors in one buffer: a small one, a transposed one with gaps, and a large one. */
 enum { TENSORS = 3 };
 
@@ -100,7 +107,6 @@ struct model {
 static struct model open_model(const struct node *node, uint64_t seed) {
     static int64_t shapes[TENSORS][2] = {{2, 5}, {30, 40}, {50, 100}}, transposed[2] = {1, 33};
     static const size_t FIRSTS[TENSORS] = {3, 100, 3000};
-    static const DLDeviceType TYPES[] = {kDLCPU, kDLOpenCL, kDLCUDA};
     struct model model = {.values = random_elements(seed, GSYNC_F32, COUNT, false)};
     model.memory = upload(node->devices[0], model.values, COUNT * sizeof(float));
     for (int t = 0; t < TENSORS; t++) {
@@ -109,7 +115,7 @@ static struct model open_model(const struct node *node, uint64_t seed) {
         model.host[t].strides = t == 1 ? transposed : NULL;
         model.device[t] = model.host[t];
         model.device[t].data = model.memory.handle;
-        model.device[t].device = (DLDevice){TYPES[backend], device_info(node->devices[0])->ordinal};
+        model.device[t].device = dlpack_device(node->devices[0]);
     }
     return model;
 }
@@ -234,6 +240,47 @@ TEST(gathered_copies_top_k_and_shards_are_the_hosts) {
     run_ranks((struct ranks){.size = 3}, use_the_other_calls);
 }
 
+/* Rank r's devices hold 10 r + 1 and 10 r + 3, and its micro-batch weighs r + 1. */
+static void lose_a_rank(struct rank *self) {
+    struct node node = open_node(self->group, 2, false, OWN_PATH);
+    gsync_reducer *reducer;
+    gsync_optimizer *optimizer;
+    gsync_backend table = GSYNC_INIT(gsync_backend);
+    CHECK_OK(gsync_reducer_create(
+        self->group, &(gsync_reducer_config){sizeof(gsync_reducer_config), .exchange = node.exchange}, 1,
+        &reducer));
+    CHECK_OK(gsync_backend_reducer(reducer, &table));
+    CHECK_OK(gsync_optimizer_create(&table, NULL, &optimizer));
+    gsync_tensor tensors[2];
+    for (int d = 0; d < 2; d++) {
+        gsync_memory memory =
+            upload(node.devices[d], &(float){(float)(10 * self->rank + 2 * d + 1)}, sizeof(float));
+        CHECK_OK(gsync_tensor_wrap(memory.handle, GSYNC_F32, 0, NULL, &tensors[d]));
+        tensors[d].device = dlpack_device(node.devices[d]);
+    }
+    CHECK_OK(gsync_optimizer_accumulate_weighted(optimizer, tensors, 2, self->rank + 1));
+    meet_outside(self);
+    if (self->rank == 1) raise(SIGKILL);
+    CHECK_ERROR(gsync_optimizer_sync(optimizer, tensors, 2, NULL), GSYNC_ERR_PEER, "rank 1");
+    gsync_group *survivors;
+    CHECK_OK(gsync_group_shrink(self->group, &survivors));
+    CHECK_OK(gsync_optimizer_move(optimizer, survivors, NULL));
+    CHECK_OK(gsync_optimizer_sync(optimizer, tensors, 2, NULL));
+    for (int d = 0; d < 2; d++) {
+        CHECK(holds(node.devices[d], NULL, (gsync_memory){tensors[d].data, 0},
+                    &(float){(1 * 2 + 3 * 22) / 4.0F}, sizeof(float)));
+        gsync_device_free(node.devices[d], tensors[d].data);
+    }
+    gsync_optimizer_destroy(optimizer);
+    gsync_reducer_destroy(reducer);
+    gsync_group_destroy(survivors);
+    close_node(&node);
+}
+
+TEST(what_survivors_accumulated_on_their_devices_outlives_a_rank) {
+    run_ranks((struct ranks){.size = 3, .killed = 2}, lose_a_rank);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_strategy_and_compression_gives_the_hosts_bits),
@@ -241,6 +288,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(marked_strided_tensors_wait_for_the_callers_queue),
         cmocka_unit_test(the_optimizer_weighs_and_clips_on_the_device),
         cmocka_unit_test(gathered_copies_top_k_and_shards_are_the_hosts),
+        cmocka_unit_test(what_survivors_accumulated_on_their_devices_outlives_a_rank),
     };
     return RUN_ON_BACKEND(tests);
 }

@@ -66,8 +66,8 @@ TEST(random_strided_moves_touch_only_their_elements) {
                out = random_below(&seed, 2);
         struct vector_step step = {random_below(&seed, 2) ? 1 : 0.3, random_below(&seed, 2) ? 1 : 7,
                                    random_below(&seed, 2)};
-        struct vector sides[2] = {{.dtype = random_below(&seed, 4), dimensions, shape, strides, first},
-                                  {.dtype = random_below(&seed, 4), .first = 2}};
+        struct vector sides[2] = {{.dtype = (int)random_below(&seed, 4), dimensions, shape, strides, first},
+                                  {.dtype = (int)random_below(&seed, 4), .first = 2}};
         void *data[2];
         for (int s = 0; s < 2; s++) {
             data[s] = random_elements(random_next(&seed), sides[s].dtype, span + 2, true);
