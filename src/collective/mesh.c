@@ -1,14 +1,18 @@
 #include "collective/mesh.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/thread.h"
+#include "transport/interface.h"
 #include "transport/tcp.h"
 
-enum { SELF_RING_BYTES = 64 << 10 };
+/* One connection carries about 10 Gbit/s: a core handles its packets, and clouds cap it. */
+enum { SELF_RING_BYTES = 64 << 10, CONNECTION_MEGABITS = 10000, DESCRIPTORS_MAX = 256 };
 
 static int local_rank(const struct mesh *mesh, int rank) {
     return topology_local_rank(&mesh->team->topology, rank);
@@ -58,44 +62,91 @@ static gsync_status open_shm(const struct mesh *mesh, int peer, struct link **li
                            shared_bell(mesh, peer), link);
 }
 
+static gsync_status fail_corrupt(struct watch *watch, const struct call_id *call, int peer) {
+    char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
+    return watch_fail(watch, FAIL_RANK(GSYNC_ERR_CORRUPT, peer,
+                                       "%s #%llu: data from %s was damaged on its way to %s", call_name(call),
+                                       (unsigned long long)call->number, watch_describe(watch, peer, sender),
+                                       watch_describe(watch, watch->rank, receiver)));
+}
+
 static uint32_t first_lane(const struct mesh *mesh) {
     return mesh->purpose == FOR_MESSAGES ? LANE_MESSAGES : LANE_COLLECTIVES;
 }
 
-/* Leaves *link NULL if the peer has not dialled yet. It dials lane by lane, so once the last connection is
- * here, all are. */
-static gsync_status open_tcp(const struct mesh *mesh, int peer, bool dials, struct link **link) {
-    struct watch *watch = mesh->team->watch;
-    int count = mesh->team->config.connections ? mesh->team->config.connections : 1,
-        sockets[TCP_CONNECTIONS_MAX];
-    uint32_t first = first_lane(mesh);
-    gsync_status status = GSYNC_OK;
-    memset(sockets, -1, sizeof sockets);
-    if (dials) {
-        for (int i = 0; i < count && status == GSYNC_OK; i++)
-            status = job_dial(watch, peer, ROUTE_TCP, first + i, &sockets[i]);
-    } else {
-        if ((sockets[count - 1] = job_take(watch, first + count - 1, 0, &peer)) < 0) return GSYNC_OK;
-        for (int i = 0; i < count - 1 && status == GSYNC_OK; i++)
-            if ((sockets[i] = job_take(watch, first + i, NS_PER_S, &peer)) < 0)
-                status = FAIL_RANK(GSYNC_ERR_PEER, peer, "a connection from rank %d is missing", peer);
-    }
-    if (status == GSYNC_OK) return tcp_link_create(sockets, count, link);
-    for (int i = 0; i < count; i++) fd_close(&sockets[i]);
+/* More connections than the link needs only get in each other's way. So there are as many as it takes this
+ * host's ranks together to fill the interface, while an all-to-all stays within the usual descriptor limit.
+ */
+static int choose_connections(const struct team *team, int peer, int socket) {
+    const struct topology *topology = &team->topology;
+    int host = topology->host[team->rank];
+    if (team->config.connections) return team->config.connections;
+    if (topology->host[peer] == host) return 1;
+    size_t wanted = divide_up(interface_megabits(socket),
+                              (size_t)CONNECTION_MEGABITS * topology_host_size(topology, host));
+    return (int)max_size(1, min_size(wanted, min_size(TCP_CONNECTIONS_MAX, DESCRIPTORS_MAX / team->size)));
+}
+
+/* The connections of a link, on consecutive lanes. The first byte on the first says how many there are. */
+struct bundle {
+    const struct call_id *call;
+    int peer;
+    uint32_t lane;
+    uint8_t count;
+    int sockets[TCP_CONNECTIONS_MAX];
+};
+
+static gsync_status dial_bundle(const struct team *team, struct bundle *bundle) {
+    TRY(job_dial(team->watch, bundle->peer, ROUTE_TCP, bundle->lane, &bundle->sockets[0]));
+    bundle->count = (uint8_t)choose_connections(team, bundle->peer, bundle->sockets[0]);
+    if (send(bundle->sockets[0], &bundle->count, 1, MSG_NOSIGNAL) != 1)
+        return watch_broken(team->watch, bundle->call, bundle->peer, errno);
+    for (int i = 1; i < bundle->count; i++)
+        TRY(job_dial(team->watch, bundle->peer, ROUTE_TCP, bundle->lane + i, &bundle->sockets[i]));
+    return GSYNC_OK;
+}
+
+/* Leaves the count 0 if the peer has not begun to dial. Once it has, the rest needs nothing of this rank. */
+static gsync_status take_bundle(const struct team *team, struct bundle *bundle) {
+    struct watch *watch = team->watch;
+    struct stall stall = {0};
+    int peer = bundle->peer, *sockets = bundle->sockets;
+    if ((sockets[0] = job_take(watch, bundle->lane, 0, &peer)) < 0) return GSYNC_OK;
+    while (poll(&(struct pollfd){sockets[0], POLLIN, 0}, 1, CHECK_INTERVAL_NS / NS_PER_MS) != 1)
+        TRY(watch_stalled(watch, bundle->call, peer, &stall));
+    ssize_t got = recv(sockets[0], &bundle->count, 1, 0);
+    if (got != 1) return watch_broken(watch, bundle->call, peer, got == 0 ? 0 : errno);
+    if (bundle->count < 1 || bundle->count > TCP_CONNECTIONS_MAX)
+        return fail_corrupt(watch, bundle->call, peer);
+    for (int i = 1; i < bundle->count; i++)
+        while ((sockets[i] = job_take(watch, bundle->lane + i, CHECK_INTERVAL_NS, &peer)) < 0)
+            TRY(watch_stalled(watch, bundle->call, peer, &stall));
+    return GSYNC_OK;
+}
+
+/* Leaves *link NULL if the peer has not dialled yet. */
+static gsync_status open_tcp(const struct mesh *mesh, int peer, const struct call_id *call, bool dials,
+                             struct link **link) {
+    struct bundle bundle = {.call = call, .peer = peer, .lane = first_lane(mesh)};
+    memset(bundle.sockets, -1, sizeof bundle.sockets);
+    gsync_status status = (dials ? dial_bundle : take_bundle)(mesh->team, &bundle);
+    if (status == GSYNC_OK && bundle.count > 0) return tcp_link_create(bundle.sockets, bundle.count, link);
+    for (int i = 0; i < TCP_CONNECTIONS_MAX; i++) fd_close(&bundle.sockets[i]);
     return status;
 }
 
 /* Two ranks of a collective both know that they will talk, so one connection serves both ways and carries
  * the acknowledgements along. A message may come unannounced, so each sender dials its own. */
-static gsync_status open_link(struct mesh *mesh, int peer, enum direction direction) {
+static gsync_status open_link(struct mesh *mesh, int peer, const struct transfer *transfer) {
+    enum direction direction = transfer->direction;
     const struct team *team = mesh->team;
     struct link **links = mesh->links[peer];
     if (peer == team->rank) TRY(open_to_self(mesh, &links[direction]));
     else if (team_shares_memory(team, peer)) TRY(open_shm(mesh, peer, &links[direction]));
     else if (team->mpi) TRY(mpi_route_link(team->mpi, peer, first_lane(mesh), &links[direction]));
     else if (mesh->purpose == FOR_COLLECTIVES)
-        TRY(open_tcp(mesh, peer, team->rank < peer, &links[direction]));
-    else return open_tcp(mesh, peer, direction == OUTGOING, &links[direction]);
+        TRY(open_tcp(mesh, peer, transfer->call, team->rank < peer, &links[direction]));
+    else return open_tcp(mesh, peer, transfer->call, direction == OUTGOING, &links[direction]);
     links[!direction] = links[direction];
     return GSYNC_OK;
 }
@@ -112,14 +163,6 @@ void mesh_begin(const struct mesh *mesh, int peer, enum direction direction, con
     transfer_begin(transfer);
 }
 
-static gsync_status fail_corrupt(struct watch *watch, const struct call_id *call, int peer) {
-    char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
-    return watch_fail(watch, FAIL_RANK(GSYNC_ERR_CORRUPT, peer,
-                                       "%s #%llu: data from %s was damaged on its way to %s", call_name(call),
-                                       (unsigned long long)call->number, watch_describe(watch, peer, sender),
-                                       watch_describe(watch, watch->rank, receiver)));
-}
-
 static gsync_status fail_broken(struct watch *watch, const struct transfer *transfer, int peer) {
     if (transfer->cause != LINK_EXPLAINED) return watch_broken(watch, transfer->call, peer, transfer->cause);
     char who[RANK_TEXT_MAX];
@@ -131,7 +174,7 @@ static gsync_status fail_broken(struct watch *watch, const struct transfer *tran
 gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer,
                           enum transfer_state *state) {
     if (!transfer->link) {
-        if (!mesh->links[peer][transfer->direction]) TRY(open_link(mesh, peer, transfer->direction));
+        if (!mesh->links[peer][transfer->direction]) TRY(open_link(mesh, peer, transfer));
         transfer->link = mesh->links[peer][transfer->direction];
     }
     *state = transfer->link ? transfer_advance(transfer) : TRANSFER_WAITING;

@@ -1,3 +1,2 @@
-target_sources(gradsync_objects PRIVATE arena.c frame.c mpi_library.c mpi_link.c mpi_port.c shared_file.c
-                                        shm.c tcp.c windows.c)
-target_sources(gradsync_objects PRIVATE ../collective/mpi_route.c)
+target_sources(gradsync_objects PRIVATE arena.c frame.c interface.c mpi_library.c mpi_link.c mpi_port.c
+                                        shared_file.c shm.c tcp.c windows.c)
