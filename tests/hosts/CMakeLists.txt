@@ -1,0 +1,3 @@
+gradsync_test(placements)
+gradsync_test(traffic LABELS release-only)
+gradsync_test(scale LABELS release-only)
