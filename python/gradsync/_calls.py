@@ -1,0 +1,71 @@
+"""Turns the C library's statuses into exceptions, and carries Python's exceptions across it."""
+
+import atexit
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from . import errors
+from ._native import ffi, lib
+
+CData = Any
+
+_ERRORS: dict[int, type[errors.Error]] = {
+    lib.GSYNC_ERR_ARGUMENT: errors.ArgumentError,
+    lib.GSYNC_ERR_MEMORY: errors.OutOfMemoryError,
+    lib.GSYNC_ERR_SYSTEM: errors.OperatingSystemError,
+    lib.GSYNC_ERR_MISMATCH: errors.MismatchError,
+    lib.GSYNC_ERR_TIMEOUT: errors.TimedOutError,
+    lib.GSYNC_ERR_PEER: errors.PeerError,
+    lib.GSYNC_ERR_ABORTED: errors.AbortedError,
+    lib.GSYNC_ERR_CORRUPT: errors.CorruptError,
+    lib.GSYNC_ERR_UNSUPPORTED: errors.UnsupportedError,
+    lib.GSYNC_ERR_DEVICE: errors.DeviceError,
+    lib.GSYNC_ERR_DENIED: errors.DeniedError,
+    lib.GSYNC_ERR_STATE: errors.StateError,
+}
+
+# What a callback raised on this thread, until the library's call returns.
+_raised = threading.local()
+
+
+def text(characters: CData) -> str:
+    return str(ffi.string(characters), errors="replace")
+
+
+def fail(status: int) -> NoReturn:
+    if vars(_raised):
+        raise vars(_raised).pop("exception")
+    rank = lib.gsync_last_error_rank()
+    raise _ERRORS.get(status, errors.Error)(text(lib.gsync_last_error()), rank if rank >= 0 else None)
+
+
+def check(status: int) -> None:
+    if status:
+        fail(status)
+
+
+def callback(function: Callable[..., object], on_error: int) -> None:
+    """Gives C the function of this name. If it raises, C sees `on_error` and `fail` raises it again."""
+
+    def keep(_type: object, exception: BaseException, _traceback: object) -> None:
+        _raised.exception = exception
+
+    ffi.def_extern(name=function.__name__, error=on_error, onerror=keep)(function)
+
+
+def check_signals(_context: CData) -> bool:
+    ctypes.pythonapi.PyErr_CheckSignals()
+    return False
+
+
+def answer_signals() -> None:
+    """Lets signal handlers run while the main thread waits. One that raises ends the wait."""
+    if threading.current_thread() is threading.main_thread():
+        lib.gsync_set_interrupt_check(lib.check_signals, ffi.NULL)
+
+
+callback(check_signals, on_error=True)
+answer_signals()
+atexit.register(lib.gsync_set_interrupt_check, ffi.NULL, ffi.NULL)

@@ -1,0 +1,110 @@
+"""The lifetime of the C library's objects."""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ._calls import CData, check, fail
+from ._native import ffi
+from ._structs import Struct, read
+from .errors import StateError
+
+Self = TypeVar("Self", bound="Handle")
+Record = TypeVar("Record")
+
+# Kept here, out of reach of the cycle collector, which would destroy an object and its needs in any order.
+_needs: dict[object, object] = {}
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_exiting = False
+
+
+def create(c_type: str, function: Callable[..., int], *arguments: Any) -> CData:
+    """Calls a function whose last argument receives a pointer, and returns that."""
+    created = ffi.new(c_type + " **")
+    check(function(*arguments, created))
+    return created[0]
+
+
+def owned(pointer: CData, destroy: Callable[[CData], None], needed: dict[str, object] | None = None) -> CData:
+    """The pointer, destroyed when the last reference to it goes. What is `needed` is kept until then."""
+    key = object()
+    _needs[key] = needed
+
+    def destroy_then_release(pointer: CData) -> None:
+        if not _exiting:
+            destroy(pointer)
+            del _needs[key]
+
+    return ffi.gc(pointer, destroy_then_release)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Leaves groups in good order. What is left after this would be collected in no order, so it stays."""
+    global _exiting
+    for handle in list(_handles):
+        handle.close()
+    _exiting = True
+
+
+class Handle:
+    """Owns one object of the library.
+
+    A call in progress holds a reference to its pointer, and so does whatever was made from the object,
+    so no order of closing can leave a pointer dangling.
+    """
+
+    def __init__(self, pointer: CData, destroy: Callable[[CData], None], **needed: object) -> None:
+        self._needed = needed
+        self._owned: CData = owned(pointer, destroy, needed)
+        _handles.add(self)
+        self._busy = threading.Lock()
+
+    def close(self) -> None:
+        """Frees the object, once no call and nothing made from it is using it. Later calls raise."""
+        self._owned, self._needed = None, {}
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError(f"a {type(self).__name__} belongs to one process, and cannot be copied or pickled")
+
+    @property
+    def _pointer(self) -> CData:
+        if self._owned is None:
+            raise StateError(f"this {type(self).__name__} is closed")
+        return self._owned
+
+    def _call(self, function: Callable[..., int], *arguments: Any) -> None:
+        check(function(self._pointer, *arguments))
+
+    def _call_alone(self, function: Callable[..., int], *arguments: Any) -> None:
+        """For the calls that the library wants made one at a time."""
+        if not self._busy.acquire(False):
+            raise StateError(f"another call on this {type(self).__name__} is still in progress")
+        try:
+            status = function(self._pointer, *arguments)
+        finally:
+            self._busy.release()
+        if status:
+            fail(status)
+
+    def _create(self, c_type: str, function: Callable[..., int], *arguments: Any) -> CData:
+        """As `create`, for a function that takes this object first."""
+        created = ffi.new(c_type + " **")
+        self._call_alone(function, *arguments, created)
+        return created[0]
+
+    def _read(
+        self, record: type[Record], c_type: str, function: Callable[..., int], *arguments: Any
+    ) -> Record:
+        """Calls a function that fills in a struct, and returns it as a dataclass."""
+        struct = Struct(c_type)
+        self._call(function, *arguments, struct.pointer)
+        return read(record, struct.pointer)

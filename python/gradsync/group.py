@@ -1,0 +1,245 @@
+"""Ranks that find each other, and fail together."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ._arrays import Array, Buffer, flat, require_list, view
+from ._calls import CData, answer_signals, check
+from ._handle import Handle, create, owned
+from ._native import ffi, lib
+from ._store import Store, describe_store
+from ._structs import Struct, c_string, milliseconds
+from .collectives import Collectives, Data, Result
+from .errors import ArgumentError
+from .request import Request
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_FUNCTIONS = {
+    name.removeprefix("gsync_"): getattr(lib, name) for name in dir(lib) if name.startswith("gsync_")
+}
+_MESSAGES = ("send", "recv")  # which any thread may pass
+
+
+class Communicator(Protocol):
+    def py2f(self) -> int: ...
+
+
+class Tuning(TypedDict, total=False):
+    """How data moves. All but `timeout` must be equal on all ranks. Times are in seconds."""
+
+    timeout: float | None
+    transport: str | None
+    algorithm: str | None
+    local_group_size: int | None
+    pipeline_depth: int | None
+    chunk_bytes: int | None
+    connections: int | None
+    checksum: bool | None
+
+
+class GroupConfig(Tuning, total=False):
+    """The fields of gsync_group_config. One left out takes its environment variable, or its default."""
+
+    rank: int | None
+    world_size: int | None
+    master_addr: str | None
+    master_port: int | None
+    store: Store | None
+    store_file: str | os.PathLike[str] | None
+    job_id: str | None
+    secret: str | None
+    interface_name: str | None
+    silence: float | None
+
+
+@dataclass(frozen=True)
+class GroupStats:
+    calls: int
+    sent_bytes: int
+    algorithm: str
+    transport: str
+    hosts: int
+
+
+def _describe(config: Mapping[str, Any], known: Any) -> Struct:
+    for name in config.keys() - known.__annotations__:
+        raise TypeError(f"unexpected keyword argument {name!r}")
+    if (config.get("rank") is None) != (config.get("world_size") is None):
+        raise ArgumentError("pass both rank and world_size, or neither")
+    fields = dict(config)
+    for name in ("timeout", "silence"):
+        fields[name + "_ms"] = milliseconds(fields.pop(name, None))
+    if fields.get("store") is not None:
+        fields["store"] = describe_store(fields["store"])
+    return Struct("gsync_group_config", **fields)
+
+
+def _meet(config: Mapping[str, Any], function: Callable[..., int], *arguments: Any) -> CData:
+    answer_signals()
+    described = _describe(config, GroupConfig)
+    return create("gsync_group", function, *arguments, described.pointer)
+
+
+def _destination(array: Data, source: int | None, tag: int) -> tuple[Buffer, CData, tuple[Any, ...]]:
+    """A receive's buffer, the place of its sender's rank, and the call's arguments."""
+    if source is not None and source < 0:
+        raise ArgumentError(f"source is {source}; pass None to receive from any rank")
+    data, sender = flat(array, True), ffi.new("int *")
+    source = lib.GSYNC_ANY_SOURCE if source is None else source
+    return data, sender, (data.pointer, data.count, data.element.dtype, source, tag, sender)
+
+
+class Group(Handle, Collectives[None]):
+    """Meets the other ranks, and returns once all have arrived. With no launcher it is a group of one.
+
+    Once a call fails for any reason but a bad argument, the group has failed on every rank.
+    """
+
+    def __init__(self, **config: "Unpack[GroupConfig]") -> None:
+        self._adopt(_meet(config, lib.gsync_group_create))
+
+    @staticmethod
+    def join(**config: "Unpack[GroupConfig]") -> "Group":
+        """As Group(), for a rank that may have been restarted: it then waits for the others' `admit`."""
+        return Group._wrap(_meet(config, lib.gsync_group_join))
+
+    @staticmethod
+    def from_mpi(communicator: Communicator, **config: "Unpack[GroupConfig]") -> "Group":
+        """Collective over a communicator of mpi4py: a group of its ranks, which meet through MPI."""
+        return Group._wrap(_meet(config, lib.gsync_group_from_mpi, communicator.py2f()))
+
+    def _adopt(self, pointer: CData) -> "Group":
+        Handle.__init__(self, pointer, lib.gsync_group_destroy)
+        self.rank = lib.gsync_rank(pointer)
+        self.world_size = lib.gsync_world_size(pointer)
+        self.local_rank: int = lib.gsync_local_rank(pointer)
+        self.local_size: int = lib.gsync_local_size(pointer)
+        return self
+
+    @staticmethod
+    def _wrap(pointer: CData) -> "Group":
+        return Group.__new__(Group)._adopt(pointer)
+
+    def __repr__(self) -> str:
+        return f"<gradsync.Group: rank {self.rank} of {self.world_size}>"
+
+    def _run(self, call: str, read: Buffer | None, written: Buffer | None, *arguments: Any) -> None:
+        caller = self._call if call in _MESSAGES else self._call_alone
+        caller(_FUNCTIONS[call], *arguments)
+        if written is not None:
+            written.finish()
+
+    def recv(self, array: Data, source: int | None = None, tag: int = 0) -> int:
+        """Takes the oldest message with this tag from `source`, or from any rank. Returns its sender."""
+        data, sender, arguments = _destination(array, source, tag)
+        self._run("recv", None, data, *arguments)
+        return int(sender[0])
+
+    @property
+    def nonblocking(self) -> "Nonblocking":
+        """The same calls, each returning a Request at once: `group.nonblocking.allreduce(x).wait()`."""
+        return Nonblocking(self)
+
+    def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """Local. A zeroed array that ranks on this host reduce where it lies. It may outlive the group."""
+        sizes, element = tuple(map(int, np.ravel(shape))), np.dtype(dtype)
+        size = math.prod(sizes) * element.itemsize
+        if element.hasobject or min(sizes, default=0) < 0 or size > sys.maxsize:
+            raise ArgumentError(f"cannot allocate {sizes} x {element}")
+        pointer = create("void", lib.gsync_alloc, self._pointer, max(size, 1))
+        return view(pointer, element, sizes, owned(pointer, partial(lib.gsync_free, ffi.NULL)))
+
+    def split(self, color: int | None, key: int = 0) -> "Group | None":
+        """Collective. Ranks of one color form a group, ordered by key and then by rank; None joins none."""
+        part = self._create("gsync_group", lib.gsync_group_split, -1 if color is None else color, key)
+        return self._wrap(part) if part else None
+
+    def duplicate(self, **config: "Unpack[Tuning]") -> "Group":
+        """Collective. The same ranks, with calls ordered apart from this group's, as for another thread."""
+        described = _describe(config, Tuning)
+        return self._wrap(self._create("gsync_group", lib.gsync_group_duplicate, described.pointer))
+
+    def shrink(self) -> "Group":
+        """Collective among the ranks that still run. After a failure, their new group, in the old order."""
+        return self._wrap(self._create("gsync_group", lib.gsync_group_shrink))
+
+    def admit(self, step: int) -> "Group | None":
+        """Collective, before `step`. If restarted ranks wait in `join`, a new group that includes them."""
+        grown = self._create("gsync_group", lib.gsync_group_admit, step)
+        return self._wrap(grown) if grown else None
+
+    def catch_up(self, state: Sequence[Array]) -> None:
+        """Collective. Fills in the trainer's arrays on ranks that have rejoined, or at first from rank 0."""
+        buffers = [flat(array, True) for array in require_list(state)]
+        regions = [(data.pointer, data.count * lib.gsync_dtype_size(data.element.dtype)) for data in buffers]
+        self._call_alone(lib.gsync_group_catch_up, regions, len(regions))
+        for data in buffers:
+            data.finish()
+
+    @property
+    def rejoined(self) -> bool:
+        """Whether this rank came into a running job and has yet to catch up."""
+        return bool(lib.gsync_group_rejoined(self._pointer))
+
+    @property
+    def launch_ranks(self) -> list[int]:
+        """The rank that each member had when the job was launched."""
+        return [lib.gsync_launch_rank(self._pointer, rank) for rank in range(self.world_size)]
+
+    def set_timeout(self, seconds: float) -> None:
+        """Local. The longest wait without progress, from the next call on."""
+        self._call(lib.gsync_group_set_timeout, milliseconds(seconds))
+
+    def abort(self, reason: str = "") -> None:
+        """Fails the group on every rank, and makes waiting calls raise. Any thread may call it."""
+        lib.gsync_group_abort(self._pointer, c_string(reason) if reason else ffi.NULL)
+
+    def check(self) -> None:
+        """Raises the error that the group has failed with, if it has."""
+        self._call(lib.gsync_group_status)
+
+    def stats(self) -> GroupStats:
+        return self._read(GroupStats, "gsync_group_stats", lib.gsync_group_get_stats)
+
+
+class Nonblocking(Collectives[Request[None]]):
+    """A group's calls, which proceed on a thread of the library's in the order that they were made."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self.rank, self.world_size = group, group.rank, group.world_size
+
+    def _run(self, call: str, read: Buffer | None, written: Buffer | None, *arguments: Any) -> Request[None]:
+        return self._start(call, read, written, arguments, lambda: None)
+
+    def recv(self, array: Data, source: int | None = None, tag: int = 0) -> Request[int]:
+        data, sender, arguments = _destination(array, source, tag)
+        return self._start("recv", None, data, arguments, lambda: int(sender[0]))
+
+    def _start(
+        self,
+        call: str,
+        read: Buffer | None,
+        written: Buffer | None,
+        arguments: tuple[Any, ...],
+        result: Callable[[], Result],
+    ) -> Request[Result]:
+        def finish(request: CData, _kept: object = read) -> Result:
+            check(lib.gsync_wait(request))
+            if written is not None:
+                written.finish()
+            return result()
+
+        started = ffi.new("gsync_request **")
+        caller = self._group._call if call in _MESSAGES else self._group._call_alone
+        caller(_FUNCTIONS["i" + call], *arguments, started)
+        return Request(started[0], lib.gsync_test, finish)

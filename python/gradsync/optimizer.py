@@ -1,0 +1,92 @@
+"""Accumulates weighted micro-batches, and syncs them to their weighted mean over all ranks."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from . import _saved
+from ._calls import check
+from ._handle import Handle, create
+from ._native import ffi, lib
+from ._structs import Struct, c_string
+from ._tensors import Gradient, TensorList
+from .group import Group
+from .reducer import Reducer
+
+
+@dataclass(frozen=True)
+class SyncResult:
+    """Equal on all ranks. If `non_finite`, skip the update."""
+
+    step: int
+    micro_batches: int
+    weight: float
+    norm: float
+    clipped: bool
+    non_finite: bool
+
+
+class Optimizer(Handle):
+    """Collective. Syncs through `reducer`, which then serves nothing else, or without one stays local.
+
+    Applying the mean to the weights is the trainer's part. All methods are thread-safe.
+    """
+
+    def __init__(
+        self, reducer: Reducer | None = None, *, accumulation_steps: int = 1, clip_norm: float | None = None
+    ) -> None:
+        backend = Struct("gsync_backend")
+        if reducer is None:
+            check(lib.gsync_backend_single(backend.pointer))
+        else:
+            reducer._call(lib.gsync_backend_reducer, backend.pointer)
+        config = Struct("gsync_optimizer_config", accumulation_steps=accumulation_steps, clip_norm=clip_norm)
+        pointer = create("gsync_optimizer", lib.gsync_optimizer_create, backend.pointer, config.pointer)
+        super().__init__(pointer, lib.gsync_optimizer_destroy, reducer=reducer and reducer._pointer)
+
+    def accumulate(self, gradients: Sequence[Gradient], weight: float = 1.0) -> None:
+        """Local. Adds one micro-batch, whose gradients are the mean over `weight` samples or tokens."""
+        listed = TensorList(gradients, False)
+        self._call(lib.gsync_optimizer_accumulate_weighted, listed.structs, listed.count, weight)
+
+    def should_sync(self) -> bool:
+        return bool(lib.gsync_optimizer_should_sync(self._pointer))
+
+    def sync(self, gradients: Sequence[Gradient]) -> SyncResult:
+        """Collective. Writes the weighted mean of all ranks' micro-batches to `gradients`, and clears them.
+
+        If it raises, nothing is lost: call it again, after `move` if the group has failed.
+        """
+        return self._step(lib.gsync_optimizer_sync, gradients)
+
+    def drain(self, gradients: Sequence[Gradient]) -> SyncResult:
+        """Collective. With asynchronous updates, returns the step in flight and starts no other."""
+        return self._step(lib.gsync_optimizer_drain, gradients)
+
+    def _step(self, function: Callable[..., int], gradients: Sequence[Gradient]) -> SyncResult:
+        listed = TensorList(gradients, True)
+        return self._read(SyncResult, "gsync_sync_result", function, listed.structs, listed.count)
+
+    def move(self, group: Group) -> bool:
+        """Collective over `group`, the result of a shrink or a join. Moves the reducer too.
+
+        Returns whether the interrupted sync had committed on any survivor. Either way, call it again.
+        """
+        committed = ffi.new("bool *")
+        self._call(lib.gsync_optimizer_move, group._pointer, committed)
+        return bool(committed[0])
+
+    def save(self) -> bytes:
+        """Local. This rank's record: the reducer's, and what it has accumulated."""
+        return _saved.save(self, lib.gsync_optimizer_save)
+
+    def load(self, records: bytes | Iterable[bytes]) -> None:
+        """Local. Takes this rank's own record, or those of all ranks, which may have been another number."""
+        _saved.load(self, lib.gsync_optimizer_load, records)
+
+    def save_file(self, path: str | os.PathLike[str]) -> None:
+        """Collective. The records of all ranks, in one file that rank 0 replaces whole or not at all."""
+        self._call(lib.gsync_optimizer_save_file, c_string(path))
+
+    def load_file(self, path: str | os.PathLike[str]) -> None:
+        self._call(lib.gsync_optimizer_load_file, c_string(path))

@@ -1,0 +1,99 @@
+"""Work that goes on after the call that started it has returned."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from ._calls import CData
+from .errors import TimedOutError
+
+Result = TypeVar("Result")
+
+_LONGEST_PAUSE = 0.005
+
+# What finishes each request in progress. It holds the arrays, which no garbage collection may take yet.
+_finishers: dict[CData, Callable[[CData], Any]] = {}
+
+# Requests that were dropped before they were waited for.
+_abandoned: deque["Request[Any]"] = deque()
+
+
+def poll(ready: Callable[[], bool], timeout: float) -> bool:
+    """Whether `ready` became true in time. The pauses between tries grow with the time waited."""
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited >= timeout:
+            return False
+        time.sleep(min(waited / 4, _LONGEST_PAUSE))
+    return True
+
+
+class Request(Generic[Result]):
+    """A call in progress. Its arrays belong to the library until `wait` has returned."""
+
+    _result: Result
+
+    def __init__(
+        self, pointer: CData, test: Callable[[CData], bool], finish: Callable[[CData], Result]
+    ) -> None:
+        self._pointer, self._test = pointer, test
+        _finishers[pointer] = finish
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._error: BaseException | None = None
+        _reap_some()
+
+    def done(self) -> bool:
+        """Whether `wait` would return at once."""
+        if not self._lock.acquire(False):
+            return False
+        try:
+            return self._pointer is None or self._test(self._pointer)
+        finally:
+            self._lock.release()
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Returns the call's result or raises its error, as often as it is asked.
+
+        After `timeout` seconds it raises TimedOutError, and the call goes on.
+        """
+        if timeout is not None and not poll(self.done, timeout):
+            raise TimedOutError(f"the request is not done after {timeout:g} s")
+        self._settle()
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def _settle(self) -> None:
+        with self._lock:
+            pointer, self._pointer = self._pointer, None
+            if pointer is None:
+                return
+            try:
+                self._result = _finishers.pop(pointer)(pointer)
+            except BaseException as error:
+                self._error = error
+
+    def __del__(self) -> None:
+        if self._pointer is not None and self._process == os.getpid():
+            _abandoned.append(self)
+
+
+def _reap_some() -> None:
+    """Looks at two abandoned requests for each new one, so that they cannot pile up."""
+    for _ in range(2):
+        try:
+            request = _abandoned.popleft()
+        except IndexError:
+            return
+        if request.done():
+            request._settle()
+        else:
+            _abandoned.append(request)
+
+
+os.register_at_fork(after_in_child=_abandoned.clear)
