@@ -1,0 +1,89 @@
+"""Training that outlives a killed rank, and takes it back."""
+
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+
+import gradsync
+from ranks import FORK, Job, die, in_group, in_own_network
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_survivors_finish_the_interrupted_step_once(victim):
+    def body(group):
+        launched, weights, gradient = group.rank, np.zeros(5), np.empty(5)
+        optimizer = gradsync.Optimizer(gradsync.Reducer(group, 5))
+        for step in range(4):
+            if step == 2 and launched == victim:
+                die()
+            optimizer.accumulate([np.full(5, float(launched))])
+            try:
+                result = optimizer.sync([gradient])
+            except gradsync.PeerError as error:
+                assert error.rank == victim
+                group = group.shrink()
+                optimizer.move(group)
+                result = optimizer.sync([gradient])
+            assert result.step == step + 1
+            weights += gradient
+        return group.launch_ranks, weights[0]
+
+    survivors = [rank for rank in range(3) if rank != victim]
+    results = in_group(3, body, killed=[victim])
+    assert [results[rank] for rank in survivors] == [(survivors, 2 * 1 + 2 * np.mean(survivors))] * 2
+
+
+def test_a_reducer_moves_to_the_survivors():
+    def body(group):
+        reducer, values = gradsync.Reducer(group, 4), np.full(4, float(group.rank))
+        if group.rank == 0:
+            die()
+        with pytest.raises(gradsync.PeerError):
+            reducer.sync(values.copy())
+        reducer.move(group.shrink())
+        reducer.sync(values)
+        return values[0]
+
+    assert in_group(3, body, killed=[0]) == [None, 1.5, 1.5]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_restarted_rank_rejoins_and_ends_with_the_same_weights(victim):
+    def train(rank, dies=False):
+        weights, gradient = np.zeros((4, 6))[:, ::2], np.empty((4, 3))
+        steps = np.zeros(2, np.int64)  # in all, and since the victim came back
+        group = gradsync.Group.join()
+        rejoined = group.rejoined
+        group.catch_up([weights, steps])
+        while steps[1] < 3:
+            if dies and steps[0] == 2:
+                die()
+            try:
+                gradient[:] = np.random.default_rng([rank, steps[0]]).random()
+                group.allreduce(gradient, "avg")
+                weights -= gradient
+                steps += 1, steps[0] > 2 and group.world_size == 3
+                changed = group.admit(int(steps[0]))
+            except gradsync.PeerError:
+                changed = group.shrink()
+                shrunk.set()
+            if changed:
+                group = changed
+                group.catch_up([weights, steps])
+            time.sleep(0.005)
+        return rejoined, group.rank, weights.tolist()
+
+    def run_job():
+        with Job(3) as job:
+            for rank in range(3):
+                job.start(partial(train, dies=rank == victim), rank)
+            assert shrunk.wait(60)
+            job.start(train, victim)
+            return job.results(killed=[victim])
+
+    shrunk = FORK.Event()
+    results = in_own_network(run_job)
+    assert results == [(rank == victim, rank, results[0][2]) for rank in range(3)]
+    assert results[0][2][0][0] < 0

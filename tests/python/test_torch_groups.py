@@ -1,0 +1,251 @@
+"""Making, dividing and ending process groups, and what happens when a rank fails."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import gradsync
+from ranks import FORK, die, forget_launcher, free_port, run_ranks
+from torch_ranks import in_process_group, needs
+
+
+def sum_of_ranks(group=None):
+    total = torch.tensor([dist.get_rank()])
+    dist.all_reduce(total, group=group)
+    return total.item()
+
+
+@pytest.mark.parametrize("method", ["tcp", "file", "store"])
+def test_ranks_meet_with_no_other_setting(method, tmp_path):
+    port = free_port()
+
+    def body(rank):
+        forget_launcher()
+        time.sleep(0.1 * (rank == 0))
+        ways = {
+            "tcp": lambda: {"init_method": f"tcp://127.0.0.1:{port}"},
+            "file": lambda: {"init_method": f"file://{tmp_path}/store"},
+            "store": lambda: {"store": dist.FileStore(str(tmp_path / "store"), 3)},
+        }
+        dist.init_process_group("gradsync", rank=rank, world_size=3, **ways[method]())
+        return dist.get_backend(), sum_of_ranks()
+
+    assert run_ranks(3, body) == [("gradsync", 3)] * 3
+
+
+def test_a_group_can_be_destroyed_and_made_again_on_a_store_that_keeps_its_old_keys(tmp_path):
+    def body(rank):
+        store, threads = dist.FileStore(str(tmp_path / "store"), 3), threading.active_count()
+        for life in range(6):
+            time.sleep(0.05 * (life % 3 == rank))
+            dist.init_process_group("gradsync", store=store, rank=rank, world_size=3)
+            values = torch.ones(1 << 16)
+            dist.all_reduce(values, async_op=True)
+            dist.destroy_process_group()
+            assert torch.all(values == 3)
+        assert threading.active_count() == threads
+
+    run_ranks(3, body)
+
+
+def test_a_rank_that_never_comes_is_named(tmp_path):
+    def body(rank):
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        with pytest.raises(gradsync.TimedOutError, match=f"rank {1 - rank}") as caught:
+            dist.init_process_group(
+                "gradsync",
+                store=dist.PrefixStore(str(rank), store),
+                rank=rank,
+                world_size=2,
+                timeout=timedelta(seconds=0.2),
+            )
+        return caught.value.rank
+
+    assert run_ranks(2, body) == [1, 0]
+
+
+def test_gloos_interface_is_used_unless_ours_is_set(tmp_path):
+    def body(rank):
+        def start(name):
+            dist.init_process_group("gradsync", f"file://{tmp_path}/{name}", timedelta(seconds=20), 2, rank)
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "nosuch0"
+        with pytest.raises(gradsync.Error, match="nosuch0"):
+            start("first")
+        os.environ["GRADSYNC_INTERFACE"] = "lo"
+        start("second")
+        return sum_of_ranks()
+
+    assert run_ranks(2, body) == [1, 1]
+
+
+def test_subgroups_overlap_and_are_destroyed_apart():
+    def body(rank):
+        members = [[0, 1], [1, 2, 3], [3], [0, 1, 2, 3]]
+        groups = [dist.new_group(ranks) for ranks in members]
+        for ranks, group in zip(members, groups, strict=True):
+            if rank in ranks:
+                assert sum_of_ranks(group) == sum(ranks)
+                dist.broadcast(last := torch.tensor([rank]), ranks[-1], group)
+                assert last.item() == ranks[-1]
+                dist.destroy_process_group(group)
+        if rank % 2:
+            assert sum_of_ranks(dist.new_group([1, 3], use_local_synchronization=True)) == 4
+        assert sum_of_ranks() == 6
+
+    in_process_group(4, body)
+
+
+@needs(2, 16)
+def test_split_group():
+    def body(_rank):
+        return sum_of_ranks(dist.split_group(split_ranks=[[0, 2], [1, 3]]))
+
+    assert in_process_group(4, body) == [2, 4, 2, 4]
+
+
+def test_a_device_mesh_redistributes_tensors():
+    def body(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
+        assert dist.get_backend(mesh.get_group("rows")) == "gradsync"
+        assert sum_of_ranks(mesh.get_group("rows")) == 2 + 2 * (rank % 2)
+        whole = torch.arange(35.0).view(5, 7)
+        spread = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
+        assert torch.equal(spread.redistribute(mesh, [Shard(1), Replicate()]).full_tensor(), whole)
+        assert spread.sum().full_tensor() == whole.sum()
+
+    in_process_group(4, body)
+
+
+@needs(2, 14)
+def test_another_backend_can_serve_the_gpu():
+    def body(_rank):
+        assert dist.group.WORLD._get_backend(torch.device("cuda")).name() == "gloo"
+        assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gradsync"
+        return sum_of_ranks()
+
+    assert in_process_group(2, body, "cpu:gradsync,cuda:gloo") == [1, 1]
+
+
+@needs(2, 15)
+def test_a_group_can_be_bound_to_a_device():
+    def body(rank):
+        pair = dist.new_group([0, 2])
+        dist.barrier()
+        return None if rank == 1 else sum_of_ranks(pair)
+
+    assert in_process_group(3, body, device_id=torch.device("cpu", 0)) == [2, None, 2]
+
+
+SHORT = timedelta(seconds=0.4)
+WAYS_TO_TIME_OUT = [
+    pytest.param(
+        lambda: dist.monitored_barrier(timeout=SHORT, wait_all_ranks=True), id="monitored", marks=needs(2, 14)
+    ),
+    pytest.param(lambda: dist.barrier(timeout=SHORT), id="barrier", marks=needs(2, 14)),
+    pytest.param(lambda: (dist.set_timeout(SHORT), sum_of_ranks()), id="set_timeout", marks=needs(2, 14)),
+    pytest.param(lambda: (dist.group.WORLD.set_timeout(SHORT), dist.recv(torch.ones(1), 2)), id="recv"),
+]
+
+
+@pytest.mark.parametrize("wait", WAYS_TO_TIME_OUT)
+def test_a_timeout_names_the_late_rank(wait):
+    over = FORK.Barrier(3)
+
+    def body(rank):
+        dist.barrier()
+        if rank != 2:
+            with pytest.raises(gradsync.TimedOutError, match="rank 2") as caught:
+                wait()
+            assert caught.value.rank == 2
+        over.wait()
+
+    in_process_group(3, body)
+
+
+@needs(2, 14)
+def test_the_limit_of_one_call_does_not_stay():
+    def body(rank):
+        dist.barrier()
+        dist.monitored_barrier(timeout=timedelta(seconds=1))
+        time.sleep(1.3 * rank)
+        return sum_of_ranks()
+
+    assert in_process_group(2, body) == [1, 1]
+
+
+@pytest.mark.parametrize("given_by", ["keyword", "setting"])
+def test_a_groups_own_timeout_applies(given_by):
+    over = FORK.Barrier(2)
+
+    def body(rank):
+        dist.barrier()
+        os.environ["GRADSYNC_TIMEOUT_MS"] = "1500" if given_by == "setting" else "600000"
+        group = dist.new_group(timeout=timedelta(seconds=1.5) if given_by == "keyword" else None)
+        if rank == 0:
+            with pytest.raises(gradsync.TimedOutError, match="rank 1"):
+                sum_of_ranks(group)
+        over.wait()
+        return sum_of_ranks()
+
+    assert in_process_group(2, body) == [1, 1]
+
+
+def test_a_killed_rank_is_named_by_calls_works_and_futures():
+    def body(rank):
+        dist.barrier()
+        if rank == 1:
+            time.sleep(0.2)
+            die()
+        work = dist.all_reduce(torch.ones(4), async_op=True)
+        with pytest.raises(RuntimeError, match="rank 1"):
+            work.get_future().wait()
+        for call in (work.wait, sum_of_ranks):
+            with pytest.raises(gradsync.PeerError) as caught:
+                call()
+            assert caught.value.rank == 1
+
+    in_process_group(3, body, killed=[1])
+
+
+@pytest.mark.parametrize("waiting", ["call", "work", "running work", "message"])
+def test_ctrl_c_ends_a_wait_and_the_group_can_be_destroyed(waiting):
+    over = FORK.Barrier(2)
+
+    def wait_later():
+        work = dist.barrier(async_op=True)
+        time.sleep(0.05)
+        work.wait()
+
+    def body(rank):
+        calls = {
+            "call": dist.barrier,
+            "work": lambda: dist.barrier(async_op=True).wait(),
+            "running work": wait_later,
+            "message": lambda: dist.recv(torch.ones(1), 1),
+        }
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            threading.Timer(0.4, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                calls[waiting]()
+            dist.destroy_process_group()
+        over.wait()
+
+    in_process_group(2, body)
+
+
+def test_forked_loader_workers_leave_the_group_alone():
+    def body(_rank):
+        loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+        return [sum_of_ranks() for _ in range(2) for _ in loader]
+
+    assert in_process_group(2, body) == [[1] * 8] * 2
