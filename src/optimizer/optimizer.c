@@ -182,7 +182,7 @@ static gsync_status add_gradients(gsync_optimizer *optimizer, const gsync_tensor
                                    view_vector(&view, 0), shape->count, step));
         else if (!sums->filled && shape->count)
             TRY(space->calls->zero(space, device, LANE_CALLER, place,
-                                   shape->count * dtype_size(shape->dtype)));
+                                   shape_bytes(shape)));
     }
     sums->filled = true;
     return GSYNC_OK;

@@ -17,7 +17,7 @@ static gsync_status copy(gsync_reducer *reducer, const struct layout *layout, si
     struct space *space = reducer->space;
     gsync_memory place = plan_place(&layout->plan, slot, slab->on[device]);
     if (!view)
-        return space->calls->zero(space, device, LANE_CALLER, place, shape->count * dtype_size(shape->dtype));
+        return space->calls->zero(space, device, LANE_CALLER, place, shape_bytes(shape));
     if (!view->memory.handle) return GSYNC_OK;
     struct vector packed = vector_of(place, shape->dtype, 0), tensor = view_vector(view, 0);
     return space->calls->move(space, device, LANE_CALLER, out ? tensor : packed, out ? packed : tensor,

@@ -56,13 +56,17 @@ static void close_bucket(struct plan *plan, struct bucket *bucket) {
     *bucket = empty_bucket(bucket->dtype, bucket->dense);
 }
 
-/* A backward pass yields the last tensor first, so buckets travel in the order in which it fills them. */
+/* A backward pass yields the last tensor first, so buckets travel in the order in which it fills them. Nothing
+ * hides the last to leave, so towards the end a bucket goes as soon as it outweighs all that is still to come. */
 static void lay_out(struct plan *plan) {
     const struct plan_limits *limits = &plan->limits;
     struct bucket open[2 * (GSYNC_BF16 + 1)];
     for (size_t i = 0; i < COUNT_OF(open); i++) open[i] = empty_bucket((gsync_dtype)(i / 2), i % 2);
     plan->bucket_count = plan->count = plan->slab_bytes = plan->digest = 0;
+    size_t to_come = 0;
+    for (size_t i = 0; i < plan->slot_count; i++) to_come += shape_bytes(&plan->slots[i].shape);
     for (size_t i = plan->slot_count; i-- > 0;) {
+        to_come -= shape_bytes(&plan->slots[i].shape);
         const struct shape *shape = &plan->slots[i].shape;
         size_t size = dtype_size(shape->dtype);
         bool dense = shape->count < limits->dense_below;
@@ -74,6 +78,7 @@ static void lay_out(struct plan *plan) {
             struct bucket *shared = &open[2 * shape->dtype + dense];
             if ((shared->count + shape->count) * size > limits->bucket_bytes) close_bucket(plan, shared);
             prepend(plan, shared, i);
+            if (shared->count * size >= max_size(to_come, LARGE_TENSOR_BYTES)) close_bucket(plan, shared);
         }
         plan->digest = digest(shape->extents, (size_t)shape->dimensions * sizeof *shape->extents,
                               plan->digest + shape->dtype);

@@ -29,8 +29,6 @@ struct record {
     size_t shapes_bytes, copy_bytes;
 };
 
-static size_t tensor_bytes(const struct shape *shape) { return shape->count * dtype_size(shape->dtype); }
-
 static char *put(char *cursor, const void *data, size_t bytes) {
     return (char *)memcpy(cursor, data, bytes) + bytes;
 }
@@ -51,7 +49,7 @@ static void complete_header(struct state_header *header, const struct state_plac
     for (size_t i = 0; i < plan->slot_count; i++) {
         const struct shape *shape = &plan->slots[i].shape;
         header->bytes += sizeof(struct stored_shape) + (size_t)shape->dimensions * sizeof *shape->extents +
-                         copies * tensor_bytes(shape) +
+                         copies * shape_bytes(shape) +
                          (place->has_residual ? shape->count * sizeof(float) : 0);
     }
 }
@@ -74,7 +72,7 @@ static gsync_status write_contents(const struct state_header *header, const stru
     for (int part = 0; part < PARTS; part++)
         for (int copy = 0; place->parts[part] && copy < (int)header->copies; copy++)
             for (size_t i = 0; i < header->tensors; i++) {
-                size_t bytes = tensor_bytes(&plan->slots[i].shape);
+                size_t bytes = shape_bytes(&plan->slots[i].shape);
                 gsync_memory from = plan_place(plan, i, place->parts[part]->on[copy]);
                 if (bytes) TRY(space->calls->read(space, copy, cursor, from, bytes));
                 cursor += bytes;
@@ -171,7 +169,7 @@ static gsync_status parse_record(const char *data, size_t bytes, struct record *
         struct shape shape;
         TRY(take_shape(&cursor, i, &shape));
         count += shape.count;
-        record->copy_bytes += tensor_bytes(&shape);
+        record->copy_bytes += shape_bytes(&shape);
         if (count > ELEMENTS_MAX) return DAMAGED("it has more than 2^48 elements");
         if (header->flags & STATE_IS_FLAT ? shape.dimensions != 1
                                           : header->kind == STATE_OF_OPTIMIZER && dtype_is_half(shape.dtype))
@@ -301,7 +299,7 @@ static gsync_status restore_copy(struct restoring *restoring, int part, int devi
     for (size_t i = 0; i < plan->slot_count; i++) {
         const struct shape *shape = &plan->slots[i].shape;
         gsync_memory to = plan_place(plan, i, restoring->place->parts[part]->on[device]);
-        size_t bytes = tensor_bytes(shape);
+        size_t bytes = shape_bytes(shape);
         if (restoring->filled[part][device])
             TRY(add_stored(space, device, to, shape->dtype, stored, bytes, restoring->scratch));
         else if (bytes) TRY(space->calls->write(space, device, to, stored, bytes));
