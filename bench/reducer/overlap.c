@@ -9,7 +9,7 @@
 
 #include "ours.h"
 
-enum { SIDE = 48, ROUNDS = 3 };
+enum { SIDE = 48, ROUNDS = 5 };
 
 static const double GOAL = 0.7;
 

@@ -42,7 +42,7 @@ GSYNC_API gsync_status gsync_optimizer_create(const gsync_backend *backend,
                                               const gsync_optimizer_config *config,
                                               gsync_optimizer **optimizer);
 
-/* Local. Call it before destroying the reducer. */
+/* Local. Call it before destroying the reducer, which it leaves without residuals and free for other use. */
 GSYNC_API void gsync_optimizer_destroy(gsync_optimizer *optimizer);
 
 GSYNC_API gsync_status gsync_optimizer_get_config(const gsync_optimizer *optimizer,
@@ -51,7 +51,8 @@ GSYNC_API gsync_status gsync_optimizer_get_config(const gsync_optimizer *optimiz
 /* Local. Adds one micro-batch, whose gradients are the mean over `weight` samples or tokens; they are read
  * before the call returns, or in the order of the device's stream. The first list fixes the types and
  * shapes. A tensor whose data is NULL counts as zeros. Weight 0 counts as a micro-batch and reads nothing.
- * Sums are kept in float32, or float64 for float64 tensors. The plain form has weight 1. */
+ * Sums are kept in float32, or float64 for float64 tensors; the three narrower types may stand in for each
+ * other in any call. The plain form has weight 1. */
 GSYNC_API gsync_status gsync_optimizer_accumulate(gsync_optimizer *optimizer, const gsync_tensor *gradients,
                                                   size_t count);
 GSYNC_API gsync_status gsync_optimizer_accumulate_weighted(gsync_optimizer *optimizer,
@@ -77,7 +78,8 @@ typedef struct gsync_sync_result {
  * on all ranks. `result` may be NULL. If the reducer has shard_only, only this rank's shard is written.
  *
  * It succeeds on a rank only once all hold the mean. If it fails, `gradients` and what was accumulated are
- * as before, and it can be called again, after gsync_optimizer_move if the group has failed. */
+ * as before, and it can be called again, after gsync_optimizer_move if the group has failed, or ranks
+ * may have failed at different points. After a failed barrier, accumulating is refused until then. */
 GSYNC_API gsync_status gsync_optimizer_sync(gsync_optimizer *optimizer, const gsync_tensor *gradients,
                                             size_t count, gsync_sync_result *result);
 

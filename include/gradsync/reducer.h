@@ -113,7 +113,8 @@ GSYNC_API gsync_status gsync_reducer_register(gsync_reducer *reducer, const gsyn
 
 /* Local. The place of registered tensor `index` in the reducer's own buckets, where it now counts as
  * registered: a gradient written there is reduced with no copy. It is row-major, starts as zeros and is
- * valid until the reducer is destroyed. The first call allocates the places of all tensors. */
+ * valid until the reducer is destroyed. The first call, made between steps, allocates the places of all
+ * tensors. */
 GSYNC_API gsync_status gsync_reducer_bucket_view(gsync_reducer *reducer, size_t index, gsync_tensor *view);
 
 /* Does not wait. Tensor `index` belongs to the reducer until the step ends. Ranks may mark in different

@@ -91,7 +91,7 @@ static void leave_space(gsync_optimizer *optimizer) {
     sync_abandon(optimizer);
     for (int part = 0; part < PARTS; part++) slab_release(optimizer->space, &optimizer->sums[part].slab);
     slab_release(optimizer->space, &optimizer->result);
-    if (reducer) reducer->use = reducer->list.plan.bound && reducer_compresses(reducer) ? USE_LIST : USE_NONE;
+    if (reducer) reducer_forget(reducer);
     else optimizer->space->calls->destroy(optimizer->space);
 }
 
@@ -181,8 +181,7 @@ static gsync_status add_gradients(gsync_optimizer *optimizer, const gsync_tensor
             TRY(space->calls->move(space, device, LANE_CALLER, vector_of(place, shape->dtype, 0),
                                    view_vector(&view, 0), shape->count, step));
         else if (!sums->filled && shape->count)
-            TRY(space->calls->zero(space, device, LANE_CALLER, place,
-                                   shape_bytes(shape)));
+            TRY(space->calls->zero(space, device, LANE_CALLER, place, shape_bytes(shape)));
     }
     sums->filled = true;
     return GSYNC_OK;

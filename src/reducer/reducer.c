@@ -240,6 +240,16 @@ void gsync_reducer_destroy(gsync_reducer *reducer) {
     free(reducer);
 }
 
+void reducer_forget(gsync_reducer *reducer) {
+    reducer->use = USE_NONE;
+    if (reducer_compresses(reducer))
+        reducer_fail_all(reducer, reducer->space->calls->residual_clear(reducer->space));
+    if (reducer->views.on[0].handle || !reducer->list.plan.bound) return;
+    memset(reducer->list.bindings, 0,
+           layout_bindings(reducer, &reducer->list) * sizeof *reducer->list.bindings);
+    reducer->list.plan.bound = reducer->list_compared = false;
+}
+
 gsync_status reducer_move(gsync_reducer *reducer, gsync_group *group) {
     pass_give_up(reducer);
     reducer->flight = FLIGHT_NONE;

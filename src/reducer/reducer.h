@@ -116,6 +116,9 @@ gsync_status reducer_check_use(const gsync_reducer *reducer, enum use use);
 /* Other ranks wait for a step that has begun, so any failure in it, even a local one, fails the group. */
 gsync_status reducer_fail_all(gsync_reducer *reducer, gsync_status status);
 
+/* Frees the reducer for another use: drops the residual, and the list unless there are views of it. */
+void reducer_forget(gsync_reducer *reducer);
+
 /* gsync_reducer_move, but the last pass is left to be settled. */
 gsync_status reducer_move(gsync_reducer *reducer, gsync_group *group);
 

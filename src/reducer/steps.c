@@ -119,11 +119,13 @@ static gsync_status check_index(const gsync_reducer *reducer, size_t index) {
 }
 
 gsync_status gsync_reducer_bucket_view(gsync_reducer *reducer, size_t index, gsync_tensor *view) {
-    TRY(check_ready(reducer, USE_LIST));
     TRY(check_index(reducer, index));
+    TRY(reducer_check_use(reducer, USE_LIST));
     if (!view) return FAIL(GSYNC_ERR_ARGUMENT, "the view to fill in is NULL");
     const struct plan *plan = &reducer->list.plan;
     struct space *space = reducer->space;
+    /* The reducer's thread looks at the views while a step is under way. */
+    if (!reducer->views.on[space->devices - 1].handle) TRY(reducer_check_idle(reducer));
     TRY(slab_alloc(space, plan->slab_bytes + CACHE_LINE, &reducer->views));
     size_t slot = index % plan->slot_count;
     int device = (int)(index / plan->slot_count);

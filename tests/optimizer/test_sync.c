@@ -298,6 +298,7 @@ static void misuse(struct rank *self) {
     CHECK_ERROR(gsync_optimizer_create(&trainer.backend, &OPTIONS(1, self->rank), &second),
                 GSYNC_ERR_MISMATCH, "rank 1 has clip_norm 1");
     CHECK_OK(gsync_reducer_sync(trainer.reducer, values, 1, GSYNC_F32));
+    CHECK_ERROR(gsync_reducer_mark_ready(trainer.reducer, 0, NULL), GSYNC_ERR_STATE, "no tensors yet");
     gsync_reducer_destroy(trainer.reducer);
 }
 

@@ -135,6 +135,29 @@ TEST(gradients_can_be_written_straight_into_the_buckets) {
     run_ranks((struct ranks){.size = 3}, write_into_buckets);
 }
 
+static void taper(struct rank *self) {
+    enum { TENSORS = 32, COUNT = 1 << 16 };
+    static float values[TENSORS][COUNT];
+    const int64_t shape[] = {COUNT};
+    gsync_tensor tensors[TENSORS], view;
+    for (int t = 0; t < TENSORS; t++)
+        CHECK_OK(gsync_tensor_wrap(values[t], GSYNC_F32, 1, shape, &tensors[t]));
+    gsync_reducer *reducer = reducer_for(self, CONFIG(.no_overlap = true), (size_t)TENSORS * COUNT);
+    CHECK_OK(gsync_reducer_register(reducer, tensors, TENSORS));
+    /* 8 MiB leave as 4, 2, 1 and 1. */
+    for (size_t t = TENSORS; t-- > 0;) {
+        CHECK_OK(gsync_reducer_bucket_view(reducer, t, &view));
+        ((float *)view.data)[t] = (float)(2 * self->rank);
+        CHECK_OK(gsync_reducer_mark_ready(reducer, t, NULL));
+        CHECK(stats_of(reducer).pending_operations == (uint64_t)((t <= 16) + (t <= 8) + (t <= 4) + (t == 0)));
+    }
+    CHECK_OK(gsync_reducer_synchronize_all(reducer));
+    CHECK(((float *)view.data)[0] == 1);
+    gsync_reducer_destroy(reducer);
+}
+
+TEST(the_last_buckets_of_a_backward_pass_are_smaller) { run_ranks((struct ranks){.size = 2}, taper); }
+
 struct marker {
     gsync_reducer *reducer;
     struct model *model;
@@ -271,6 +294,7 @@ int main(void) {
         cmocka_unit_test(a_bucket_leaves_once_its_tensors_are_marked_unless_overlap_is_off),
         cmocka_unit_test(a_tensor_with_no_gradient_contributes_zeros),
         cmocka_unit_test(gradients_can_be_written_straight_into_the_buckets),
+        cmocka_unit_test(the_last_buckets_of_a_backward_pass_are_smaller),
         cmocka_unit_test(several_threads_mark_tensors_that_lie_elsewhere_in_each_step),
         cmocka_unit_test(an_asynchronous_step_returns_the_previous_result),
         cmocka_unit_test(an_asynchronous_step_does_not_wait_for_the_other_ranks),
