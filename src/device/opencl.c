@@ -205,12 +205,16 @@ static gsync_status event_seconds(void *start, void *end, double *seconds) {
 
 static void event_destroy(void *event) { cl.event_release(event); }
 
+/* NVIDIA's compiler ignores #line, and counts the dialect's lines too under a name of its own. */
 static gsync_status fail_with_log(const gsync_program *program) {
     size_t bytes = 0;
     cl.build_info(program->native, program->device->state, CL_PROGRAM_BUILD_LOG, 0, NULL, &bytes);
     char *log = calloc(bytes + 1, 1);
     if (log) cl.build_info(program->native, program->device->state, CL_PROGRAM_BUILD_LOG, bytes, log, NULL);
-    error_set(NO_RANK, "the source does not compile:\n%s", log ? log : "");
+    if (log && strstr(log, "<kernel>:"))
+        error_set(NO_RANK, "the source does not compile (subtract %d from line numbers):\n%s",
+                  source_first_line() - 1, log);
+    else error_set(NO_RANK, "the source does not compile:\n%s", log ? log : "");
     free(log);
     return GSYNC_ERR_DEVICE;
 }

@@ -148,6 +148,12 @@ static void write_entry(FILE *out, gsync_device_backend backend, const struct si
     fputs("); }\n", out);
 }
 
+int source_first_line(void) {
+    int line = 3; /* after an empty line and the #line */
+    for (const char *at = DIALECT; *at; at++) line += *at == '\n';
+    return line;
+}
+
 gsync_status source_translate(gsync_device_backend backend, const char *source,
                               const struct signature *signatures, int count, char **text) {
     char *whole = NULL;

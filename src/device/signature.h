@@ -27,4 +27,7 @@ gsync_status signatures_parse(const char *source, struct signature **signatures,
 gsync_status source_translate(gsync_device_backend backend, const char *source,
                               const struct signature *signatures, int count, char **text);
 
+/* The line of that text on which the source begins. */
+int source_first_line(void);
+
 #endif

@@ -202,9 +202,10 @@ TEST(a_compile_error_carries_the_log_and_its_line) {
         gsync_program_create(device, "KERNEL(k, GLOBAL f32 *x) {\n\n x[0] = no_such_name; }", &program),
         GSYNC_ERR_DEVICE, "no_such_name");
     assert_non_null(strstr(gsync_last_error(), device_info(device)->name));
-    if (backend == GSYNC_DEVICE_OPENCL && device_info(device)->is_gpu)
-        print_message("%s\n", gsync_last_error());
-    else assert_true(strstr(gsync_last_error(), "kernel:3") || strstr(gsync_last_error(), "kernel(3)"));
+    const char *text = gsync_last_error(), *shift = strstr(text, "subtract "),
+               *line = strstr(text, "<kernel>:");
+    if (shift && line) assert_int_equal(atoi(strchr(line, ':') + 1) - atoi(strchr(shift, ' ')), 3);
+    else assert_true(strstr(text, "kernel:3") || strstr(text, "kernel(3)"));
     assert_null(program);
 }
 
