@@ -90,7 +90,8 @@ TEST(reductions_round_once) {
 TEST(a_matrix_product_matches_the_triple_loop) {
     enum { M = 67, N = 13, K = 29 };
     /* PoCL takes seconds to compile CLBlast for each type. */
-    bool slow = backend == GSYNC_DEVICE_OPENCL && !device_info(gsync_coordinator_device(coordinator, 0))->is_gpu;
+    bool slow =
+        backend == GSYNC_DEVICE_OPENCL && !device_info(gsync_coordinator_device(coordinator, 0))->is_gpu;
     for (gsync_dtype dtype = slow ? GSYNC_F64 : GSYNC_F32; dtype <= GSYNC_F64; dtype++) {
         void *a = random_elements(1, dtype, M * K, false), *b = random_elements(2, dtype, K * N, false),
              *c = allocate(M * N * 8);
