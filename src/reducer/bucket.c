@@ -5,6 +5,7 @@
 #include "base/types.h"
 #include "group/group.h"
 #include "reducer/digest.h"
+#include "reducer/host_vector.h"
 #include "reducer/reducer.h"
 
 /* What travels in one operation: a bucket, or a run of a large one. */
@@ -195,6 +196,17 @@ static gsync_status transfer_compressed(gsync_reducer *reducer, const struct pie
     return GSYNC_OK;
 }
 
+/* An overflow in a dense bucket must undo the residuals of the step's compressed ones too. An optimizer looks
+ * for itself, and the automatic mode should cost nothing while it compresses nothing. */
+static bool watches_dense(const gsync_reducer *reducer) {
+    if (!reducer_compresses(reducer) || !reducer->space->is_host || reducer->pass.gathers) return false;
+    if (reducer->use == USE_OPTIMIZER ||
+        reducer->progress.step < (uint64_t)reducer->settings.config.warmup_steps)
+        return false;
+    return !reducer->settings.compression.automatic || reducer->progress.codec != CODEC_NONE ||
+           reducer->stats.codec != CODEC_NONE;
+}
+
 static gsync_status run_piece(gsync_reducer *reducer, const struct piece *piece, size_t *bytes_after) {
     const struct pass *pass = &reducer->pass;
     struct space *space = reducer->space;
@@ -224,6 +236,9 @@ static gsync_status run_piece(gsync_reducer *reducer, const struct piece *piece,
     struct transfer transfer = {from, to, piece->range.count, piece->dtype, pass->sum, position};
     if (may_compress(reducer, piece->bucket)) TRY(transfer_compressed(reducer, piece, transfer, bytes_after));
     else TRY(transfer_dense(reducer, piece, &transfer));
+    if (*bytes_after == piece->range.count * dtype_size(piece->dtype) && watches_dense(reducer))
+        reducer->progress.finite &=
+            host_is_finite(vector_of(*transfer.to, piece->dtype, out.first - piece->range.first), out.count);
     for (int device = 0; device < devices; device++)
         if (staged[device]) TRY(stage(reducer, piece, out, device, true));
     return space->calls->finish(space);

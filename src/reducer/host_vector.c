@@ -1,6 +1,7 @@
 #include "reducer/host_vector.h"
 
 #include <gradsync/tensor.h>
+#include <math.h>
 #include <string.h>
 
 #include "base/types.h"
@@ -16,7 +17,7 @@ union block {
 };
 
 static char *element(struct vector vector, size_t index) {
-    return host_address(vector.memory) + (vector.first + index) * dtype_size(vector.dtype);
+    return (char *)memory_pointer(vector.memory) + (vector.first + index) * dtype_size(vector.dtype);
 }
 
 static void copy_run(char *to, ptrdiff_t to_step, const char *from, ptrdiff_t from_step, size_t count,
@@ -41,7 +42,7 @@ static void walk(struct vector strided, size_t index, size_t count, char *packed
     }
     while (count) {
         size_t run = min_size(count, (size_t)(strided.shape[last] - at[last]));
-        char *spread = host_address(strided.memory) + offset * size;
+        char *spread = (char *)memory_pointer(strided.memory) + offset * size;
         if (unpack) copy_run(spread, strided.strides[last] * size, packed, size, run, (size_t)size);
         else copy_run(packed, size, spread, strided.strides[last] * size, run, (size_t)size);
         packed += run * (size_t)size;
@@ -142,4 +143,15 @@ double host_sum_squares(struct vector from, size_t count) {
     double sum = from.dtype == GSYNC_F32 ? squares_f32(values, count) : squares_f64(values, count);
     float_mode_leave(callers);
     return sum;
+}
+
+bool host_is_finite(struct vector from, size_t count) {
+    gsync_dtype work = dtype_wide(from.dtype);
+    for (size_t done = 0; done < count; done += BLOCK) {
+        size_t part = min_size(BLOCK, count - done);
+        union block block;
+        gsync_memory values = {(void *)load(from, done, part, work, &block), 0};
+        if (!isfinite(host_sum_squares(vector_of(values, work, 0), part))) return false;
+    }
+    return true;
 }

@@ -2,7 +2,7 @@
 #ifndef REDUCER_HOST_VECTOR_H
 #define REDUCER_HOST_VECTOR_H
 
-#include "exchange/vector.h"
+#include "reducer/space.h"
 
 static inline char *host_address(gsync_memory memory) {
     return memory.handle ? (char *)memory.handle + memory.offset : NULL;
@@ -12,5 +12,8 @@ void host_move(struct vector to, struct vector from, size_t count, struct vector
 
 /* `from` is float32 or float64. */
 double host_sum_squares(struct vector from, size_t count);
+
+/* Whether the elements, and their squares, are finite. */
+bool host_is_finite(struct vector from, size_t count);
 
 #endif

@@ -49,7 +49,7 @@ struct progress {
     size_t *unmarked; /* for each bucket */
     gsync_event *written[SPACE_DEVICES_MAX];
     int64_t background_ns;
-    bool finite;      /* of the compressed buckets */
+    bool finite;      /* as far as the residual is concerned */
     enum codec codec; /* of the last compressed one */
     struct saved_error error;
 };
@@ -129,7 +129,7 @@ enum pass_start {
     PASS_AS_MARKED
 };
 
-void *pass_thread(void *reducer);
+void *pass_thread(void *argument); /* the reducer */
 gsync_status pass_start(gsync_reducer *reducer, const struct pass *pass, enum pass_start start);
 gsync_status pass_finish(gsync_reducer *reducer);
 

@@ -21,6 +21,7 @@ static gsync_status run(gsync_reducer *reducer, struct pass pass) {
 }
 
 static gsync_status check_ready(gsync_reducer *reducer, enum use use) {
+    if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
     TRY(reducer_check_idle(reducer));
     TRY(reducer_check_use(reducer, use));
     /* An optimizer that this reducer served before has let go of the slabs. */
@@ -219,7 +220,8 @@ gsync_status gsync_reducer_flat_shard(const gsync_reducer *reducer, size_t total
 gsync_status gsync_reducer_gather(gsync_reducer *reducer, void *parameters, size_t count, gsync_dtype dtype) {
     TRY(reducer_check_idle(reducer));
     TRY(check_shard_only(reducer));
-    TRY(bind_flat(reducer, &(gsync_memory){parameters, 0}, 0, count, dtype));
+    gsync_memory buffers[SPACE_DEVICES_MAX] = {{parameters, 0}};
+    TRY(bind_flat(reducer, buffers, 0, count, dtype));
     return run(reducer, (struct pass){&reducer->flat, .gathers = true});
 }
 

@@ -155,6 +155,25 @@ static uint64_t step_hash(gsync_reducer *reducer, struct model *model, int rank,
     return model_hash(model);
 }
 
+static void overflow_a_dense_tensor(struct rank *self) {
+    struct model *model = model_create(3, GSYNC_BF16, 52, 0);
+    gsync_reducer_config config = {.compression = "topk:0.02", .dense_below = 2999};
+    gsync_reducer *reducer = reducer_for(self, config, model->elements),
+                  *reference = reducer_for(self, config, model->elements);
+    model_fill(model, self->rank, 0);
+    if (self->rank == 0) model_set(model, 2, 0, INFINITY);
+    CHECK_OK(gsync_reducer_sync_tensors(reducer, model->tensors, model->count));
+    CHECK(isinf(model_get(model, 2, 0)));
+    CHECK(step_hash(reducer, model, self->rank, 1) == step_hash(reference, model, self->rank, 1));
+    gsync_reducer_destroy(reducer);
+    gsync_reducer_destroy(reference);
+    model_destroy(model);
+}
+
+TEST(an_overflow_in_a_dense_tensor_undoes_the_residuals_too) {
+    run_ranks((struct ranks){.size = 2}, overflow_a_dense_tensor);
+}
+
 static void resume(struct rank *self) {
     for (int way = 0; way < 4 * CODECS; way++) {
         struct model *model =
@@ -224,6 +243,7 @@ int main(void) {
         cmocka_unit_test(small_tensors_can_stay_dense),
         cmocka_unit_test(compression_that_cannot_win_is_left_out),
         cmocka_unit_test(all_ranks_see_an_overflow_and_the_next_step_is_as_if_it_had_not_been),
+        cmocka_unit_test(an_overflow_in_a_dense_tensor_undoes_the_residuals_too),
         cmocka_unit_test(a_reducer_resumes_from_its_saved_state_with_the_same_bits),
         cmocka_unit_test(the_reducers_own_compress_call_selects_at_its_ratio),
     };

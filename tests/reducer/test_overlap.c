@@ -24,8 +24,8 @@ static void mark_in_any_order(struct rank *self) {
         reducer_for(self, CONFIG(.bucket_bytes = 2000, .no_overlap = self->rank == 2), model->elements);
     CHECK_OK(gsync_reducer_register(reducer, model->tensors, model->count));
     for (int step = 0; step < 4; step++) {
-        size_t order[MODEL_TENSORS_MAX];
-        shuffle(order, model->count, (uint64_t)(step * 10 + self->rank));
+        size_t order[MODEL_TENSORS_MAX] = {0};
+        shuffle(order, model->count, (uint64_t)step * 10 + (uint64_t)self->rank);
         model_fill(model, self->rank, step);
         for (size_t i = 0; i < model->count; i++) {
             CHECK_OK(gsync_reducer_mark_ready(reducer, order[i], NULL));

@@ -8,7 +8,7 @@ enum { STRATEGIES = 3 };
 static void sync_every_way(struct rank *self) {
     static const size_t BUCKETS[] = {0, 1000, 6000};
     for (int way = 0; way < 2 * STRATEGIES; way++) {
-        uint64_t seed = (uint64_t)(100 * self->size + way);
+        uint64_t seed = 100 * (uint64_t)self->size + (uint64_t)way;
         struct model *model = model_create(12, MIXED_TYPES, seed, seed * 64 + (uint64_t)self->rank);
         gsync_reducer_config config = {.strategy = (gsync_strategy)(way / 2),
                                        .sum = way % 2,
