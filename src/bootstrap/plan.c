@@ -118,12 +118,11 @@ static gsync_status choose_way(const gsync_group_config *config, const struct la
     if (config->store_file || !addressed)
         TRY(read_text(config->store_file, "GRADSYNC_STORE_FILE", plan->file, sizeof plan->file));
     bool has_secret = config->secret || setting_is_set(SETTING_SECRET) || setting_is_set(SETTING_SECRET_FILE);
+    bool port_is_held = launch->store == STORE_TORCHRUN && !config->master_port;
+    bool needs_help = !launch->one_host && !addressed && (!*plan->master || !has_secret);
     plan->launcher_store = launch->store;
     if (*plan->file) plan->way = WAY_FILE;
-    else if (launch->store == STORE_TORCHRUN && !config->master_port) plan->way = WAY_LAUNCHER_STORE;
-    else if (launch->store != STORE_NONE && !launch->one_host && !addressed &&
-             (!*plan->master || !has_secret))
-        plan->way = WAY_LAUNCHER_STORE;
+    else if (port_is_held || (launch->store != STORE_NONE && needs_help)) plan->way = WAY_LAUNCHER_STORE;
     if (plan->way != WAY_ADDRESS) return GSYNC_OK;
 
     if (!*plan->master)

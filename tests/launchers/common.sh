@@ -14,10 +14,10 @@ chmod a+r "$names"
 mount --bind "$names" /etc/hosts
 rm "$names"
 
-# ./ssh HOST COMMAND stands for the remote shell that mpirun starts its daemons with.
+# ./remote HOST COMMAND stands for the remote shell that mpirun starts its daemons with.
 make_cluster() {
     make_lan 2
-    cat >ssh <<'END'
+    cat >remote <<'END'
 #!/bin/sh
 while [ "${1#-}" != "$1" ]; do shift; done
 host=$1
@@ -25,7 +25,7 @@ shift
 mkdir -p "$CLUSTER/$host.tmp"
 TMPDIR=$CLUSTER/$host.tmp exec ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"
 END
-    chmod +x ssh
+    chmod +x remote
     export CLUSTER=$PWD
 }
 

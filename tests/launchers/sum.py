@@ -12,6 +12,8 @@ for _ in range(2):
         with gradsync.Group() as group:
             total = np.array([group.rank])
             group.allreduce(total)
-            sys.stdout.write(f"rank {group.rank} of {group.world_size} on {group.stats.hosts} hosts: {total[0]}\n")
+            sys.stdout.write(
+                f"rank {group.rank} of {group.world_size} on {group.stats.hosts} hosts: {total[0]}\n"
+            )
     except gradsync.Error as error:
         sys.exit(str(error))

@@ -8,10 +8,10 @@ MPICH_MPIRUN=${MPICH_MPIRUN:-mpirun.mpich}
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
 open_mpirun() {
-    expect_status 0 ./ssh host0 "timeout 100 $OPEN_MPIRUN --oversubscribe --bind-to none --mca plm_rsh_agent $PWD/ssh $*"
+    expect_status 0 ./remote host0 "timeout 100 $OPEN_MPIRUN --oversubscribe --bind-to none --mca plm_rsh_agent $PWD/remote $*"
 }
 
-mpich_mpirun() { expect_status 0 ./ssh host0 "timeout 100 $MPICH_MPIRUN -launcher ssh -launcher-exec $PWD/ssh $*"; }
+mpich_mpirun() { expect_status 0 ./remote host0 "timeout 100 $MPICH_MPIRUN -launcher ssh -launcher-exec $PWD/remote $*"; }
 
 # build_with_mpi COMPILER: makes ./sum.
 build_with_mpi() {
@@ -44,7 +44,7 @@ expect_survivors() {
     # shellcheck disable=SC2016
     printf '#!/bin/sh\ntrap "" USR1\n[ "$%s" = 0 ] && set die\n%s "$@"\nexit 0\n' "$rank_variable" "$SURVIVE" >rank
     chmod +x rank
-    ./ssh host0 "timeout 100 ${*:2} -n 3 $PWD/rank" >out 2>err || true
+    ./remote host0 "timeout 100 ${*:2} -n 3 $PWD/rank" >out 2>err || true
     [[ $(grep -c '2 survivors' out) == 2 ]] || fail "the survivors did not go on" "$(tail -n 20 out err)"
 }
 

@@ -35,10 +35,10 @@ END
     munged --foreground --force --socket "$PWD/munge.socket" --key-file "$PWD/munge.key" \
         --pid-file "$PWD/munge.pid" --seed-file "$PWD/munge.seed" 2>munge.log &
     eventually test -S munge.socket
-    ./ssh host0 exec slurmctld -D 2>slurmctld.log &
+    ./remote host0 exec slurmctld -D 2>slurmctld.log &
     eventually grep -qs 'Running as primary' slurmctld.log
-    ./ssh host0 exec slurmd -D 2>slurmd0.log &
-    ./ssh host1 exec slurmd -D 2>slurmd1.log &
+    ./remote host0 exec slurmd -D 2>slurmd0.log &
+    ./remote host1 exec slurmd -D 2>slurmd1.log &
     eventually both_nodes_are_idle
     disown -a # they end with this script's namespaces
 }

@@ -8,7 +8,7 @@ TORCHRUN=${TORCHRUN:-${GRADSYNC_VENV:-$SOURCE_DIR/build/python/venv}/bin/torchru
 test_one_host_needs_nothing() {
     need_program "$TORCHRUN"
     make_cluster
-    expect_status 0 ./ssh host0 "$TORCHRUN --standalone --nproc-per-node 3 --no-python $SUM"
+    expect_status 0 ./remote host0 "$TORCHRUN --standalone --nproc-per-node 3 --no-python $SUM"
     expect_sums 3 1 out
 }
 
@@ -16,8 +16,8 @@ test_its_store_hands_out_the_address_and_a_secret() {
     need_program "$TORCHRUN"
     make_cluster
     local options="--nnodes 2 --master-addr host0 --master-port 29500 --no-python"
-    ./ssh host1 "$TORCHRUN $options --node-rank 1 --nproc-per-node 1 $SUM" >second 2>&1 &
-    expect_status 0 ./ssh host0 "$TORCHRUN $options --node-rank 0 --nproc-per-node 2 $SUM"
+    ./remote host1 "$TORCHRUN $options --node-rank 1 --nproc-per-node 1 $SUM" >second 2>&1 &
+    expect_status 0 ./remote host0 "$TORCHRUN $options --node-rank 0 --nproc-per-node 2 $SUM"
     wait $!
     expect_sums 3 2 out second
 }
