@@ -97,11 +97,12 @@ static bool take_notices(struct job *job, struct link *link) {
     return true;
 }
 
-/* A dialler may give up a link that we already hold, so one that was never confirmed proves nothing. */
+/* A dialler may give up a link that we already hold, so one that was never confirmed proves nothing.
+ * Nor does any once we are leaving, since closing it is how the others answer our farewell. */
 static void end_link(struct job *job, struct link *link, int cause) {
     link->ended = true;
     job->mend_at = job->mend_at ? job->mend_at : job->clock;
-    if (!link->confirmed) return;
+    if (!link->confirmed || job->leaving) return;
     bool local = job->cards[link->member].member.host == job->cards[job->plan.rank].member.host;
     bool closed = cause == 0 || cause == ECONNRESET || cause == EPIPE;
     gossip_declare(job, link->member,

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "bootstrap/state.h"
 #include "jobs.h"
 #include "sockets.h"
 
@@ -215,6 +216,26 @@ TEST(links_are_mended_when_every_neighbour_has_left) {
     run_ungrouped((struct ranks){.size = 24, .killed = 1 << 14}, outlast_the_rest);
 }
 
+static enum fate fate_after_link_closes(bool leaving) {
+    struct job *job;
+    int ends[2];
+    assert_ok(job_allocate(&(struct plan){.size = 2, .seats = 2}, &job));
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+    job->leaving = leaving;
+    link_add(job, 1, &ends[0]);
+    job->links[0]->confirmed = true;
+    close(ends[1]);
+    link_read(job, job->links[0]);
+    enum fate fate = job->contacts[1].fate;
+    job_release(job);
+    return fate;
+}
+
+TEST(a_member_that_is_leaving_takes_nobody_for_dead) {
+    assert_int_equal(fate_after_link_closes(false), FATE_DEAD);
+    assert_int_equal(fate_after_link_closes(true), FATE_ALIVE);
+}
+
 static bool always(__attribute__((unused)) void *context) { return true; }
 
 static void interrupt_one(struct rank *self) {
@@ -241,6 +262,7 @@ int main(void) {
         cmocka_unit_test(a_silent_rank_is_named_and_learns_that_it_was_given_up),
         cmocka_unit_test(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on),
         cmocka_unit_test(links_are_mended_when_every_neighbour_has_left),
+        cmocka_unit_test(a_member_that_is_leaving_takes_nobody_for_dead),
         cmocka_unit_test(an_interrupt_ends_the_wait_on_every_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
