@@ -1,6 +1,7 @@
 #include "base/fd.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -58,7 +59,16 @@ void fd_hold_forks(void) {
     pthread_mutex_lock(&lock);
 }
 
+/* In a program that has closed its standard streams, anything that it printed would land in ours. */
+static int move_past_standard_streams(int fd) {
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), cause = errno;
+    close(fd);
+    errno = cause;
+    return moved;
+}
+
 int fd_track_and_allow_forks(int fd) {
+    if (fd >= 0 && fd <= STDERR_FILENO) fd = move_past_standard_streams(fd);
     int cause = errno;
     if (fd >= 0 && make_room((size_t)fd)) {
         tracked[fd] = true;

@@ -8,9 +8,10 @@ static bool can_drive(const struct worker *worker) {
     return atomic_load(&worker->pending) > 0 && !atomic_load(&worker->driven);
 }
 
-static bool drive_once(struct worker *worker) {
+/* The last driver may just have set `done`, and the next request may take any time. */
+static bool drive_once(struct worker *worker, const _Atomic bool *done) {
     if (!can_drive(worker) || !worker_take(worker)) return false;
-    if (atomic_load(&worker->pending) > 0) worker->drive(worker->group);
+    if (atomic_load(&worker->pending) > 0 && !(done && atomic_load(done))) worker->drive(worker->group);
     worker_give(worker);
     return true;
 }
@@ -18,7 +19,7 @@ static bool drive_once(struct worker *worker) {
 static void *serve(void *argument) {
     struct worker *worker = argument;
     while (!atomic_load(&worker->stopping)) {
-        if (drive_once(worker)) continue;
+        if (drive_once(worker, NULL)) continue;
         uint32_t ticket = bell_arm(&worker->work);
         if (!can_drive(worker) && !atomic_load(&worker->stopping))
             bell_sleep(&worker->work, ticket, 3600 * NS_PER_S);
@@ -42,7 +43,7 @@ gsync_status worker_start(struct worker *worker) {
 void worker_await(struct worker *worker, const _Atomic bool *done) {
     struct backoff backoff = {.pace = PACE_THROTTLED};
     while (!atomic_load(done)) {
-        if (drive_once(worker) || backoff_spin(&backoff)) continue;
+        if (drive_once(worker, done) || backoff_spin(&backoff)) continue;
         if (thread_interrupted()) gsync_group_abort(worker->group, "interrupted");
         uint32_t ticket = bell_arm(&worker->finished);
         if (!atomic_load(done) && !can_drive(worker))
@@ -56,5 +57,5 @@ void worker_stop(struct worker *worker) {
     bell_ring(&worker->work);
     if (atomic_load(&worker->started)) pthread_join(worker->thread, NULL);
     while (atomic_load(&worker->pending) > 0 || atomic_load(&worker->driven))
-        if (!drive_once(worker)) clock_sleep(NS_PER_MS);
+        if (!drive_once(worker, NULL)) clock_sleep(NS_PER_MS);
 }

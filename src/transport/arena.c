@@ -17,17 +17,11 @@
 #define MADV_COLLAPSE 25
 #endif
 
-/* A detached range stays filled until its buffer is freed: a sound group may still be reading it. */
-struct old_range {
-    struct old_range *next;
-    uint64_t range;
-};
-
 struct allocation {
     char *address;
     size_t length;
     uint64_t range;
-    struct old_range *old;
+    bool detached;
 };
 
 static struct process_lock lock;
@@ -135,7 +129,7 @@ static gsync_status allocate_locked(size_t length, void **buffer) {
     uint64_t range;
     TRY(reserve_range(length, &range));
     TRY(shared_file_map_range(arena.file, range, length, buffer));
-    gsync_status status = record((struct allocation){*buffer, length, range, NULL});
+    gsync_status status = record((struct allocation){*buffer, length, range, false});
     if (status != GSYNC_OK) munmap(*buffer, length);
     return status;
 }
@@ -170,10 +164,7 @@ void arena_free(void *buffer) {
     if (!freed.address) return;
     munmap(freed.address, freed.length);
     empty_range(file, freed.range, freed.length);
-    for (struct old_range *old; (old = freed.old); free(old)) {
-        empty_range(file, old->range, freed.length);
-        freed.old = old->next;
-    }
+
     arena_release();
 }
 
@@ -182,39 +173,35 @@ struct exposure arena_expose(const void *buffer, size_t bytes) {
     if (bytes == 0 || atomic_load_explicit(&allocated, memory_order_relaxed) == 0) return exposure;
     lock_arena();
     const struct allocation *holder = holder_of(buffer, bytes);
-    if (holder)
+    if (holder && !holder->detached)
         exposure = (struct exposure){holder->range, holder->length, (const char *)buffer - holder->address,
                                      (char *)buffer};
     unlock_arena();
     return exposure;
 }
 
-static gsync_status move_to_new_range(struct allocation *allocation, struct old_range *old) {
-    uint64_t range;
-    void *copy;
-    TRY(reserve_range(allocation->length, &range));
-    TRY(shared_file_map_range(arena.file, range, allocation->length, &copy));
-    atomic_fetch_add(&detachments, 1);
-    memcpy(copy, allocation->address, allocation->length);
-    munmap(copy, allocation->length);
-    if (mmap(allocation->address, allocation->length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-             shared_file_descriptor(arena.file), (off_t)range) == MAP_FAILED)
-        return FAIL_ERRNO("cannot move a shared buffer");
-    *old = (struct old_range){allocation->old, allocation->range};
-    allocation->old = old;
-    allocation->range = range;
-    return GSYNC_OK;
+/* Other threads may be writing beside the buffer, so its first and last pages are copied again at the end. */
+static gsync_status make_private(char *start, size_t length) {
+    size_t page = (size_t)getpagesize();
+    char *copy = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED) return FAIL_ERRNO("cannot copy a shared buffer");
+    memcpy(copy, start, length);
+    memcpy(copy, start, page);
+    memcpy(copy + length - page, start + length - page, page);
+    if (mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, start) != MAP_FAILED) return GSYNC_OK;
+    gsync_status status = FAIL_ERRNO("cannot replace a shared buffer");
+    munmap(copy, length);
+    return status;
 }
 
-gsync_status arena_detach(const void *buffer) {
-    struct old_range *old = malloc(sizeof *old);
-    if (!old) return FAIL_MEMORY("moving a shared buffer");
+gsync_status arena_detach(void *buffer, size_t bytes) {
     lock_arena();
-    struct allocation *holder = holder_of(buffer, 0);
-    gsync_status status = holder ? move_to_new_range(holder, old) : GSYNC_OK;
+    struct allocation *holder = holder_of(buffer, bytes);
+    if (holder) holder->detached = true;
+    atomic_fetch_add(&detachments, 1);
     unlock_arena();
-    if (!holder || status != GSYNC_OK) free(old);
-    return status;
+    size_t page = (size_t)getpagesize(), before = (uintptr_t)buffer % page;
+    return holder ? make_private((char *)buffer - before, round_up(before + bytes, page)) : GSYNC_OK;
 }
 
 uint64_t arena_detachments(void) { return atomic_load(&detachments); }

@@ -24,9 +24,9 @@ void arena_free(void *buffer);
 
 struct exposure arena_expose(const void *buffer, size_t bytes);
 
-/* Moves the allocation that holds `buffer` to a new range, at the same address and with the same contents,
- * so that a peer who still has the old one mapped cannot change it. */
-gsync_status arena_detach(const void *buffer);
+/* Replaces the pages of a buffer with private ones that hold the same, so that a peer who still has it mapped
+ * cannot change it. Its allocation is ordinary memory from then on, and is not exposed again. */
+gsync_status arena_detach(void *buffer, size_t bytes);
 
 /* How often that has happened. Takes no lock. */
 uint64_t arena_detachments(void);

@@ -1,9 +1,8 @@
 /* The library takes little from its program, and leaves nothing behind. */
-#include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
@@ -14,27 +13,10 @@
 
 #include "base/clock.h"
 #include "support/calls.h"
+#include "support/holdings.h"
 #include "support/ways.h"
 
 enum { NOBODY = 65534 };
-
-static int entries_in(const char *folder) {
-    DIR *listing = opendir(folder);
-    CHECK(listing);
-    int count = 0;
-    while (readdir(listing)) count++;
-    closedir(listing);
-    return count;
-}
-
-static int shared_mappings(void) {
-    FILE *maps = fopen("/proc/self/maps", "re");
-    CHECK(maps);
-    int count = 0;
-    for (char line[512]; fgets(line, sizeof line, maps);) count += strstr(line, "memfd:gradsync") != NULL;
-    fclose(maps);
-    return count;
-}
 
 static void use_a_group_once(struct rank *self, struct calls *calls) {
     gsync_group *group, *part;
@@ -51,13 +33,10 @@ static void use_a_group_once(struct rank *self, struct calls *calls) {
 }
 
 static void make_many_groups(struct rank *self) {
-    int descriptors = entries_in("/proc/self/fd");
+    struct holdings before = holdings_now();
     struct calls calls = {.seed = 1, .largest_count = 20000};
     for (int i = 0; i < 15; i++) use_a_group_once(self, &calls);
-    CHECK(entries_in("/proc/self/fd") == descriptors && shared_mappings() == 0);
-    /* A joined thread stays listed for a moment. */
-    for (int i = 0; i < 1000 && entries_in("/proc/self/task") > 3; i++) clock_sleep(NS_PER_MS);
-    CHECK(entries_in("/proc/self/task") == 3);
+    CHECK(holdings_return_to(before));
 }
 
 TEST(groups_leak_no_descriptor_thread_or_mapping) {
@@ -71,7 +50,7 @@ static void allocate_many_buffers(struct rank *self) {
         CHECK_OK(gsync_allreduce(self->group, buffer, buffer, 1 << 16, GSYNC_U8, GSYNC_SUM));
         gsync_free(self->group, buffer);
     }
-    CHECK(shared_mappings() < 10);
+    CHECK(holdings_now().shared_mappings < 10);
 }
 
 TEST(peers_let_go_of_buffers_that_were_freed) { run_ranks((struct ranks){.size = 2}, allocate_many_buffers); }
@@ -177,6 +156,23 @@ static void open_too_many_requests(struct rank *self) {
 
 TEST(a_request_past_the_limit_is_refused) { run_ranks((struct ranks){.size = 1}, open_too_many_requests); }
 
+static void start_with_closed_streams(struct rank *self) {
+    int kept = dup(STDERR_FILENO);
+    for (int fd = 0; fd <= STDERR_FILENO; fd++) close(fd);
+    gsync_status status = gsync_group_create(&self->config, &self->group);
+    if (status == GSYNC_OK) status = gsync_barrier(self->group);
+    meet_outside(self);
+    int open_streams = 0;
+    for (int fd = 0; fd <= STDERR_FILENO; fd++) open_streams += fcntl(fd, F_GETFD) >= 0;
+    meet_outside(self);
+    dup2(kept, STDERR_FILENO);
+    CHECK(status == GSYNC_OK && open_streams == 0);
+}
+
+TEST(closed_standard_streams_stay_closed) {
+    run_each_way((struct ranks){.size = 2, .no_group = true}, start_with_closed_streams);
+}
+
 static long peak_kib(void) {
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
@@ -210,6 +206,7 @@ int main(void) {
         cmocka_unit_test(shared_memory_needs_neither_dev_shm_nor_ptrace),
         cmocka_unit_test(a_cap_on_memory_or_file_size_is_an_error_and_not_a_signal),
         cmocka_unit_test(a_request_past_the_limit_is_refused),
+        cmocka_unit_test(closed_standard_streams_stay_closed),
         cmocka_unit_test(a_rank_needs_under_32_mib_beyond_the_users_buffers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -199,10 +199,10 @@ static gsync_status run_rounds(const struct pass *pass, const struct movement *m
     return meet_confirm(direct, &task->id);
 }
 
-/* Another group's failure may have moved an allocation while peers were writing to it for this one. */
-static gsync_status check_unmoved(const struct pass *pass) {
+/* Another group's failure may have detached an allocation while peers were writing to it for this one. */
+static gsync_status check_still_shared(const struct pass *pass) {
     for (const struct exposure *exposure = pass->exposures; exposure < pass->exposures + 2; exposure++)
-        if (exposure->length && arena_expose(exposure->address, 1).range != exposure->range)
+        if (exposure->length && !arena_expose(exposure->address, 1).length)
             return FAIL(GSYNC_ERR_ABORTED,
                         "%s: another group failed while it used the same shared allocation",
                         call_name(&pass->task->id));
@@ -243,7 +243,7 @@ static gsync_status run_in_rounds(struct direct *direct, const struct task *task
     uint64_t detachments = arena_detachments();
     expose(&pass);
     gsync_status status = run_rounds(&pass, movement);
-    if (status == GSYNC_OK && arena_detachments() != detachments) status = check_unmoved(&pass);
+    if (status == GSYNC_OK && arena_detachments() != detachments) status = check_still_shared(&pass);
     if (status != GSYNC_OK) return fail(direct, &pass, status);
     for (size_t round = 0; pass.swaps && round < pass.rounds % (2 * SLOTS); round++)
         direct->slots_swapped ^= 1U << (direct->tick + round) % SLOTS;

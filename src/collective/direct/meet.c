@@ -86,7 +86,7 @@ static bool may_touch(const struct pass *pass, int peer) {
            !reached(&desk->tick, (uint32_t)(direct->tick + pass->rounds)) && !atomic_load(&desk->quit);
 }
 
-/* A stopped process could wake at any time and finish its piece, so the buffers are moved from under it.
+/* A stopped process could wake at any time and finish its piece, so the output is taken from under it.
  * A thread of this process uses our own addresses, but cannot be stopped alone. */
 static bool outwait_peers(const struct pass *pass) {
     const struct team *team = pass->direct->team;
@@ -110,9 +110,9 @@ void meet_retreat(struct direct *direct, const struct pass *pass) {
     atomic_store(&direct->memory->desks[direct->rank].quit, true);
 
     full_fence();
-    if (!pass || !pass->flags || outwait_peers(pass)) return;
-    const struct exposure *first = &pass->exposures[0], *second = &pass->exposures[1];
-    if (arena_detach(first->address) != GSYNC_OK ||
-        (second->length && second->range != first->range && arena_detach(second->address) != GSYNC_OK))
+    /* A peer that only reads is outwaited too, since a thread of this process reads the buffer itself. */
+    if (!pass || !pass->flags || outwait_peers(pass) || !(pass->flags & (RECV_EXPOSED | RECV_IS_SEND)))
+        return;
+    if (arena_detach(pass->task->recv, pass->task->count * pass->element) != GSYNC_OK)
         log_line(LOG_INFO, "a stopped rank may still write to a shared buffer: %s", gsync_last_error());
 }

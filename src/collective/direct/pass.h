@@ -107,7 +107,7 @@ gsync_status meet_await(struct direct *direct, const struct call_id *call, int p
 /* Fails if any rank has given up this call, and so may be using its buffers for something else. */
 gsync_status meet_confirm(struct direct *direct, const struct call_id *call);
 
-/* After a failure: returns once no peer can touch the buffers that this rank exposed in `pass`, which may
+/* After a failure: returns once no peer can write to the buffers that this rank exposed in `pass`, which may
  * be NULL. */
 void meet_retreat(struct direct *direct, const struct pass *pass);
 
