@@ -13,7 +13,7 @@ for _ in range(2):
             total = np.array([group.rank])
             group.allreduce(total)
             sys.stdout.write(
-                f"rank {group.rank} of {group.world_size} on {group.stats.hosts} hosts: {total[0]}\n"
+                f"rank {group.rank} of {group.world_size} on {group.stats().hosts} hosts: {total[0]}\n"
             )
     except gradsync.Error as error:
         sys.exit(str(error))
