@@ -65,12 +65,22 @@ static void *open_loaded(void) {
     return library;
 }
 
+/* Open MPI's mpirun says where its own libraries are, since version 5. */
+static void *open_beside_mpirun(void) {
+    const char *folder = getenv("OMPI_LIBDIR_LOC");
+    char path[SETTING_TEXT_MAX];
+    if (!folder) return NULL;
+    snprintf(path, sizeof path, "%s/%s", folder, FILES[0].name);
+    return dlopen(path, RTLD_NOW | RTLD_GLOBAL);
+}
+
 /* Globally, since Open MPI's plug-ins need its symbols. */
 static gsync_status open_new(void **library) {
     char file[SETTING_TEXT_MAX];
     TRY(setting_text(SETTING_MPI_LIBRARY, file));
     if (*file && !(*library = dlopen(file, RTLD_NOW | RTLD_GLOBAL)))
         return FAIL(GSYNC_ERR_UNSUPPORTED, "cannot load GRADSYNC_MPI_LIBRARY: %s", dlerror());
+    if (!*library) *library = open_beside_mpirun();
     for (size_t i = 0; i < COUNT_OF(FILES) && !*library; i++)
         if (FILES[i].kind & launchers_kinds()) *library = dlopen(FILES[i].name, RTLD_NOW | RTLD_GLOBAL);
     if (*library) return GSYNC_OK;
