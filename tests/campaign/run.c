@@ -43,15 +43,24 @@ static pid_t fork_onto(const struct site *site, int host) {
     return 0;
 }
 
+/* Returns once it is on its host. */
+static pid_t start_keeper(const struct site *site, int host) {
+    int ends[2];
+    CHECK(pipe(ends) == 0);
+    pid_t keeper = fork_onto(site, host);
+    close(ends[1]);
+    if (keeper == 0) _exit(pause());
+    CHECK(read(ends[0], &(char){0}, 1) == 0);
+    close(ends[0]);
+    return keeper;
+}
+
 struct site *site_open(void) {
     struct site *site = calloc(1, sizeof *site);
     CHECK(site);
     site->hosts = hosts_create(HOSTS);
     CHECK(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
-    for (int host = 0; host < HOSTS; host++) {
-        if ((site->keepers[host] = fork_onto(site, host)) == 0) _exit(raise(SIGSTOP));
-        CHECK(waitpid(site->keepers[host], NULL, WUNTRACED) > 0);
-    }
+    for (int host = 0; host < HOSTS; host++) site->keepers[host] = start_keeper(site, host);
     int fd = memfd_create("board", MFD_CLOEXEC);
     CHECK(ftruncate(fd, sizeof *site->board) == 0);
     site->board = mmap(NULL, sizeof *site->board, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -125,7 +134,7 @@ static void launch(struct site *site) {
 
 static bool has_ended(struct site *site, int rank) {
     const struct report *report = &site->board->reports[rank];
-    if (report->stage == STAGE_UNBORN) return false;
+    if (report->stage == STAGE_UNBORN) return *report->violation;
     if (site->ranks[rank] < 0) site->ranks[rank] = (int)syscall(SYS_pidfd_open, report->pid, 0);
     return site->ranks[rank] < 0 || poll(&(struct pollfd){site->ranks[rank], POLLIN, 0}, 1, 0) == 1;
 }
