@@ -1,0 +1,2 @@
+add_executable(bench_cost_model cost_model.c)
+target_link_libraries(bench_cost_model PRIVATE gradsync_objects)
