@@ -49,7 +49,7 @@ test_links_lead_to_files() {
 }
 
 test_every_call_that_it_names_exists() {
-    pages | xargs -d '\n' grep -ohE '\bgsync_[a-z0-9_]*[a-z0-9]\b' | sort -u >named
+    pages | xargs -d '\n' grep -ohP '\bgsync_[a-z0-9_]*[a-z0-9]\b(?![*.]{1,3}`)' | sort -u >named
     grep -rohE '\bgsync_\w+' "$SOURCE_DIR/include" | sort -u >declared
     expect_equal "$(comm -23 named declared)" ""
 }
