@@ -39,7 +39,8 @@ GSYNC_API gsync_status gsync_exchange_create(gsync_group *group, gsync_device *c
                                              int device_count, const gsync_exchange_config *config,
                                              gsync_exchange **exchange);
 
-/* Local. Waits for its queued work; if the group has failed, NCCL is aborted first. */
+/* Waits for its queued work; if the group has failed, NCCL is aborted first. Otherwise NCCL may wait for the
+ * other ranks of the host to destroy theirs, so do it at the same point on all. Our own path is local. */
 GSYNC_API void gsync_exchange_destroy(gsync_exchange *exchange);
 
 /* `root` is a device's number among all. */

@@ -42,34 +42,59 @@ static unsigned state_of(const struct nccl *nccl) {
     return code ? code : state;
 }
 
+/* With the lock held. NCCL sets the thread's current GPU, which on a thread that has none would be GPU 0. */
+static void abort_communicator(gsync_exchange *exchange) {
+    struct nccl *nccl = exchange->nccl;
+    if (!nccl->communicator) return;
+    bool entered = device_enter(exchange->ports[0].device) == GSYNC_OK;
+    api.abort(nccl->communicator);
+    if (entered) device_leave(exchange->ports[0].device);
+    nccl->communicator = NULL;
+}
+
 static void *guard(void *argument) {
     gsync_exchange *exchange = argument;
     struct nccl *nccl = exchange->nccl;
     pthread_mutex_lock(&nccl->lock);
     while (!nccl->closing && nccl->communicator) {
         if (exchange_fail(exchange, check(exchange, state_of(nccl))) == GSYNC_OK &&
-            gsync_group_status(exchange->group) == GSYNC_OK) {
+            gsync_group_status(exchange->group) == GSYNC_OK)
             thread_wait(&nccl->wake, &nccl->lock, CHECK_INTERVAL_NS);
-            continue;
-        }
-        api.abort(nccl->communicator);
-        nccl->communicator = NULL;
+        else abort_communicator(exchange);
     }
     pthread_mutex_unlock(&nccl->lock);
     return NULL;
 }
 
-/* Waits until NCCL has taken the last call in hand: for a collective, until it is on the stream. */
-static gsync_status settle(gsync_exchange *exchange, unsigned code) {
+/* With the lock held. Older releases keep a finished call in its thread's own storage until the communicator
+ * is next used, and by then that thread may have ended, or be using another. Any query clears it. */
+static unsigned poll_call(const struct nccl *nccl) {
+    unsigned state = state_of(nccl);
+    return state == 0 && nccl->communicator ? api.count(nccl->communicator, &(int){0}) : state;
+}
+
+static gsync_status await_call(gsync_exchange *exchange, unsigned code) {
     struct patience patience = {0};
     while (code == ncclInProgress) {
         TRY(exchange_pause(exchange, &patience, "NCCL"));
         pthread_mutex_lock(&exchange->nccl->lock);
-        code = state_of(exchange->nccl);
+        code = poll_call(exchange->nccl);
         pthread_mutex_unlock(&exchange->nccl->lock);
     }
     TRY(check(exchange, code));
     return exchange->group ? gsync_group_status(exchange->group) : GSYNC_OK;
+}
+
+/* Waits until NCCL has taken the last call in hand: for a collective, until it is on the stream. One that
+ * fails is aborted here, or NCCL's thread might still start it after we have returned. */
+static gsync_status settle(gsync_exchange *exchange, unsigned code) {
+    struct saved_error error;
+    error_save(exchange_fail(exchange, await_call(exchange, code ? code : ncclInProgress)), &error);
+    if (error.status == GSYNC_OK) return GSYNC_OK;
+    pthread_mutex_lock(&exchange->nccl->lock);
+    abort_communicator(exchange);
+    pthread_mutex_unlock(&exchange->nccl->lock);
+    return error_restore(&error);
 }
 
 gsync_status nccl_open(gsync_exchange *exchange) {
@@ -83,7 +108,7 @@ gsync_status nccl_open(gsync_exchange *exchange) {
     TRY(device_enter(exchange->ports[0].device));
     unsigned code = api.init(&nccl->communicator, exchange->ranks, id, exchange->rank, &config);
     device_leave(exchange->ports[0].device);
-    TRY(settle(exchange, code ? code : ncclInProgress));
+    TRY(settle(exchange, code));
     if (!exchange->group) return GSYNC_OK;
     TRY(thread_start("gsync-nccl", guard, exchange, &nccl->guard));
     nccl->guarded = true;
@@ -121,7 +146,7 @@ bool nccl_can_run(const struct call_id *call) {
     return call->op <= GSYNC_MAX && call->dtype != GSYNC_I16 && call->dtype != GSYNC_U16;
 }
 
-static unsigned enqueue(ncclComm_t communicator, const struct device_call *job) {
+static unsigned enqueue(ncclComm_t communicator, const struct device_call *job, CUstream stream) {
     static const unsigned OPS[] = {[GSYNC_SUM] = ncclSum,
                                    [GSYNC_AVG] = ncclAvg,
                                    [GSYNC_PROD] = ncclProd,
@@ -135,7 +160,6 @@ static unsigned enqueue(ncclComm_t communicator, const struct device_call *job) 
     const struct call_id *call = &job->call;
     void *send = memory_pointer(job->send[0]), *recv = memory_pointer(job->recv[0]);
     size_t bytes = call->count * dtype_size(call->dtype);
-    CUstream stream = (CUstream)job->queues[0];
     if (call->kind == CALL_BROADCAST)
         return api.broadcast(send, recv, bytes, ncclUint8, call->root, communicator, stream);
     if (call->kind == CALL_ALLGATHER)
@@ -144,18 +168,24 @@ static unsigned enqueue(ncclComm_t communicator, const struct device_call *job) 
         send, recv, call->count, TYPES[call->dtype], OPS[call->op], communicator, stream);
 }
 
+/* NCCL launches from a thread of its own, where cudaStreamPerThread would name another stream than the
+ * caller's. So it gets our queue, which the caller's comes before and after. */
 gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) {
     struct nccl *nccl = exchange->nccl;
     gsync_device *device = exchange->ports[0].device;
-    if (exchange->last)
-        TRY(gsync_queue_wait(device, call->queues[0], exchange->last)); /* calls keep their order */
+    gsync_queue *ours = exchange->ports[0].collecting;
+    if (!exchange->group && !nccl->communicator)
+        return device_blame(device, FAIL(GSYNC_ERR_STATE, "NCCL was aborted when an earlier call failed"));
+    if (exchange->last) TRY(gsync_queue_wait(device, ours, exchange->last)); /* calls keep their order */
+    TRY(queue_follow(device, ours, device, call->queues[0]));
     TRY(device_enter(device));
     pthread_mutex_lock(&nccl->lock);
-    unsigned code = nccl->communicator ? enqueue(nccl->communicator, call) : 0;
+    unsigned code = nccl->communicator ? enqueue(nccl->communicator, call, (CUstream)ours) : 0;
     pthread_mutex_unlock(&nccl->lock);
     device_leave(device);
     TRY(settle(exchange, code));
     exchange->nccl_bytes += call->call.count * dtype_size(call->call.dtype) *
                             (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
-    return queue_mark(device, call->queues[0], &exchange->last);
+    TRY(queue_mark(device, ours, &exchange->last));
+    return gsync_queue_wait(device, call->queues[0], exchange->last);
 }

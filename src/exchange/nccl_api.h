@@ -40,6 +40,7 @@ struct nccl_id {
     X(unique_id, ncclGetUniqueId, unsigned, (NCCL_ID *)) \
     X(init, ncclCommInitRankConfig, unsigned, (ncclComm_t *, int, NCCL_ID, int, NCCL_CONFIG *)) \
     X(state, ncclCommGetAsyncError, unsigned, (ncclComm_t, unsigned *)) \
+    X(count, ncclCommCount, unsigned, (ncclComm_t, int *)) \
     X(finalize, ncclCommFinalize, unsigned, (ncclComm_t)) \
     X(destroy, ncclCommDestroy, unsigned, (ncclComm_t)) \
     X(abort, ncclCommAbort, unsigned, (ncclComm_t)) \
