@@ -77,6 +77,20 @@ static gsync_status move_to_start(gsync_exchange *exchange, const struct device_
     return GSYNC_OK;
 }
 
+/* A call that fails half way leaves copies queued, and the caller's next use of its buffers must follow them.
+ */
+static gsync_status abandon(gsync_exchange *exchange, const struct device_call *call, gsync_status status) {
+    struct saved_error error;
+    error_save(exchange_fail(exchange, status), &error);
+    for (int d = 0; d < exchange->devices; d++)
+        for (int other = 0; other < exchange->devices; other++) {
+            const struct port *port = &exchange->ports[other];
+            queue_follow(exchange->ports[d].device, call->queues[d], port->device, port->collecting);
+            queue_follow(exchange->ports[d].device, call->queues[d], port->device, port->delivering);
+        }
+    return error_restore(&error);
+}
+
 static gsync_status carry(gsync_exchange *exchange, const struct device_call *call,
                           const gsync_memory *recv) {
     bool by_nccl = exchange->nccl && nccl_can_run(&call->call);
@@ -105,7 +119,8 @@ static gsync_status run(gsync_exchange *exchange, enum call_kind kind, const gsy
     }
     call.call.number = exchange->call_count + 1;
     TRY(agree(exchange, &call.call));
-    if (count) TRY(exchange_fail(exchange, carry(exchange, &call, recv)));
+    gsync_status status = count ? carry(exchange, &call, recv) : GSYNC_OK;
+    if (status != GSYNC_OK) return abandon(exchange, &call, status);
     exchange->call_count++;
     return GSYNC_OK;
 }

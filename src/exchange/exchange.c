@@ -15,6 +15,10 @@ enum { CHUNK_BETWEEN_RANKS = 2 << 20, CHUNK_ALONE = 16 << 20, CHUNK_MAX = 1 << 3
 
 #define SPIN_NS (300 * NS_PER_US)
 
+/* Enough for queued copies, and for NCCL's guard to notice; not so long that a stuck device hides a failure.
+ */
+#define GRACE_NS (10 * CHECK_INTERVAL_NS)
+
 const char *gsync_device_path_name(gsync_device_path path) {
     return (unsigned)path <= GSYNC_DEVICE_PATH_OWN ? setting_get(SETTING_DEVICE_PATH)->choices[path]
                                                    : "unknown";
@@ -60,6 +64,15 @@ gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event) {
         if (!done) TRY(exchange_pause(exchange, &patience, "its device"));
     }
     return GSYNC_OK;
+}
+
+void exchange_let_end(gsync_event *event) {
+    struct saved_error earlier;
+    error_save(GSYNC_ERR_STATE, &earlier);
+    int64_t deadline = clock_ns() + GRACE_NS;
+    bool done;
+    while (event_is_done(event, &done) == GSYNC_OK && !done && clock_ns() < deadline) clock_sleep(NS_PER_MS);
+    error_restore(&earlier);
 }
 
 gsync_status gsync_exchange_synchronize(gsync_exchange *exchange) {

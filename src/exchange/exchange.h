@@ -26,6 +26,10 @@ void exchange_note_own_path(gsync_exchange *exchange);
 /* Waits for the event, but not past the group's failure or timeout, or an interrupt. */
 gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event);
 
+/* After a failure: gives what is queued before the event a moment to end, since it may still write to memory
+ * that the caller is about to get back. The last error stays as it is. */
+void exchange_let_end(gsync_event *event);
+
 /* The two halves of an all-reduce that is compressed between ranks. Both are local. The first sums the
  * devices' buffers into `total` on device 0, which is of dtype_wide(dtype). The second copies buffers[0] to
  * the other devices. */

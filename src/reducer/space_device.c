@@ -182,13 +182,16 @@ static gsync_status await(struct space *space, int device, gsync_event *event) {
 
 static gsync_status finish(struct space *space) {
     gsync_exchange *exchange = self_of(space)->exchange;
+    gsync_status status = GSYNC_OK;
     for (int d = 0; d < space->devices; d++) {
         gsync_event *event;
         TRY(gsync_event_record(device_of(space, d), queue_of(space, d, LANE_OWN), &event));
-        gsync_status status = exchange ? exchange_wait(exchange, event) : gsync_event_finish(event);
+        if (status == GSYNC_OK)
+            status = exchange ? exchange_wait(exchange, event) : gsync_event_finish(event);
+        if (status != GSYNC_OK) exchange_let_end(event);
         gsync_event_destroy(event);
-        TRY(status);
     }
+    TRY(status);
     /* An aborted NCCL ends its kernels as if they had succeeded. */
     return exchange && exchange_path(exchange) == GSYNC_DEVICE_PATH_NCCL
                ? gsync_exchange_synchronize(exchange)

@@ -1,5 +1,6 @@
 /* Collectives on device memory, bit for bit against the scalar kernels. Every test runs in ranks of its own,
  * since a driver that has started does not survive a fork. */
+#include <pthread.h>
 #include <signal.h>
 
 #include "base/clock.h"
@@ -326,12 +327,68 @@ static void lose_a_rank(struct rank *self) {
 
 TEST(a_killed_rank_is_named) { run_ranks((struct ranks){.size = 2, .killed = 2}, lose_a_rank); }
 
+struct interruption {
+    gsync_group *group;
+    const gsync_exchange *exchange;
+};
+
+static void *abort_once_copies_are_queued(void *argument) {
+    const struct interruption *target = argument;
+    while (stats_of(target->exchange).staged_bytes == 0) clock_sleep(NS_PER_MS);
+    gsync_group_abort(target->group, "enough");
+    return NULL;
+}
+
+/* A gate holds up device 0, and so the copy that will read the buffer of device 1. */
+static void fail_behind_a_gate(struct rank *self) {
+    static const char GATE[] = "KERNEL(gate, GLOBAL u32 *open) {\n"
+                               "    while (!__atomic_load_n(open, __ATOMIC_ACQUIRE)) continue;\n"
+                               "}\n";
+    struct node node = open_node(self->group, 2, false, OWN_PATH);
+    float values[2] = {0};
+    uint32_t open = 0;
+    gsync_memory memory[] = {{&values[0], 0}, {&values[1], 0}};
+    gsync_program *program;
+    CHECK_OK(gsync_program_create(node.devices[0], GATE, &program));
+    CHECK_OK(gsync_program_launch(program, node.queues[0],
+                                  &(gsync_launch){sizeof(gsync_launch), .kernel = "gate", .count = 1,
+                                                  ARGUMENTS(&(gsync_memory){&open, 0})}));
+    meet_outside(self);
+    pthread_t thread;
+    struct interruption target = {self->group, node.exchange};
+    bool aborts = self->rank == 0;
+    if (aborts) CHECK(pthread_create(&thread, NULL, abort_once_copies_are_queued, &target) == 0);
+    CHECK_ERROR(gsync_exchange_allreduce(node.exchange, memory, memory, 1, GSYNC_F32, GSYNC_SUM, node.queues),
+                GSYNC_ERR_ABORTED, "enough");
+    gsync_event *later;
+    bool done;
+    CHECK_OK(gsync_event_record(node.devices[1], node.queues[1], &later));
+    clock_sleep(50 * NS_PER_MS);
+    CHECK_OK(event_is_done(later, &done));
+    if (aborts) CHECK(!done && pthread_join(thread, NULL) == 0);
+    __atomic_store_n(&open, 1, __ATOMIC_RELEASE);
+    CHECK_OK(gsync_event_finish(later));
+    gsync_event_destroy(later);
+    CHECK_OK(gsync_queue_finish(node.devices[0], node.queues[0]));
+    gsync_program_destroy(program);
+    close_node(&node);
+}
+
+TEST(the_callers_queues_follow_what_a_failed_call_left_queued) {
+    if (backend == GSYNC_DEVICE_HOST) run_ranks((struct ranks){.size = 2}, fail_behind_a_gate);
+    else {
+        print_message("only a kernel of the host can wait for the test\n");
+        skip();
+    }
+}
+
 static void abort_nccl(struct rank *self) {
     struct node node =
         open_node(self->group, 1, false, (gsync_exchange_config){.path = GSYNC_DEVICE_PATH_NCCL});
     gsync_memory memory = upload(node.devices[0], (float[]){(float)self->rank + 1}, 4);
-    CHECK_OK(gsync_exchange_allreduce(node.exchange, &memory, &memory, 1, GSYNC_F32, GSYNC_AVG, node.queues));
-    CHECK(holds(node.devices[0], node.queues[0], memory, &(float){(float)(self->size + 1) / 2}, 4));
+    gsync_queue *per_thread = (gsync_queue *)0x2; /* cudaStreamPerThread */
+    CHECK_OK(gsync_exchange_allreduce(node.exchange, &memory, &memory, 1, GSYNC_F32, GSYNC_AVG, &per_thread));
+    CHECK(holds(node.devices[0], per_thread, memory, &(float){(float)(self->size + 1) / 2}, 4));
     CHECK(stats_of(node.exchange).path == GSYNC_DEVICE_PATH_NCCL);
     meet_outside(self);
     gsync_group_abort(self->group, "enough");
@@ -367,6 +424,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(bad_arguments_are_refused_and_differing_calls_fail_every_rank),
         cmocka_unit_test(ranks_must_bring_as_many_devices),
         cmocka_unit_test(a_killed_rank_is_named),
+        cmocka_unit_test(the_callers_queues_follow_what_a_failed_call_left_queued),
         cmocka_unit_test(nccl_carries_calls_and_is_aborted_with_the_group),
     };
     return RUN_ON_BACKEND(tests);
