@@ -41,7 +41,8 @@ GSYNC_API gsync_status gsync_group_join(const gsync_group_config *config, gsync_
  *
  * `step` numbers this place in the training, and grows. A failure can leave survivors a step apart, so
  * after a shrink the call does nothing for the steps that any of them had reached.
- * `group` must hold the whole job, less the ranks that were lost: a part from gsync_group_split is refused. */
+ * `group` must hold the whole job, less the ranks that were lost: a part from gsync_group_split is refused.
+ */
 GSYNC_API gsync_status gsync_group_admit(gsync_group *group, uint64_t step, gsync_group **grown);
 
 typedef struct gsync_region {

@@ -30,7 +30,7 @@ static gsync_status read_torchrun(struct launch *launch) {
     if (strcasecmp(text, "true") != 0) return GSYNC_OK;
     launch->name = "torchrun";
     launch->store = STORE_TORCHRUN;
-    return add_to_id(launch, "TORCHELASTIC_RESTART_COUNT");
+    return GSYNC_OK;
 }
 
 static gsync_status read_open_mpi(struct launch *launch) {

@@ -90,11 +90,19 @@ static bool take_notices(struct job *job, struct link *link) {
         used += sizeof notice + notice.text_bytes;
         link->confirmed = true;
         job->contacts[link->member].heard = job->clock;
+        job->contacts[link->member].heard_at = job->real_clock;
         gossip_receive(job, link, &notice, text);
     }
     link->got -= used;
     memmove(link->input, link->input + used, link->got);
     return true;
+}
+
+/* After a long gap the member may have given us up, gone on and closed the link itself. What we read just
+ * after a stop of our own may be that old too. */
+static bool was_just_in_touch(const struct job *job, int member) {
+    int64_t gap = job->real_clock - job->contacts[member].heard_at;
+    return job->clock >= job->doubt_until && gap < job->plan.silence_ns - 2 * job->heartbeat_ns;
 }
 
 /* A dialler may give up a link that we already hold, so one that was never confirmed proves nothing.
@@ -106,7 +114,7 @@ static void end_link(struct job *job, struct link *link, int cause) {
     bool local = job->cards[link->member].member.host == job->cards[job->plan.rank].member.host;
     bool closed = cause == 0 || cause == ECONNRESET || cause == EPIPE;
     gossip_declare(job, link->member,
-                   closed && (local || job->clock >= job->doubt_until) ? FATE_DEAD : FATE_SILENT);
+                   closed && (local || was_just_in_touch(job, link->member)) ? FATE_DEAD : FATE_SILENT);
 }
 
 void link_read(struct job *job, struct link *link) {

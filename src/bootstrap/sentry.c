@@ -35,6 +35,7 @@ static void note_failed_dial(struct job *job, const struct visit *visit) {
     struct contact *contact = &job->contacts[member];
     bool refused = handshake->outcome == OUTCOME_BROKEN ? handshake->cause == ECONNREFUSED
                                                         : handshake->outcome != OUTCOME_PENDING;
+    if (handshake->cause == EMFILE || handshake->cause == ENFILE) job->starved = handshake->cause;
     if (!refused || contact->links) return;
     if (!contact->refused) contact->refused = job->clock;
     if (job->clock - contact->refused >= REFUSAL_LIMIT_NS)
@@ -129,7 +130,8 @@ static void advance_clock(struct sentry *sentry) {
     int64_t now = boot_clock_ns(), gap = now - sentry->last;
     sentry->last = now;
     job->clock += min_ns(gap, 2 * sentry->tick_ns);
-    if (gap >= job->plan.silence_ns) job->doubt_until = job->clock + 4 * job->heartbeat_ns;
+    job->real_clock = now;
+    if (gap >= job->plan.silence_ns / 2) job->doubt_until = job->clock + job->plan.silence_ns;
 }
 
 /* Closing our end is how a member that leaves learns that its last words arrived. */
@@ -236,6 +238,8 @@ gsync_status sentry_start(struct job *job) {
 }
 
 static gsync_status check_links(const struct job *job, bool overdue, bool *linked) {
+    errno = job->starved ? job->starved : job->lobby.starved;
+    if (errno) return FAIL_ERRNO("cannot open the control links");
     *linked = true;
     for (int member = 0; member < job->plan.size; member++) {
         const struct contact *contact = &job->contacts[member];
@@ -245,6 +249,8 @@ static gsync_status check_links(const struct job *job, bool overdue, bool *linke
         member_describe(&job->cards[member].member, member, who);
         if (fate_is_proven(contact->fate))
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s died while the ranks met", who);
+        if (job_control_address(job, member)->family == FAMILY_UNIX)
+            return FAIL_RANK(GSYNC_ERR_PEER, member, "%s is on this host, but does not answer", who);
         return FAIL_RANK(
             GSYNC_ERR_PEER, member,
             "%s cannot be reached at %s. If a firewall blocks that port, open a range "

@@ -29,6 +29,7 @@ struct contact {
     int64_t heard;         /* on the job's clock: its last sign of life, or when the search began */
     int64_t refused;       /* since when its listener refuses; 0 if it does not */
     bool quiet;            /* for half the silence limit */
+    int64_t heard_at;      /* the same on the real clock */
     uint64_t newest, seen; /* of its flooded notices: the last number, and a bit for each before it */
 };
 
@@ -84,12 +85,14 @@ struct job {
     struct lobby lobby; /* the job thread's alone */
 
     int64_t clock;       /* stands still while this process does */
+    int64_t real_clock;  /* does not */
     int64_t doubt_until; /* after a long stop, a closed connection proves nothing */
     int64_t mend_at;     /* when to look for missing links; 0 if none can be missing */
     struct contact *contacts;
     struct link **links;
     int link_count, link_capacity;
     uint64_t floods;
+    int starved;   /* the errno for which a link could not be dialled, or 0 */
     bool expelled; /* the others have given this member up */
 
     struct watch *watches;

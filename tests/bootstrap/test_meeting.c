@@ -187,6 +187,16 @@ TEST(too_few_descriptors_are_reported_with_the_cure) {
     run_ungrouped((struct ranks){.size = 8}, run_out_of_descriptors);
 }
 
+static void run_out_while_linking(struct rank *self) {
+    rlim_t limit = (rlim_t)count_entries("/proc/self/fd") + 5;
+    if (self->rank == 3) CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit, limit}) == 0);
+    CHECK_NO_GROUP(&self->config, GSYNC_ERR_SYSTEM, "ulimit -n");
+}
+
+TEST(too_few_descriptors_for_the_links_are_reported_on_all) {
+    run_ungrouped((struct ranks){.size = 8}, run_out_while_linking);
+}
+
 static void count_links(struct rank *self) {
     struct watch *watch = open_world(self);
     meet_outside(self);
@@ -215,6 +225,7 @@ int main(void) {
         cmocka_unit_test(a_port_that_another_program_holds_is_reported),
         cmocka_unit_test(ranks_listen_within_the_range_that_is_set),
         cmocka_unit_test(too_few_descriptors_are_reported_with_the_cure),
+        cmocka_unit_test(too_few_descriptors_for_the_links_are_reported_on_all),
         cmocka_unit_test(control_links_grow_with_the_logarithm_of_the_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

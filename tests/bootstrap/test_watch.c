@@ -216,12 +216,14 @@ TEST(links_are_mended_when_every_neighbour_has_left) {
     run_ungrouped((struct ranks){.size = 24, .killed = 1 << 14}, outlast_the_rest);
 }
 
-static enum fate fate_after_link_closes(bool leaving) {
+static enum fate fate_after_link_closes(bool leaving, int64_t unheard_ns) {
     struct job *job;
     int ends[2];
-    assert_ok(job_allocate(&(struct plan){.size = 2, .seats = 2}, &job));
+    assert_ok(job_allocate(&(struct plan){.size = 2, .seats = 2, .silence_ns = NS_PER_S}, &job));
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
     job->leaving = leaving;
+    job->cards[1].member.host = 1;
+    job->real_clock = unheard_ns;
     link_add(job, 1, &ends[0]);
     job->links[0]->confirmed = true;
     close(ends[1]);
@@ -232,8 +234,12 @@ static enum fate fate_after_link_closes(bool leaving) {
 }
 
 TEST(a_member_that_is_leaving_takes_nobody_for_dead) {
-    assert_int_equal(fate_after_link_closes(false), FATE_DEAD);
-    assert_int_equal(fate_after_link_closes(true), FATE_ALIVE);
+    assert_int_equal(fate_after_link_closes(false, 0), FATE_DEAD);
+    assert_int_equal(fate_after_link_closes(true, 0), FATE_ALIVE);
+}
+
+TEST(a_link_that_closes_after_a_long_gap_proves_no_death) {
+    assert_int_equal(fate_after_link_closes(false, 2 * NS_PER_S), FATE_SILENT);
 }
 
 static bool always(__attribute__((unused)) void *context) { return true; }
@@ -263,6 +269,7 @@ int main(void) {
         cmocka_unit_test(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on),
         cmocka_unit_test(links_are_mended_when_every_neighbour_has_left),
         cmocka_unit_test(a_member_that_is_leaving_takes_nobody_for_dead),
+        cmocka_unit_test(a_link_that_closes_after_a_long_gap_proves_no_death),
         cmocka_unit_test(an_interrupt_ends_the_wait_on_every_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
