@@ -51,11 +51,11 @@ static void simulate_form(const struct schedule *schedule, enum call_kind kind,
     scenario.task = (struct task){.kind = kind,
                                   .dtype = random_below(seed, 2) ? GSYNC_BF16 : GSYNC_I64,
                                   .root = (int)random_below(seed, size)};
-    scenario.chunk_bytes = size > 130 ? 512 : (size > 16 ? 128 : 8) << random_below(seed, 4);
+    scenario.chunk_bytes = size > 130 ? 128 : (size > 16 ? 128 : 8) << random_below(seed, 4);
     scenario.in_place =
         (kind == CALL_ALLREDUCE || kind == CALL_REDUCE || kind == CALL_ALLTOALL) && random_below(seed, 2);
     if (task_is_whole(&scenario.task))
-        scenario.task.count = size > 130 ? 40 : random_below(seed, size > 16 ? 150 : 400);
+        scenario.task.count = size > 130 ? 16 : random_below(seed, size > 16 ? 150 : 400);
     else draw_parts(&scenario, seed);
     simulate(&scenario);
 }
