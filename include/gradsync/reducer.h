@@ -66,7 +66,7 @@ typedef struct gsync_reducer_config {
     bool no_overlap;         /* marked tensors wait for gsync_reducer_synchronize_all */
     int64_t timeout_ms;      /* the group's */
     size_t max_tensors;      /* in a list; 16384 */
-    size_t max_element_size; /* bytes; 8. Less saves device memory with async_updates or shard_only */
+    size_t max_element_size; /* bytes; 8. Less saves memory with async_updates or shard_only */
 
     /* The device context: gradients lie on its devices. It must outlive the reducer. */
     gsync_exchange *exchange;

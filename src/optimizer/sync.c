@@ -35,12 +35,41 @@ static gsync_status compare_plans(gsync_optimizer *optimizer) {
     return GSYNC_OK;
 }
 
+static bool compresses(const gsync_optimizer *optimizer) {
+    return optimizer->backend.reducer && reducer_compresses(optimizer->backend.reducer);
+}
+
+/* A residual outlives its step, and the next may weigh far less, so what is compressed is the share of the
+ * mean. */
+static gsync_status divide_beforehand(gsync_optimizer *optimizer, const struct sums *source) {
+    struct report total = {.reduced = source->tally};
+    TRY(backend_total(optimizer, &total));
+    struct vector_step step = {1, total.reduced.weight > 0 ? total.reduced.weight : 1, false};
+    struct space *space = optimizer->space;
+    for (int device = 0; device < space->devices; device++)
+        for (size_t i = 0; i < optimizer->plan->bucket_count; i++) {
+            const struct bucket *bucket = &optimizer->plan->buckets[i];
+            struct vector to =
+                vector_of(memory_at(optimizer->result.on[device], bucket->offset), bucket->dtype, 0);
+            struct vector from =
+                vector_of(memory_at(source->slab.on[device], bucket->offset), bucket->dtype, 0);
+            if (bucket->count)
+                TRY(space->calls->move(space, device, LANE_CALLER, to, from, bucket->count, step));
+        }
+    return GSYNC_OK;
+}
+
+static double divisor_of(const gsync_optimizer *optimizer, double weight) {
+    return compresses(optimizer) ? 1 : weight;
+}
+
 static gsync_status start_pass(gsync_optimizer *optimizer, enum pass_start start) {
     gsync_reducer *reducer = optimizer->backend.reducer;
     struct sums *source = source_of(optimizer);
     if (!source->filled) TRY(reducer_fail_all(reducer, zero_slab(optimizer, &source->slab)));
-    TRY(pass_start(reducer, &(struct pass){&reducer->list, &source->slab, &optimizer->result, .sum = true},
-                   start));
+    if (compresses(optimizer)) TRY(reducer_fail_all(reducer, divide_beforehand(optimizer, source)));
+    const struct slab *from = compresses(optimizer) ? &optimizer->result : &source->slab;
+    TRY(pass_start(reducer, &(struct pass){&reducer->list, from, &optimizer->result, .sum = true}, start));
     optimizer->stage = STAGE_REDUCING;
     return GSYNC_OK;
 }
@@ -112,7 +141,7 @@ static void conclude(gsync_optimizer *optimizer, const struct report *total) {
     result.step = optimizer->step + 1;
     result.micro_batches = total->reduced.micro_batches;
     result.weight = total->reduced.weight;
-    result.norm = result.weight > 0 ? sqrt(total->squares) / result.weight : 0;
+    result.norm = result.weight > 0 ? sqrt(total->squares) / divisor_of(optimizer, result.weight) : 0;
     result.non_finite = !isfinite(result.norm);
     result.clipped =
         !result.non_finite && optimizer->config.clip_norm > 0 && result.norm > optimizer->config.clip_norm;
@@ -174,7 +203,7 @@ static gsync_status write_out(gsync_optimizer *optimizer, const gsync_tensor *gr
     const struct outcome *outcome = &optimizer->outcome;
     struct vector_step step = VECTOR_COPY;
     if (outcome->result.clipped) step.factor = optimizer->config.clip_norm / outcome->result.norm;
-    if (outcome->result.weight > 0) step.divisor = outcome->result.weight;
+    if (outcome->result.weight > 0) step.divisor = divisor_of(optimizer, outcome->result.weight);
     else TRY(zero_slab(optimizer, &optimizer->result));
     for (size_t i = 0; i < count; i++) {
         size_t slot = i % plan->slot_count;

@@ -236,9 +236,15 @@ static gsync_status run_piece(gsync_reducer *reducer, const struct piece *piece,
     struct transfer transfer = {from, to, piece->range.count, piece->dtype, pass->sum, position};
     if (may_compress(reducer, piece->bucket)) TRY(transfer_compressed(reducer, piece, transfer, bytes_after));
     else TRY(transfer_dense(reducer, piece, &transfer));
-    if (*bytes_after == piece->range.count * dtype_size(piece->dtype) && watches_dense(reducer))
+    if (*bytes_after == piece->range.count * dtype_size(piece->dtype) && watches_dense(reducer)) {
         reducer->progress.finite &=
             host_is_finite(vector_of(*transfer.to, piece->dtype, out.first - piece->range.first), out.count);
+        /* Only its owner sees an overflow in a shard. */
+        uint8_t finite = reducer->progress.finite;
+        if (is_sharded(reducer, piece->bucket))
+            TRY(gsync_allreduce(reducer->group, &finite, &finite, 1, GSYNC_U8, GSYNC_MIN));
+        reducer->progress.finite = finite;
+    }
     for (int device = 0; device < devices; device++)
         if (staged[device]) TRY(stage(reducer, piece, out, device, true));
     return space->calls->finish(space);

@@ -4,6 +4,7 @@
 
 static gsync_status check_between_steps(gsync_reducer *reducer) {
     TRY(reducer_check_idle(reducer));
+    parts_settle(reducer);
     if (reducer->use != USE_OPTIMIZER) return GSYNC_OK;
     return FAIL(GSYNC_ERR_STATE, "this reducer serves an optimizer, whose state includes the reducer's");
 }

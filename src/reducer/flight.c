@@ -16,8 +16,7 @@ static gsync_status copy(gsync_reducer *reducer, const struct layout *layout, si
     const struct shape *shape = &layout->plan.slots[slot].shape;
     struct space *space = reducer->space;
     gsync_memory place = plan_place(&layout->plan, slot, slab->on[device]);
-    if (!view)
-        return space->calls->zero(space, device, LANE_CALLER, place, shape_bytes(shape));
+    if (!view) return space->calls->zero(space, device, LANE_CALLER, place, shape_bytes(shape));
     if (!view->memory.handle) return GSYNC_OK;
     struct vector packed = vector_of(place, shape->dtype, 0), tensor = view_vector(view, 0);
     return space->calls->move(space, device, LANE_CALLER, out ? tensor : packed, out ? packed : tensor,
@@ -72,6 +71,11 @@ gsync_status gsync_reducer_drain(gsync_reducer *reducer) {
     if (reducer->use == USE_NONE) return GSYNC_OK;
     TRY(reducer_check_use(reducer, reducer->use));
     const struct layout *layout = reducer->use == USE_FLAT ? &reducer->flat : &reducer->list;
+    bool has_place = layout->plan.count == 0;
+    for (size_t i = 0; i < layout_bindings(reducer, layout); i++)
+        has_place |= layout->bindings[i].registered.memory.handle != NULL;
+    if (!has_place)
+        return FAIL(GSYNC_ERR_STATE, "the result has nowhere to go: register the tensors, or make a step");
     const struct slab *result;
     TRY(take_result(reducer, &layout->plan, &result));
     for (size_t i = 0; i < layout_bindings(reducer, layout); i++)

@@ -188,10 +188,23 @@ void pass_settle(gsync_reducer *reducer, bool keep_residual, bool count_step) {
     if (count_step) reducer_set_step(reducer, reducer->step + 1);
 }
 
+void parts_settle(gsync_reducer *reducer) {
+    if (reducer->parts_end) pass_settle(reducer, !reducer->parts_overflowed, false);
+    reducer->parts_end = 0;
+    reducer->parts_overflowed = false;
+}
+
 gsync_status pass_complete(gsync_reducer *reducer) {
     gsync_status status = pass_finish(reducer);
-    bool succeeded = status == GSYNC_OK;
-    if (!reducer->pass.gathers)
-        pass_settle(reducer, succeeded && reducer->progress.finite, succeeded && reducer->pass.base == 0);
+    const struct pass *pass = &reducer->pass;
+    if (pass->gathers) return status;
+    bool keep = status == GSYNC_OK && reducer->progress.finite;
+    if (pass->layout == &reducer->flat && !pass->from) {
+        reducer->parts_overflowed |= !keep;
+        reducer->parts_end = max_size(1, pass->base + pass->layout->plan.count);
+    } else {
+        pass_settle(reducer, keep, false);
+    }
+    if (status == GSYNC_OK && pass->base == 0) reducer_set_step(reducer, reducer->step + 1);
     return status;
 }

@@ -56,8 +56,9 @@ static void close_bucket(struct plan *plan, struct bucket *bucket) {
     *bucket = empty_bucket(bucket->dtype, bucket->dense);
 }
 
-/* A backward pass yields the last tensor first, so buckets travel in the order in which it fills them. Nothing
- * hides the last to leave, so towards the end a bucket goes as soon as it outweighs all that is still to come. */
+/* A backward pass yields the last tensor first, so buckets travel in the order in which it fills them.
+ * Nothing hides the last to leave, so towards the end a bucket goes as soon as it outweighs all that is still
+ * to come. */
 static void lay_out(struct plan *plan) {
     const struct plan_limits *limits = &plan->limits;
     struct bucket open[2 * (GSYNC_BF16 + 1)];

@@ -81,7 +81,7 @@ static gsync_status create_space(gsync_reducer *reducer, size_t max_count) {
                 reducer->space->devices);
 }
 
-/* All that needs no group. Host pages that no step touches cost nothing. */
+/* All that needs no group. */
 static gsync_status allocate(gsync_reducer *reducer, size_t max_count) {
     const gsync_reducer_config *config = &reducer->settings.config;
     struct plan_limits limits = {config->max_tensors, max_count, config->max_element_size,
@@ -251,6 +251,7 @@ void reducer_forget(gsync_reducer *reducer) {
 }
 
 gsync_status reducer_move(gsync_reducer *reducer, gsync_group *group) {
+    parts_settle(reducer);
     pass_give_up(reducer);
     reducer->flight = FLIGHT_NONE;
     return take_up_group(reducer, group);

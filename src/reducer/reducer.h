@@ -68,8 +68,10 @@ struct gsync_reducer {
     struct slab views;
     enum use use;
     size_t flat_extent; /* how far flat steps have reached into the residual */
-    uint64_t step;      /* steps made; written under the mutex */
-    bool marking;       /* a step of marks has begun; under the mutex */
+    size_t parts_end;   /* of the parts not yet settled; 0 if there are none */
+    bool parts_overflowed;
+    uint64_t step; /* steps made; written under the mutex */
+    bool marking;  /* a step of marks has begun; under the mutex */
 
     /* Asynchronous updates: one slab is in flight while the other is emptied and filled. */
     struct slab flights[2];
@@ -146,6 +148,9 @@ void pass_settle(gsync_reducer *reducer, bool keep_residual, bool count_step);
 
 /* Finishes the pass, and settles it by its own outcome. */
 gsync_status pass_complete(gsync_reducer *reducer);
+
+/* More parts may follow a flat buffer, and any can overflow, so theirs are settled together, later. */
+void parts_settle(gsync_reducer *reducer);
 
 /* bucket.c: the work of a pass, for the driving thread. */
 gsync_status await_event(struct space *space, int device, gsync_event **event);

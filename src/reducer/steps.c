@@ -64,6 +64,7 @@ static gsync_status sync_flat(gsync_reducer *reducer, const gsync_memory *buffer
     if (first && reducer->settings.config.async_updates)
         return FAIL(GSYNC_ERR_STATE, "an asynchronous step cannot come in parts");
     TRY(bind_flat(reducer, buffers, first, count, dtype));
+    if (first < reducer->parts_end) parts_settle(reducer);
     reducer->use = USE_FLAT;
     reducer->flat_extent = max_size(reducer->flat_extent, first + count);
     return run(reducer, (struct pass){&reducer->flat, .base = first});

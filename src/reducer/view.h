@@ -25,7 +25,9 @@ enum { SHAPE_TEXT_MAX = 360 };
 /* No array is longer, so sizes in bytes, and sums of a few, cannot overflow. */
 #define ELEMENTS_MAX ((size_t)1 << 48)
 
-static inline size_t shape_bytes(const struct shape *shape) { return shape->count * dtype_size(shape->dtype); }
+static inline size_t shape_bytes(const struct shape *shape) {
+    return shape->count * dtype_size(shape->dtype);
+}
 
 /* Sets the count from the extents. Errors in this file call the tensor by `index`. */
 gsync_status shape_measure(struct shape *shape, size_t index);

@@ -67,7 +67,7 @@ static void save_or_load(struct rank *self) {
         gsync_sync_result result = GSYNC_INIT(gsync_sync_result);
         CHECK_OK(gsync_optimizer_sync(trainer.optimizer, &tensor, 1, &result));
         CHECK(saves || result.weight == (step == 0 ? SAVERS : SAVERS + self->size));
-        for (int64_t i = 0; i < LONG; i++) received[i] += values[i] * result.weight;
+        for (int64_t i = 0; i < LONG; i++) received[i] += values[i];
     }
     CHECK_OK(gsync_optimizer_save_file(trainer.optimizer, saves ? PATH : "after.state"));
     if (self->rank == 0) {
@@ -114,7 +114,9 @@ TEST(nothing_is_lost_when_state_is_loaded_at_another_number_of_ranks) {
         add_residuals("after.state", after);
         for (int64_t i = 0; i < LONG; i++) {
             double sum = 0;
-            for (int source = 0; source < 3 * SAVERS; source++) sum += given(source / 3 + source % 3, i);
+            for (int source = 0; source < 3 * SAVERS; source++)
+                sum += (double)given(source / 3 + source % 3, i) /
+                       (source < 2 * SAVERS ? SAVERS : SAVERS + size);
             if (fabs(before[i] + after[i] - sum) > 1e-3) fail_msg("element %d", (int)i);
         }
         free(before);

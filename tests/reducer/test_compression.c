@@ -130,7 +130,9 @@ static void overflow_once(struct rank *self) {
             fill(values, COUNT, self->rank, step);
             fill(unbroken, COUNT, self->rank, step);
             if (step == 1 && self->rank == 1) values[12345] = INFINITY;
-            CHECK_OK(gsync_reducer_sync(reducer, values, COUNT, GSYNC_F32));
+            for (size_t first = 0; first < COUNT; first += 4096)
+                CHECK_OK(gsync_reducer_sync_part(reducer, values + first, first,
+                                                 COUNT - first < 4096 ? COUNT - first : 4096, GSYNC_F32));
             if (step == 1) {
                 CHECK(!isfinite(values[12345]));
                 continue;
