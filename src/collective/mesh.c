@@ -197,10 +197,19 @@ void mesh_moved(struct mesh *mesh) {
     mesh->backoff = (struct backoff){.pace = mesh->team->pace};
 }
 
+/* A background thread that spun on sockets would take the trainer's core after every TCP segment. */
+static bool spin(struct mesh *mesh) {
+    const struct team *team = mesh->team;
+    if (!thread_is_background() || team_is_in_shared_memory(team) || team->mpi)
+        return backoff_spin(&mesh->backoff);
+    if (!mesh->backoff.began) mesh->backoff.began = clock_ns();
+    return false;
+}
+
 /* The pass between arming the bell and sleeping is the last look that the bell requires. */
 bool mesh_idle(struct mesh *mesh) {
     if (mesh->armed) return true;
-    if (backoff_spin(&mesh->backoff)) return false;
+    if (spin(mesh)) return false;
     mesh->ticket = bell_arm(mesh->bell);
     mesh->armed = true;
     mesh->needs_bell = mesh->needs_looking = false;
