@@ -150,7 +150,53 @@ static void conclude(gsync_optimizer *optimizer, const struct report *total) {
     optimizer->outcome.ranks = optimizer->channel.ranks;
 }
 
-static gsync_status prepare(gsync_optimizer *optimizer, bool drains) {
+/* From the reduced sums to the gradients that the caller gets. */
+static struct vector_step final_step(const gsync_optimizer *optimizer) {
+    const gsync_sync_result *result = &optimizer->outcome.result;
+    return (struct vector_step){result->clipped ? optimizer->config.clip_norm / result->norm : 1,
+                                result->weight > 0 ? divisor_of(optimizer, result->weight) : 1, false};
+}
+
+static struct range range_to_return(const gsync_optimizer *optimizer, size_t slot) {
+    if (!optimizer->shard_only) return (struct range){0, optimizer->plan->slots[slot].shape.count};
+    return plan_shard(optimizer->plan, slot, optimizer->outcome.rank, optimizer->outcome.ranks);
+}
+
+static gsync_status try_as_f16(gsync_optimizer *optimizer, size_t slot, bool *fits) {
+    enum { CHUNK = 8192 };
+    float sums[CHUNK];
+    uint16_t rounded[CHUNK];
+    struct vector to = vector_of((gsync_memory){rounded, 0}, GSYNC_F16, 0);
+    gsync_memory place = plan_place(optimizer->plan, slot, optimizer->result.on[0]);
+    struct range range = range_to_return(optimizer, slot);
+    for (size_t done = 0; *fits && done < range.count; done += CHUNK) {
+        size_t count = min_size(CHUNK, range.count - done);
+        TRY(optimizer->space->calls->read(optimizer->space, 0, sums,
+                                          memory_at(place, (range.first + done) * sizeof *sums),
+                                          count * sizeof *sums));
+        host_move(to, vector_of((gsync_memory){sums, 0}, GSYNC_F32, 0), count, final_step(optimizer));
+        *fits = host_is_finite(to, count);
+    }
+    return GSYNC_OK;
+}
+
+/* A finite mean may yet overflow a float16 tensor, though only if its norm does. */
+static gsync_status check_narrowing(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {
+    const double LARGEST_F16 = 65504;
+    gsync_sync_result *result = &optimizer->outcome.result;
+    if (result->non_finite || result->norm * final_step(optimizer).factor <= LARGEST_F16) return GSYNC_OK;
+    bool fits = true;
+    for (size_t i = 0; i < count; i++)
+        if (gradients[i].data && gradients[i].dtype.code == kDLFloat && gradients[i].dtype.bits == 16)
+            TRY(try_as_f16(optimizer, i % optimizer->plan->slot_count, &fits));
+    struct report total = {.squares = !fits};
+    TRY(backend_total(optimizer, &total));
+    result->non_finite = total.squares > 0;
+    return GSYNC_OK;
+}
+
+static gsync_status prepare(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count,
+                            bool drains) {
     gsync_reducer *reducer = optimizer->backend.reducer;
     struct report total = {.digest = 2 * optimizer->step + drains,
                            .next_weight = optimizer->sums[PART_ACCUMULATED].tally.weight};
@@ -168,6 +214,7 @@ static gsync_status prepare(gsync_optimizer *optimizer, bool drains) {
     if (!drains && total.next_weight == 0)
         return FAIL(GSYNC_ERR_STATE, "there is nothing to sync: no rank has accumulated any weight");
     conclude(optimizer, &total);
+    TRY(check_narrowing(optimizer, gradients, count));
     optimizer->stage = STAGE_PREPARED;
     return GSYNC_OK;
 }
@@ -200,17 +247,13 @@ void sync_commit(gsync_optimizer *optimizer) {
 static gsync_status write_out(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {
     const struct plan *plan = optimizer->plan;
     struct space *space = optimizer->space;
-    const struct outcome *outcome = &optimizer->outcome;
-    struct vector_step step = VECTOR_COPY;
-    if (outcome->result.clipped) step.factor = optimizer->config.clip_norm / outcome->result.norm;
-    if (outcome->result.weight > 0) step.divisor = divisor_of(optimizer, outcome->result.weight);
-    else TRY(zero_slab(optimizer, &optimizer->result));
+    struct vector_step step = final_step(optimizer);
+    if (optimizer->outcome.result.weight == 0) TRY(zero_slab(optimizer, &optimizer->result));
     for (size_t i = 0; i < count; i++) {
         size_t slot = i % plan->slot_count;
         int device = (int)(i / plan->slot_count);
         const struct shape *shape = &plan->slots[slot].shape;
-        struct range range = {0, shape->count};
-        if (optimizer->shard_only) range = plan_shard(plan, slot, outcome->rank, outcome->ranks);
+        struct range range = range_to_return(optimizer, slot);
         struct view view;
         TRY(plan_view(plan, space, &gradients[i], i, TYPES_WIDENED, &view));
         struct vector sum =
@@ -222,10 +265,11 @@ static gsync_status write_out(gsync_optimizer *optimizer, const gsync_tensor *gr
     return GSYNC_OK;
 }
 
-static gsync_status run_to_commit(gsync_optimizer *optimizer, bool drains) {
+static gsync_status run_to_commit(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count,
+                                  bool drains) {
     if (optimizer->stage != STAGE_PREPARED) {
         if (drains && !optimizer->owes) return FAIL(GSYNC_ERR_STATE, "there is no step in flight to drain");
-        gsync_status status = prepare(optimizer, drains);
+        gsync_status status = prepare(optimizer, gradients, count, drains);
         if (status != GSYNC_OK) sync_abandon(optimizer);
         TRY(status);
     }
@@ -240,7 +284,7 @@ static gsync_status run_sync(gsync_optimizer *optimizer, const gsync_tensor *gra
     gsync_sync_result empty = GSYNC_INIT(gsync_sync_result);
     if (result) TRY(sized_write("gsync_sync_result", &empty, sizeof empty, result));
     TRY(optimizer_adopt(optimizer, gradients, count));
-    if (optimizer->stage != STAGE_COMMITTED) TRY(run_to_commit(optimizer, drains));
+    if (optimizer->stage != STAGE_COMMITTED) TRY(run_to_commit(optimizer, gradients, count, drains));
     TRY(write_out(optimizer, gradients, count));
     optimizer->stage = STAGE_IDLE;
     /* Just after a move, the step in flight starts with the next sync, as it does on the ranks that were

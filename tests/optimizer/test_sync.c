@@ -204,6 +204,45 @@ TEST(a_non_finite_step_leaves_every_residual_as_it_was) {
     run_ranks((struct ranks){.size = 2}, overflow_a_dense_tensor);
 }
 
+static void overflow_float16(struct rank *self) {
+    uint16_t narrow[2];
+    gsync_tensor out;
+    CHECK_OK(gsync_tensor_wrap(narrow, GSYNC_F16, 1, &TWO, &out));
+    struct trainer trainer = trainer_create(self, CONFIG(0), OPTIONS(0, 0), 2);
+    for (int step = 0; step < 2; step++) {
+        float values[] = {65000, step ? 66000 : 65000};
+        gsync_tensor in = floats(values, &TWO);
+        gsync_sync_result result = GSYNC_INIT(gsync_sync_result);
+        CHECK_OK(gsync_optimizer_accumulate(trainer.optimizer, &in, 1));
+        CHECK_OK(gsync_optimizer_sync(trainer.optimizer, self->rank == 1 ? &out : &in, 1, &result));
+        CHECK(result.non_finite == step);
+    }
+    trainer_destroy(&trainer);
+}
+
+TEST(a_mean_that_overflows_one_ranks_float16_is_non_finite_on_all) {
+    run_ranks((struct ranks){.size = 2}, overflow_float16);
+}
+
+static void end_on_a_light_batch(struct rank *self) {
+    struct model *model = model_create(1, GSYNC_F32, 54, 0);
+    struct trainer trainer =
+        trainer_create(self, CONFIG(.compression = "topk:0.05"), OPTIONS(0, 0), model->elements);
+    double norm = 0;
+    for (int step = 0; step <= 20; step++) {
+        accumulate_model(trainer.optimizer, model, self->rank, step, step < 20 ? 4096 : 8);
+        double before = norm;
+        norm = sync_model(trainer.optimizer, model).norm;
+        CHECK(step < 20 || norm < 2 * before);
+    }
+    trainer_destroy(&trainer);
+    model_destroy(model);
+}
+
+TEST(a_light_batch_does_not_magnify_the_residual) {
+    run_ranks((struct ranks){.size = 2}, end_on_a_light_batch);
+}
+
 static void update_asynchronously(struct rank *self) {
     struct model *model = model_create(8, GSYNC_F32, 53, 2);
     struct trainer trainer =
@@ -313,6 +352,8 @@ int main(void) {
         cmocka_unit_test(sixteen_bit_gradients_are_summed_in_float32),
         cmocka_unit_test(clipping_and_the_non_finite_flag_are_global_even_with_shards),
         cmocka_unit_test(a_non_finite_step_leaves_every_residual_as_it_was),
+        cmocka_unit_test(a_mean_that_overflows_one_ranks_float16_is_non_finite_on_all),
+        cmocka_unit_test(a_light_batch_does_not_magnify_the_residual),
         cmocka_unit_test(an_asynchronous_sync_returns_the_previous_step),
         cmocka_unit_test(threads_accumulate_while_another_syncs_and_nothing_is_lost),
         cmocka_unit_test(misuse_and_disagreement_name_the_tensor_or_the_setting),
