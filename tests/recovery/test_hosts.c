@@ -48,6 +48,34 @@ TEST(a_tie_goes_to_the_side_with_the_lowest_rank) {
     run_on((int[]){2, 1, 1}, &(struct split){1 << 1 | 1 << 2, 0, 2}, live_through_split);
 }
 
+/* Like a laptop's: its network returns a while after it does, when the others have finished and gone. */
+static void sleep_through_the_end(struct rank *self) {
+    atomic_int *finished = self->shared;
+    start_trainer(&trainer, &self->config);
+    meet_outside(self);
+    if (self->rank > 0) {
+        train_until_size(&trainer, 2);
+        finish_trainer(&trainer, self->rank - 1);
+        atomic_fetch_add(finished, 1);
+        return;
+    }
+    hosts_cut(hosts, 0);
+    pid_t sleeper = getpid();
+    if (fork() == 0) {
+        kill(sleeper, SIGSTOP);
+        await_count(finished, 2);
+        kill(sleeper, SIGCONT);
+        clock_sleep(SILENCE_MS * NS_PER_MS * 3 / 10);
+        hosts_mend(hosts, 0);
+        _exit(0);
+    }
+    CHECK(wait(NULL) > 0);
+    CHECK(train_once(&trainer) == GSYNC_ERR_PEER);
+    gsync_group_destroy(trainer.group);
+}
+
+TEST(a_host_that_slept_does_not_go_on_alone) { run_on((int[]){1, 2, 0}, NULL, sleep_through_the_end); }
+
 struct outage {
     uint32_t lost; /* hosts, which go one after another and come back in the opposite order */
     bool new_address;
@@ -106,6 +134,7 @@ int main(void) {
                                         destroy_hosts),
         cmocka_unit_test_setup_teardown(a_tie_goes_to_the_side_with_the_lowest_rank, make_hosts,
                                         destroy_hosts),
+        cmocka_unit_test_setup_teardown(a_host_that_slept_does_not_go_on_alone, make_hosts, destroy_hosts),
         cmocka_unit_test_setup_teardown(the_host_of_rank_0_goes_silent_and_rejoins, make_hosts,
                                         destroy_hosts),
         cmocka_unit_test_setup_teardown(a_host_rejoins_while_rank_0_is_away_too, make_hosts, destroy_hosts),
