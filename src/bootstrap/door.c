@@ -43,6 +43,8 @@ static void keep_connection(void *context, struct visit *visit) {
     struct door *door = context;
     struct handshake *handshake = &visit->handshake;
     if (handshake->outcome != OUTCOME_ADMITTED) return;
+    /* With no secret anybody can show the key, and would be handed the trainer's state. */
+    if (door->plan->secrecy == SECRET_MISSING && !socket_peer_is_own(handshake->fd)) return;
     int slot = door->invited        ? 0
                : handshake->dialled ? handshake->hello.intent.to
                                     : handshake->hello.intent.from;

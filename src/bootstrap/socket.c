@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -121,6 +123,24 @@ struct address socket_local(int fd) {
 
 struct address socket_peer(int fd) {
     return end_of(fd, true);
+}
+
+/* The kernel lists each socket as "NUMBER: LOCAL REMOTE STATE QUEUES TIMER RETRIES USER ...". */
+bool socket_peer_is_own(int fd) {
+    struct address there = socket_peer(fd), here = socket_local(fd);
+    uint32_t ips[2];
+    memcpy(&ips[0], there.bytes, sizeof *ips);
+    memcpy(&ips[1], here.bytes, sizeof *ips);
+    char wanted[48], line[256], user[16] = "";
+    snprintf(wanted, sizeof wanted, ": %08X:%04X %08X:%04X 01 ", ips[0], there.port, ips[1], here.port);
+    FILE *table = fopen("/proc/thread-self/net/tcp", "re");
+    if (!table) return false;
+    while (!*user && fgets(line, sizeof line, table)) {
+        const char *found = strstr(line, wanted);
+        if (found) sscanf(found + strlen(wanted), "%*s %*s %*s %15s", user);
+    }
+    fclose(table);
+    return *user && strtoul(user, NULL, 10) == geteuid();
 }
 
 bool socket_would_block(void) { return errno == EAGAIN || errno == EINTR; }

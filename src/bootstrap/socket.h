@@ -26,6 +26,9 @@ gsync_status socket_probe(const struct address *address, bool *reached);
 /* Has the kernel end an idle TCP connection whose other host is gone for about `silence_ns`. */
 void socket_keep_alive(int fd, int64_t silence_ns);
 
+/* Whether the other end of an IPv4 connection lies on this host, and belongs to this user. */
+bool socket_peer_is_own(int fd);
+
 struct address socket_local(int fd);
 struct address socket_peer(int fd);
 

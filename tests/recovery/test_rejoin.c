@@ -114,6 +114,25 @@ TEST(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on) {
     run_alone((struct ranks){2, .no_group = true, .config.secret = "right"}, come_back_wrong);
 }
 
+static void come_back_as_another_user(struct rank *self) {
+    if (setuid(65534) != 0) return; /* a user namespace may have no second user */
+    self->config.timeout_ms = 600;
+    CHECK_ERROR(gsync_group_join(&self->config, &self->group), GSYNC_ERR_TIMEOUT,
+                "no running job has admitted");
+}
+
+static void come_back_twice(struct rank *self) {
+    if (self->rank == 1) live_once(self, train_and_die), live_once(self, come_back_as_another_user);
+    start_trainer(&trainer, &self->config);
+    if (self->rank == 0) train_until_size(&trainer, 1);
+    train_until_size(&trainer, 2);
+    finish_trainer(&trainer, self->rank);
+}
+
+TEST(with_no_secret_only_the_same_user_rejoins) {
+    run_alone((struct ranks){2, .no_group = true}, come_back_twice);
+}
+
 /* Rank 1 has passed the admission of step 7 when rank 2 dies; rank 0 comes to it only after the shrink. */
 static void survive_a_step_apart(struct rank *self) {
     gsync_group *next = NULL;
@@ -158,6 +177,7 @@ int main(void) {
         cmocka_unit_test(several_rejoin_a_lone_survivor),
         cmocka_unit_test(ranks_may_die_at_any_point_of_rejoining),
         cmocka_unit_test(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on),
+        cmocka_unit_test(with_no_secret_only_the_same_user_rejoins),
         cmocka_unit_test(survivors_that_are_a_step_apart_do_not_miss_each_other),
         cmocka_unit_test(catching_up_copies_once_and_checks_the_sizes),
     };
