@@ -193,6 +193,7 @@ static gsync_status advance(struct messages *messages, int rank, enum direction 
         begin_frame(messages, rank, INCOMING, NULL);
     }
     if (!stream->busy) return GSYNC_OK;
+    stream->transfer.may_end = peer->open == 0; /* only a receive from anybody is listening */
     enum transfer_state state;
     TRY(mesh_advance(&messages->mesh, rank, &stream->transfer, &state));
     if (state == TRANSFER_WAITING) return GSYNC_OK;
@@ -222,9 +223,7 @@ static gsync_status pass(struct messages *messages) {
     TRY(take_posted(messages));
     for (int rank = 0; rank < messages->group->size; rank++) {
         TRY(advance(messages, rank, OUTGOING));
-        if (!listens_to(messages, rank)) continue;
-        messages->peers[rank].streams[INCOMING].transfer.may_end = messages->peers[rank].open == 0;
-        TRY(advance(messages, rank, INCOMING));
+        if (listens_to(messages, rank)) TRY(advance(messages, rank, INCOMING));
     }
     return GSYNC_OK;
 }

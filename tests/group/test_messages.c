@@ -1,5 +1,6 @@
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "support/ranks.h"
 
 static void run_on_each_transport(int size, void (*body)(struct rank *self)) {
@@ -61,11 +62,14 @@ static void receive_from_anybody(struct rank *self) {
         CHECK_OK(gsync_recv(self->group, &value, 1, GSYNC_I32, GSYNC_ANY_SOURCE, 9, &sender));
         CHECK(value == sender);
         seen |= 1 << sender;
+        clock_sleep(i * NS_PER_MS / 4); /* the sender closes its connection about now */
     }
     CHECK(seen == 0x1e);
 }
 
-TEST(a_receive_from_any_source_names_the_sender) { run_on_each_transport(5, receive_from_anybody); }
+TEST(a_receive_from_any_source_names_the_sender) {
+    for (int i = 0; i < 5; i++) run_on_each_transport(5, receive_from_anybody);
+}
 
 static void send_across_a_barrier(struct rank *self) {
     int value = self->rank + 5;
