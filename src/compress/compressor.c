@@ -55,7 +55,7 @@ static gsync_status allocate(struct compressor *compressor) {
     compressor->buffers = aligned_alloc(CACHE_LINE, buffers + scratch + CACHE_LINE);
     if (!compressor->buffers) return FAIL_MEMORY("the buffers of compression");
     compressor->scratch = compressor->buffers + buffers;
-    return GSYNC_OK;
+    return buffers ? group_prepare_requests(compressor->group, PIPELINE_SLOTS + 1) : GSYNC_OK;
 }
 
 gsync_status compressor_create(gsync_group *group, const struct compressor_config *config,

@@ -20,27 +20,28 @@ struct copy {
 
 struct residual {
     size_t stretch_count;
+    size_t used; /* no stretch from this one on has ever been written */
     struct copy kept, next;
     uint64_t *opened; /* by stretch: the last step that wrote to `next` */
     uint64_t step;
 };
 
-static size_t copy_bytes(const struct residual *residual) {
+static size_t bytes_of_copy(const struct residual *residual) {
     return max_size(1, residual->stretch_count) * STRETCH_COUNT * sizeof(float);
 }
 
 static bool copy_create(const struct residual *residual, struct copy *copy) {
-    void *values = mmap(NULL, copy_bytes(residual), PROT_READ | PROT_WRITE,
+    void *values = mmap(NULL, bytes_of_copy(residual), PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (values == MAP_FAILED) return false;
-    madvise(values, copy_bytes(residual), MADV_HUGEPAGE);
+    madvise(values, bytes_of_copy(residual), MADV_HUGEPAGE);
     copy->values = values;
     copy->versions = calloc(residual->stretch_count + 1, sizeof *copy->versions);
     return copy->versions != NULL;
 }
 
 static void copy_destroy(const struct residual *residual, struct copy *copy) {
-    if (copy->values) munmap(copy->values, copy_bytes(residual));
+    if (copy->values) munmap(copy->values, bytes_of_copy(residual));
     free(copy->versions);
 }
 
@@ -81,6 +82,7 @@ static void carry_over(struct residual *residual, size_t stretch) {
 }
 
 static void open_stretch(struct residual *residual, size_t stretch) {
+    residual->used = max_size(residual->used, stretch + 1);
     residual->opened[stretch] = residual->next.versions[stretch] = residual->step;
 }
 
@@ -133,7 +135,7 @@ bool residual_is_pending(const struct residual *residual, size_t first, size_t c
 }
 
 void residual_commit(struct residual *residual) {
-    for (size_t stretch = 0; stretch < residual->stretch_count; stretch++) carry_over(residual, stretch);
+    for (size_t stretch = 0; stretch < residual->used; stretch++) carry_over(residual, stretch);
     struct copy old = residual->kept;
     residual->kept = residual->next;
     residual->next = old;
@@ -145,7 +147,7 @@ void residual_discard(struct residual *residual) { residual->step++; }
 const float *residual_values(const struct residual *residual) { return residual->kept.values; }
 
 void residual_clear(struct residual *residual) {
-    for (size_t stretch = 0; stretch < residual->stretch_count; stretch++) {
+    for (size_t stretch = 0; stretch < residual->used; stretch++) {
         if (residual->kept.versions[stretch] == ALL_ZERO) continue;
         memset(residual->kept.values + stretch * STRETCH_COUNT, 0, STRETCH_COUNT * sizeof(float));
         residual->kept.versions[stretch] = ALL_ZERO;
@@ -157,6 +159,7 @@ void residual_clear(struct residual *residual) {
 void residual_add(struct residual *residual, size_t first, const void *values, size_t count) {
     float_mode callers = float_mode_enter();
     uint64_t version = ++residual->step;
+    residual->used = max_size(residual->used, stretches_end(first, count));
     for (size_t i = 0; i < count; i++) {
         uint32_t bits;
         float value, *kept = &residual->kept.values[first + i];

@@ -197,12 +197,29 @@ static struct entries sum_runs(const struct workspace *space, int runs) {
     return from;
 }
 
+/* A residual gathers about 1 / ratio gradients, which float16 may not hold. Calling that an overflow would
+ * restore the same residual, and so again at every step. Instead the excess waits for a later one. */
+static gsync_status defer_f16_excess(const struct sync *sync, const struct chunk *chunk, struct entries *sums,
+                                     struct entries excess) {
+    const float limit = 65504.0F * (float)sync->divisor;
+    excess.count = 0;
+    for (size_t i = 0; i < sums->count; i++) {
+        float sum = sums->values[i];
+        if (!isfinite(sum) || fabsf(sum) <= limit) continue;
+        sums->values[i] = copysignf(limit, sum);
+        excess.indices[excess.count] = sums->indices[i];
+        excess.values[excess.count++] = sum - sums->values[i];
+    }
+    return excess.count ? sync->source->calls->keep_sparse(sync->source, chunk->first, &excess) : GSYNC_OK;
+}
+
 static gsync_status own(const struct sync *sync, const struct chunk *chunk) {
     struct workspace space = workspace_of(sync, chunk);
     TRY(unpack(sync, chunk, chunk->received, &space));
     char *message = message_of(chunk, chunk->messages, sync->rank);
     TRY(fill_message(sync, chunk, &space, sum_runs(&space, sync->ranks), message));
     struct entries result = entries_in(message, space.capacity);
+    if (sync->source->dtype == GSYNC_F16) TRY(defer_f16_excess(sync, chunk, &result, space.lists[0]));
     divide_floats(result.values, result.count, sync->divisor);
     return GSYNC_OK;
 }

@@ -26,6 +26,10 @@ gsync_status group_resolve_config(const gsync_group_config *given, gsync_group_c
 /* Changes the algorithm of later collectives. All ranks do so between the same two calls. */
 gsync_status group_set_algorithm(gsync_group *group, gsync_algorithm algorithm);
 
+/* Starts the group's thread and sets `count` requests aside, so that the first non-blocking collectives
+ * need not. */
+gsync_status group_prepare_requests(gsync_group *group, int count);
+
 /* The group's sum tree: `order` lists the ranks host by host, and host h holds the places from
  * host_starts[h] up to host_starts[h + 1]. Sum within each host, then over the hosts. Returns the hosts. */
 int group_sum_tree(const gsync_group *group, const int **order, const int **host_starts);

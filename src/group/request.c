@@ -29,6 +29,15 @@ void request_discard(gsync_request *request) {
     group_release(group);
 }
 
+gsync_status group_prepare_requests(gsync_group *group, int count) {
+    if (count == 0) return worker_start(&group->collectives);
+    gsync_request *request;
+    TRY(request_create(&group->collectives, &request));
+    gsync_status status = group_prepare_requests(group, count - 1); /* while this one is not spare */
+    request_discard(request);
+    return status;
+}
+
 void request_submit(gsync_request *request, struct requests *list) {
     pthread_mutex_t *lock = &request->group->lock;
     pthread_mutex_lock(lock);

@@ -16,13 +16,14 @@ COUNTED(calloc, (size_t count, size_t size), (count, size))
 COUNTED(realloc, (void *memory, size_t bytes), (memory, bytes))
 COUNTED(aligned_alloc, (size_t alignment, size_t bytes), (alignment, bytes))
 
-/* In the first step the group opens its connections and starts its thread. */
+/* In the first step the group opens its connections, if it has any. */
 static void count_allocations(struct rank *self) {
     static const char *const COMPRESSIONS[] = {"bf16", "int8", "topk:0.01"};
     for (size_t c = 0; c < COUNT_OF(COMPRESSIONS); c++) {
         struct syncer syncer = syncer_open(self->group, COMPRESSIONS[c], 20000, GSYNC_F32, 4096);
         CHECK(allocations > 0);
-        if (c == 0) CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
+        if (c == 0 && self->config.transport == GSYNC_TRANSPORT_TCP)
+            CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
         size_t before = allocations;
         for (int step = 0; step < 5; step++) {
             syncer_fill(&syncer, 10 * step + self->rank);

@@ -41,19 +41,36 @@ TEST(every_rank_sees_an_overflow_and_the_next_step_is_as_without_it) {
 }
 
 static void overflow_f16(struct rank *self) {
-    for (size_t c = 1; c < COUNT_OF(COMPRESSIONS); c++) {
-        struct syncer syncer = syncer_open(self->group, COMPRESSIONS[c], COUNT, GSYNC_F16, CHUNK_COUNT);
-        for (gsync_op op = GSYNC_SUM; op <= GSYNC_AVG; op++) {
-            put_real(syncer.values, GSYNC_F16, PLACE, 60000);
-            CHECK_OK(syncer_step(&syncer, op));
-            CHECK(syncer.outcome.finite == (op == GSYNC_AVG));
-            CHECK(get_real(syncer.values, GSYNC_F16, PLACE) == (op == GSYNC_AVG ? 60000 : INFINITY));
-        }
-        syncer_close(&syncer);
+    struct syncer syncer = syncer_open(self->group, "int8", COUNT, GSYNC_F16, CHUNK_COUNT);
+    for (gsync_op op = GSYNC_SUM; op <= GSYNC_AVG; op++) {
+        put_real(syncer.values, GSYNC_F16, PLACE, 60000);
+        CHECK_OK(syncer_step(&syncer, op));
+        CHECK(syncer.outcome.finite == (op == GSYNC_AVG));
+        CHECK(get_real(syncer.values, GSYNC_F16, PLACE) == (op == GSYNC_AVG ? 60000 : INFINITY));
     }
+    syncer_close(&syncer);
 }
 
 TEST(an_f16_sum_overflows_where_its_mean_does_not) { run_ranks((struct ranks){.size = 2}, overflow_f16); }
+
+/* Each element waits 50 steps for its turn, and so comes due at 100,000. */
+static void outgrow_f16(struct rank *self) {
+    enum { FEW = 1000, STEPS = 100, GRADIENT = 2000 };
+    struct syncer syncer = syncer_open(self->group, "topk:0.02", FEW, GSYNC_F16, CHUNK_COUNT);
+    double delivered = 0;
+    for (int step = 0; step < 5 * STEPS; step++) {
+        for (size_t i = 0; i < FEW; i++) put_real(syncer.values, GSYNC_F16, i, step < STEPS ? GRADIENT : 0);
+        CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
+        CHECK(syncer.outcome.finite);
+        for (size_t i = 0; i < FEW; i++) delivered += get_real(syncer.values, GSYNC_F16, i);
+    }
+    CHECK(fabs(delivered / FEW / STEPS / GRADIENT - 1) < 1e-3);
+    syncer_close(&syncer);
+}
+
+TEST(a_top_k_residual_past_the_range_of_f16_arrives_over_several_steps) {
+    run_ranks((struct ranks){.size = 3}, outgrow_f16);
+}
 
 static void differ(struct rank *self) {
     bool odd = self->rank == 1;
@@ -134,6 +151,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_rank_sees_an_overflow_and_the_next_step_is_as_without_it),
         cmocka_unit_test(an_f16_sum_overflows_where_its_mean_does_not),
+        cmocka_unit_test(a_top_k_residual_past_the_range_of_f16_arrives_over_several_steps),
         cmocka_unit_test(ranks_that_differ_get_an_error_with_both_sides),
         cmocka_unit_test(a_bad_index_is_an_error_on_all_ranks_that_names_its_sender),
         cmocka_unit_test(a_death_between_chunks_is_named_and_leaves_the_residual_as_it_was),
