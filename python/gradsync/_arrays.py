@@ -107,6 +107,20 @@ class Buffer:
     def finish(self) -> None:
         """Called once the library has written the buffer."""
 
+    def extent(self) -> tuple[int, int]:
+        """The address of its first byte, and that after its last."""
+        start = int(ffi.cast("uintptr_t", self.pointer))
+        return start, start + self.offset(self.count)
+
+    def offset(self, count: int) -> int:
+        """The bytes that so many elements of the library's type take."""
+        return count * self.element.storage.itemsize // self.element.lanes
+
+    def copy(self) -> "Buffer":
+        size = self.count // self.element.lanes
+        copied = view(self.pointer, self.element.storage, [size], self).copy()
+        return Buffer(ffi.from_buffer(copied), size, self.element)
+
 
 class _Staged(Buffer):
     """Stands in for an array whose elements are not back to back."""

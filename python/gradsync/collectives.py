@@ -24,11 +24,22 @@ def _pointer(buffer: Buffer | None) -> Any:
     return ffi.NULL if buffer is None else buffer.pointer
 
 
+def _apart(send: Buffer, recv: Buffer, in_place: int | None) -> Buffer:
+    """`send`, or a copy if it overlaps `recv` other than by starting `in_place` elements into it.
+
+    The library would refuse that overlap, or take equal pointers to mean that the data is in place."""
+    (send_start, send_end), (recv_start, recv_end) = send.extent(), recv.extent()
+    if max(send_start, recv_start) >= min(send_end, recv_end):
+        return send
+    return send if in_place is not None and send_start - recv_start == send.offset(in_place) else send.copy()
+
+
 class Collectives(ABC, Generic[Result]):
     """All ranks make the same collectives in the same order.
 
     Arrays may have any shape, and count as their elements in row-major order. Where an array holds a
     part for each rank, the parts lie in rank order and are equal unless `counts` gives their lengths.
+    In those calls, `send` and `recv` may overlap in any way.
     `op` is "sum", "avg", "prod", "min", "max", "band", "bor" or "bxor".
     """
 
@@ -77,6 +88,7 @@ class Collectives(ABC, Generic[Result]):
         """`send` may be this rank's part of `recv`."""
         part, whole = flat(send), flat(recv, True)
         form, lengths = self._parts("send", part, "recv", whole, counts)
+        part = _apart(part, whole, self._own_start(lengths))
         return self._run(
             "allgather" + form, part, whole, part.pointer, whole.pointer, lengths, part.element.dtype
         )
@@ -87,6 +99,8 @@ class Collectives(ABC, Generic[Result]):
         """`recv` is used only at the root."""
         part, whole = flat(send), self._at_root("recv", recv, root, True)
         form, lengths = self._parts("send", part, "recv", whole, counts)
+        if whole is not None:
+            part = _apart(part, whole, self._own_start(lengths))
         return self._run(
             "gather" + form, part, whole, part.pointer, _pointer(whole), lengths, part.element.dtype, root
         )
@@ -97,6 +111,7 @@ class Collectives(ABC, Generic[Result]):
         """`recv` receives this rank's part of the result, and may be that part of `send`."""
         whole, part = flat(send), flat(recv, True)
         form, lengths = self._parts("recv", part, "send", whole, counts)
+        whole = _apart(whole, part, -self._own_start(lengths))
         element = part.element
         return self._run(
             "reduce_scatter" + form,
@@ -115,6 +130,8 @@ class Collectives(ABC, Generic[Result]):
         """`send` is used only at the root."""
         whole, part = self._at_root("send", send, root, False), flat(recv, True)
         form, lengths = self._parts("recv", part, "send", whole, counts)
+        if whole is not None:
+            whole = _apart(whole, part, -self._own_start(lengths))
         return self._run(
             "scatter" + form, whole, part, _pointer(whole), part.pointer, lengths, part.element.dtype, root
         )
@@ -135,6 +152,7 @@ class Collectives(ABC, Generic[Result]):
         )
         _expect("send", source, sum(sent), source)
         _expect("recv", target, sum(received), source)
+        source = _apart(source, target, 0 if sent == received else None)
         # Always the uneven form: a rank whose own parts are equal cannot know that the others' are.
         return self._run(
             "alltoallv", source, target, source.pointer, sent, target.pointer, received, source.element.dtype
@@ -173,6 +191,9 @@ class Collectives(ABC, Generic[Result]):
         if len(counts) != self.world_size or min(counts) < 0:
             raise ArgumentError(f"expected {self.world_size} counts, none negative, not {list(counts)}")
         return [int(count) * lanes for count in counts]
+
+    def _own_start(self, lengths: int | list[int]) -> int:
+        return lengths * self.rank if isinstance(lengths, int) else sum(lengths[: self.rank])
 
     def _parts(
         self,

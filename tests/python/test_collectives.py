@@ -285,3 +285,36 @@ def test_a_dropped_request_keeps_its_array_until_it_is_done():
         assert group.rank == 1 or watched() is None
 
     in_group(2, body)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "complex64", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("counts", [None, [1, 3, 2]])
+def test_parts_may_overlap_their_whole_anywhere(dtype, counts):
+    lengths = counts or [2, 2, 2]
+
+    def fresh(rank):
+        return (np.arange(12) + 20 * rank).astype(dtype)
+
+    def body(group):
+        rank = group.rank
+        own = slice(sum(lengths[:rank]), sum(lengths[: rank + 1]))
+        for start in range(6):
+            place = slice(start, start + lengths[rank])
+            whole = np.concatenate([fresh(other)[start:][: lengths[other]] for other in range(3)])
+            x = fresh(rank)
+            group.nonblocking.allgather(x[place], x[:6], counts=counts).wait()
+            assert np.array_equal(x[:6], whole)
+            x = fresh(rank)
+            group.gather(x[place], x[:6], 1, counts=counts)
+            assert np.array_equal(x[:6], whole if rank == 1 else fresh(rank)[:6])
+            x = fresh(rank)
+            group.scatter(x[:6], x[place], 1, counts=counts)
+            assert np.array_equal(x[place], fresh(1)[own])
+            x = fresh(rank)
+            group.reduce_scatter(x[:6], x[place], counts=counts)
+            assert np.array_equal(x[place], (fresh(0) + fresh(1) + fresh(2))[own])
+            x, received = fresh(rank), slice(start // 2, start // 2 + 3 * lengths[rank])
+            group.alltoall(x[:6], x[received], send_counts=counts, recv_counts=[lengths[rank]] * 3)
+            assert np.array_equal(x[received], np.concatenate([fresh(other)[own] for other in range(3)]))
+
+    in_group(3, body)

@@ -35,15 +35,37 @@ def store(tensor: Tensor, result: Tensor) -> None:
     """Brings the result into the tensor, unless it is there."""
     if result is not tensor:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(result.view(tensor.shape))
+            result = result.view(tensor.shape)
+            if 0 in tensor.stride() and tensor.numel() > 1:
+                tensor, result = _without_repeats(tensor, result)
+            tensor.copy_(result)
+
+
+def _without_repeats(expanded: Tensor, result: Tensor) -> tuple[Tensor, Tensor]:
+    """Both tensors, cut down to the elements that have memory of their own in the expanded one."""
+    first = tuple(slice(None if stride else 1) for stride in expanded.stride())
+    held = result[first].expand_as(result).contiguous()
+    if not torch.equal(held.view(-1).view(torch.uint8), result.view(-1).view(torch.uint8)):  # NaN too
+        raise ArgumentError("the result differs along a dimension in which its tensor is expanded")
+    return expanded[first], result[first]
+
+
+class _TensorBuffer(Buffer):
+    """Copied by PyTorch, since it may lie on a device."""
+
+    __slots__ = ()
+    owner: Tensor
+
+    def copy(self) -> Buffer:
+        return buffer(self.owner.detach().clone())
 
 
 def buffer(tensor: Tensor) -> Buffer:
     """Of a dense tensor."""
     pointer, element = ffi.cast(_POINTER, tensor.data_ptr()), _ELEMENTS.get(tensor.dtype)
     if element is None:
-        return Buffer(pointer, tensor.nbytes, OPAQUE_BYTE, tensor)
-    return Buffer(pointer, tensor.numel(), element, tensor)
+        return _TensorBuffer(pointer, tensor.nbytes, OPAQUE_BYTE, tensor)
+    return _TensorBuffer(pointer, tensor.numel(), element, tensor)
 
 
 def sizes(tensors: Sequence[Tensor]) -> list[int]:
