@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 
 import gradsync.torch
 from gradsync.request import poll
+from ranks import FORK
 from torch_ranks import gloo_group, in_process_group, needs
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Sparse invariant")
@@ -328,6 +329,79 @@ def test_a_futures_callback_can_make_a_collective_and_wait_for_it():
             futures.append(dist.all_reduce(torch.ones(length), async_op=True).get_future().then(again))
             time.sleep(0.0002 * (length % 3 == rank))
         assert all(torch.all(future.wait() == 4) for future in futures)
+
+    in_process_group(2, body)
+
+
+@pytest.mark.parametrize("late", [0, 1, None])
+@pytest.mark.parametrize("asked", ["at once", "later"])
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_callbacks_collective_takes_its_turn_where_it_was_attached(late, asked, asynchronous):
+    """The late rank finds its futures done, and the other finds them pending."""
+
+    def body(rank):
+        values = [torch.full((4,), 10.0**power) for power in range(6)]
+        time.sleep(0.1 * (rank == late))
+        works = []
+        for tensor in values[:3]:
+            work = dist.all_reduce(tensor, async_op=True)
+            works.append((work, work.get_future() if asked == "at once" else None))
+        if rank == late:
+            works[-1][0].wait()
+        for (work, future), tensor in zip(works[:2], values[3:5], strict=True):
+            (future or work.get_future()).then(
+                lambda _, own=tensor: dist.all_reduce(own, async_op=asynchronous)
+            )
+        dist.all_reduce(values[5], async_op=True)
+        dist.barrier()
+        return [tensor[0].item() for tensor in values]
+
+    assert in_process_group(2, body) == [[2, 20, 200, 2000, 20000, 200000]] * 2
+
+
+def test_a_callbacks_collective_whose_turn_is_unknown_is_refused():
+    attached = FORK.Barrier(2)
+
+    def body(rank):
+        if rank == 1:
+            attached.wait()
+            with pytest.raises(gradsync.AbortedError, match="order is unknown"):
+                for _ in range(2):
+                    dist.barrier()
+            return
+        futures = [dist.barrier(async_op=True).get_future() for _ in range(66)]
+        chained = futures[0].then(lambda _: dist.barrier())
+        attached.wait()
+        with pytest.raises(RuntimeError, match="over 64 calls"):
+            chained.wait()
+
+    in_process_group(2, body)
+
+
+@pytest.mark.parametrize("start", [0, 1, 4])
+def test_inputs_may_overlap_outputs_anywhere(start):
+    def body(rank):
+        gathered, scattered, exchanged = (torch.arange(12.0) + 100 * rank for _ in range(3))
+        dist.all_gather_into_tensor(gathered[:8], gathered[start : start + 4])
+        assert gathered[:8].tolist() == [
+            100 * other + start + index for other in (0, 1) for index in range(4)
+        ]
+        dist.reduce_scatter_tensor(part := scattered[start : start + 4], scattered[:8])
+        assert part.tolist() == [100 + 2 * (4 * rank + index) for index in range(4)]
+        dist.all_to_all_single(parts := exchanged[start : start + 8], exchanged[:8])
+        assert parts.tolist() == [100 * other + 4 * rank + index for other in (0, 1) for index in range(4)]
+
+    in_process_group(2, body)
+
+
+def test_expanded_tensors_receive_what_they_can_hold():
+    def body(rank):
+        assert reduced(torch.tensor([rank + 1.0]).expand(4)).tolist() == [3] * 4
+        assert reduced(torch.tensor(torch.nan).expand(2, 2)).isnan().all()
+        dist.broadcast(rows := (torch.arange(3) + rank).expand(2, 3), 1)
+        assert rows.tolist() == [[1, 2, 3]] * 2
+        with pytest.raises(ValueError, match="expanded"):
+            dist.all_gather_into_tensor(torch.zeros(1).expand(2), torch.tensor([1.0 + rank]))
 
     in_process_group(2, body)
 

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,11 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ..errors import TimedOutError
+from ..errors import StateError, TimedOutError
 from ..request import Request, poll
 
 Action = Callable[[], object]
 Result = TypeVar("Result")
+
+# For how many later calls a pending future is followed. Each costs it one more callback.
+_FOLLOWED_CALLS = 64
 
 
 class _Latch:
@@ -54,15 +58,21 @@ class Work(dist.Work):
 
     def complete(self, action: Action) -> None:
         """Runs the action, and then the callbacks of the future."""
+        self._settle(action)
+        self._announce()
+
+    def _settle(self, action: Action) -> None:
         try:
             action()
         except BaseException as error:
             self._error = error
         with self._lock:
-            self._settled, promise = True, self._promise
+            self._settled = True
+
+    def _announce(self) -> None:
         try:
-            if promise is not None:
-                promise.set_result(None)
+            if self._promise is not None:
+                self._promise.set_result(None)
         finally:
             self._done.set()
 
@@ -88,10 +98,12 @@ class Work(dist.Work):
         with self._lock:
             if self._future is None:
                 # Only a future that `then` made can hold an error that PyTorch's C++ code understands.
-                self._promise = Future()
-                self._future = self._promise.then(lambda _: self.result())
+                promise: Future[Any] = Future()
+                self._future = promise.then(lambda _: self.result())
                 if self._settled:
-                    self._promise.set_result(None)
+                    promise.set_result(None)
+                else:
+                    self._promise = promise
             return self._future
 
 
@@ -161,18 +173,31 @@ class _Queued(Work):
             return self._done.wait(timeout)
         return self._lane.finish(self)
 
+    def get_future(self) -> Future[Any]:
+        future = super().get_future()
+        self._lane.follow(future)
+        return future
+
 
 class Lane:
     """Runs actions one at a time, in the order of the calls.
 
     A thread of its own runs those that nobody waits for. One that is waited for runs on the waiting thread
-    where possible, which saves two hand-offs. Whatever a future's callback starts runs at once, ahead of
-    the queue: so it comes at the same point on every rank, and the callback may wait for it.
+    where possible, which saves two hand-offs.
+
+    What a future's callback starts must come at the same point on every rank. Where the future is done, the
+    callback runs as it is attached, so that point is after the calls made until then. Where it is pending,
+    PyTorch does not say when a callback is attached, but runs them in that order. So each call leaves a mark
+    among the callbacks of the pending futures, and a callback's collective first runs the queue to its mark.
     """
 
     def __init__(self, abort: Callable[[str], None]) -> None:
         self._abort = abort
-        self._queue: deque[tuple[Work, Action]] = deque()
+        self._queue: deque[tuple[int, Work, Action]] = deque()
+        self._calls = 0  # queued so far, which numbers them
+        self._followed: dict[Future[Any], int] = {}  # pending futures, and the last call that each is told of
+        self._mark: int | None = 0  # the last call before the running callback was attached, if known
+        self._unannounced: deque[Work] = deque()  # settled, with callbacks yet to run
         self._turn = threading.RLock()
         self._runner: int | None = None  # the thread that has the turn
         self._signals: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -182,6 +207,7 @@ class Lane:
     def run(self, action: Action) -> None:
         """Runs the action on this thread, after all that came before it."""
         if self._runner == threading.get_ident():
+            self._run_to_mark()
             action()
             return
         self._interruptibly(self._turn.acquire)
@@ -196,23 +222,61 @@ class Lane:
 
     def start(self, action: Action, outputs: list[Tensor]) -> Work:
         work = _Queued(outputs, self)
-        if self._runner == threading.get_ident() or not self._thread.is_alive():
+        if self._runner == threading.get_ident():
+            self._run_to_mark()
+            work.complete(action)
+        elif not self._thread.is_alive():
             work.complete(action)
         else:
-            self._queue.append((work, action))
+            self._calls += 1
+            if self._followed:
+                self._mark_followed()
+            self._queue.append((self._calls, work, action))
             self._signals.put(True)
         return work
 
+    def follow(self, future: Future[Any]) -> None:
+        """Keeps track of the calls that come before each callback that the future is given from now on."""
+        if self._runner != threading.get_ident() and not future.done():
+            future.add_done_callback(partial(self._pass_mark, self._calls))
+            self._followed[future] = self._calls + _FOLLOWED_CALLS
+
+    def _mark_followed(self) -> None:
+        for future, last in list(self._followed.items()):
+            pending, known = not future.done(), self._calls <= last
+            if pending:
+                future.add_done_callback(partial(self._pass_mark, self._calls if known else None))
+            if not (pending and known):
+                self._followed.pop(future, None)
+
+    def _pass_mark(self, mark: int | None, _future: object) -> None:
+        if self._runner == threading.get_ident():
+            self._mark = mark
+
+    def _run_to_mark(self) -> None:
+        """The callbacks of these calls wait until the running one, which was attached first, has ended."""
+        if self._mark is None:
+            reason = (
+                f"a callback that starts a collective was attached over {_FOLLOWED_CALLS} calls after "
+                "get_future(), so its order is unknown: attach it with work.get_future().then(...)"
+            )
+            self._abort(reason)
+            raise StateError(reason)
+        while self._queue and self._queue[0][0] <= self._mark:
+            self._settle_next()
+
     def finish(self, work: Work) -> bool:
-        if work._settled and self._runner == threading.get_ident():
-            return True  # asked by one of its own callbacks
+        if self._runner == threading.get_ident():  # asked by a callback
+            while not work._settled and self._queue:
+                self._settle_next()
+            return True
         if not work._settled and self._turn.acquire(False):
-            outer, self._runner = self._runner, threading.get_ident()
+            self._runner = threading.get_ident()
             try:
                 while not work._settled and self._queue:
                     self._run_next()
             finally:
-                self._runner = outer
+                self._runner = None
                 self._turn.release()
         return self._interruptibly(work._done.wait)
 
@@ -234,8 +298,20 @@ class Lane:
             raise
 
     def _run_next(self) -> None:
-        work, action = self._queue.popleft()
-        work.complete(action)
+        try:
+            self._settle_next()
+        finally:
+            while self._unannounced:
+                work = self._unannounced.popleft()
+                work._announce()
+                self._mark = 0
+                if work._future is not None:
+                    self._followed.pop(work._future, None)
+
+    def _settle_next(self) -> None:
+        _, work, action = self._queue.popleft()
+        work._settle(action)
+        self._unannounced.append(work)
         if work._error is not None and not isinstance(work._error, Exception):
             raise work._error  # Ctrl-C belongs to this thread, whichever operation it ended
 
