@@ -1,7 +1,11 @@
 """Making, dividing and ending process groups, and what happens when a rank fails."""
 
+import ctypes
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -13,7 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import gradsync
-from ranks import FORK, die, forget_launcher, free_port, run_ranks
+from gradsync.torch import _session
+from ranks import FORK, die, forget_launcher, free_port, in_own_network, run_ranks
 from torch_ranks import in_process_group, needs
 
 
@@ -39,6 +44,58 @@ def test_ranks_meet_with_no_other_setting(method, tmp_path):
         return dist.get_backend(), sum_of_ranks()
 
     assert run_ranks(3, body) == [("gradsync", 3)] * 3
+
+
+@pytest.mark.skipif(not shutil.which("ip"), reason="needs iproute2")
+def test_ranks_beside_the_store_may_call_it_localhost_while_others_use_its_address():
+    wired, new_network = FORK.Barrier(3), 0x40000000
+
+    def ip(*commands):
+        subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def body(rank):
+        forget_launcher()
+        if rank == 2:
+            assert ctypes.CDLL(None).unshare(new_network) == 0
+            ip(f"link add far type veth peer name near netns {os.getppid()}", "link set lo up")
+            ip("address add 10.9.0.2/24 dev far", "link set far up")
+        wired.wait()
+        if rank == 0:
+            ip("address add 10.9.0.1/24 dev near", "link set near up")
+        wired.wait()
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)
+        host = "10.9.0.1" if rank == 2 else "localhost"
+        dist.init_process_group("gradsync", f"tcp://{host}:29500", timedelta(seconds=30), 3, rank)
+        return sum_of_ranks()
+
+    assert in_own_network(lambda: run_ranks(3, body)) == [3] * 3
+
+
+@pytest.mark.parametrize("ending", ["normal", "peer too late", "exception"])
+def test_an_exiting_rank_gives_its_unfinished_collectives_a_while(ending):
+    exited = FORK.Event()
+
+    def body(rank):
+        dist.barrier()
+        values = torch.full((4,), 7 - rank)
+        if rank == 0:
+            _session._EXIT_WAIT_SECONDS = 0.1 if ending == "peer too late" else 1000
+            vars(sys).pop("last_value", None)
+            if ending == "exception":
+                sys.last_value = RuntimeError()
+            dist.broadcast(values, 0, async_op=True)
+            _session._close_all()  # a forked rank runs no exit handlers
+            exited.set()
+        elif ending == "normal":
+            time.sleep(0.3)
+            dist.broadcast(values, 0)
+            assert values.tolist() == [7] * 4
+        else:
+            exited.wait()
+            with pytest.raises(gradsync.Error, match="exiting"):
+                dist.broadcast(values, 0)
+
+    in_process_group(2, body)
 
 
 def test_a_group_can_be_destroyed_and_made_again_on_a_store_that_keeps_its_old_keys(tmp_path):

@@ -1,5 +1,6 @@
 """Forms a group through PyTorch's store."""
 
+import ipaddress
 import os
 import secrets
 from datetime import timedelta
@@ -9,6 +10,8 @@ import torch.distributed as dist
 from ..errors import TimedOutError
 from ..group import Group
 from ..request import poll
+
+_NO_HOST = "-"
 
 
 def _read(store: dist.Store, key: str) -> bytes | None:
@@ -43,13 +46,17 @@ def _hand_out_name(store: dist.Store, size: int, timeout: float) -> str:
     return name
 
 
+def _await_rank_0(store: dist.Store, key: str, timeout: float) -> str:
+    if not poll(lambda: store.check([key]), timeout):
+        raise TimedOutError(f"timed out after {timeout:g} s waiting for rank 0 to arrive", 0)
+    return store.get(key).decode()
+
+
 def _ask_for_name(store: dist.Store, rank: int, timeout: float) -> str:
     question = secrets.token_hex(8)
     store.set(f"question/{rank}", question)
-    if not poll(lambda: store.check([f"answer/{question}"]), timeout):
-        raise TimedOutError(f"timed out after {timeout:g} s waiting for rank 0 to arrive", 0)
-    name = store.get(f"answer/{question}").decode()
-    store.set(f"{name}/thanks/{rank}", "1")
+    name = _await_rank_0(store, f"answer/{question}", timeout)
+    store.set(f"{name}/thanks/{rank}", _host_of(store) or _NO_HOST)
     return name
 
 
@@ -60,10 +67,27 @@ def _interface() -> str | None:
 
 
 def _host_of(store: dist.Store) -> str | None:
-    """A job whose store is on loopback lies on one host, and the library then listens nowhere else."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store.host if isinstance(store, dist.TCPStore) else None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _master(store: dist.Store, name: str, rank: int, size: int, timeout: float) -> str | None:
+    """Given a loopback address, the library listens nowhere else. That is right only if every rank reaches
+    the store there; otherwise those that do take the address that another rank uses."""
+    own = _host_of(store)
+    if rank == 0:
+        hosts = (store.get(f"{name}/thanks/{other}").decode() for other in range(1, size))
+        outside = next((host for host in hosts if host != _NO_HOST and not _is_loopback(host)), own)
+        store.set(f"{name}/master", outside or "localhost")
+    return _await_rank_0(store, f"{name}/master", timeout) if own and _is_loopback(own) else own
 
 
 def seconds(timeout: timedelta) -> float:
@@ -84,7 +108,7 @@ def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Group:
         rank=rank,
         world_size=size,
         store=_Mapping(dist.PrefixStore(name, store)),
-        master_addr=_host_of(store),
+        master_addr=_master(store, name, rank, size, timeout),
         job_id=name,
         interface_name=_interface(),
         timeout=timeout,

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import sys
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -11,11 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import StateError
+from ..request import poll
 from ._engine import Engine
 from ._meeting import meet, seconds
 from ._work import Action, DeviceWork, Lane
 
 _UNSET = timedelta(0)
+_EXIT_WAIT_SECONDS = 10
 
 _open: set["Session"] = set()
 
@@ -72,7 +75,12 @@ class Session:
 
 @atexit.register
 def _close_all() -> None:
-    """A lane's thread must not be inside PyTorch when the interpreter ends it."""
+    """A lane's thread must not be inside PyTorch when the interpreter ends it.
+
+    Late ranks may still need what this one has started, so it waits a while, unless an exception ends it."""
+    if not hasattr(sys, "last_value"):
+        with contextlib.suppress(KeyboardInterrupt):
+            poll(lambda: all(session._lane.is_idle() for session in list(_open)), _EXIT_WAIT_SECONDS)
     for session in list(_open):
         if not session._lane.is_idle():
             session.abort("the process is exiting")
