@@ -226,6 +226,8 @@ def test_the_hook_learns_with_less_traffic_and_resumes_with_the_same_bits(compre
         assert stats.bytes_after < 0.6 * stats.bytes_before
 
         checkpoint.save({"hook": model.state}, checkpoint_id=tmp_path / "all")
+        with pytest.raises(TypeError, match="save its state_dict"):
+            torch.save(model.state, tmp_path / f"whole{rank}.pt")
         torch.save(model.state.state_dict(), tmp_path / f"{rank}.pt")
         from_folder, from_file, forgetful = (
             compressed(compression, copy.deepcopy(model.module)) for _ in range(3)

@@ -1,7 +1,7 @@
 """A communication hook that sends DDP's gradients through a Reducer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -66,6 +66,9 @@ class CompressionState:
     def load_state_dict(self, state: Mapping[str, bytes]) -> None:
         """Takes this rank's own dictionary, or those of all ranks merged, which suits any number of ranks."""
         self.reducer.load(state.values())
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a CompressionState holds connections to other ranks: save its state_dict() instead")
 
     def _average_sparse(self, gradient: Tensor) -> Future[Tensor]:
         gradient.div_(self._process_group.size())
