@@ -24,6 +24,7 @@ static const struct {
     [CALL_DUPLICATE] = {"duplicate", 0},
     [CALL_SEND] = {"send", HAS_DATA},
     [CALL_RECV] = {"recv", HAS_DATA},
+    [CALL_OPEN] = {"forming a group", 0},
     [CALL_KINDS] = {"unknown", 0},
 };
 

@@ -20,12 +20,13 @@ enum call_kind {
     CALL_DUPLICATE,
     CALL_SEND,
     CALL_RECV,
+    CALL_OPEN, /* the waits of a group that is being formed */
     CALL_KINDS
 };
 
 /* Fields that a kind does not use are zero. There is no padding. */
 struct call_id {
-    uint64_t number; /* collectives count from 1; a message has 0 */
+    uint64_t number; /* collectives count from 1; other calls have 0 */
     uint64_t count;  /* with uneven counts, their sum */
     uint64_t digest; /* of uneven counts */
     int32_t root;

@@ -86,10 +86,11 @@ gsync_status watch_broken(struct watch *watch, const struct call_id *call, int r
     return status;
 }
 
-/* `number` is that of a collective, or 0. */
-static gsync_status check_failure(struct watch *watch, uint64_t number, int64_t since) {
+/* A quick rank may form the group, and fail it, while this one is still forming it. */
+static gsync_status check_failure(struct watch *watch, const struct call_id *call, int64_t since) {
     const struct watch_state *state = watch->state;
-    bool graced = number ? number <= state->graced : state->graced == GRACE_FOR_ALL;
+    bool graced = is_collective(call) ? call->number <= state->graced
+                                      : call->kind == CALL_OPEN || state->graced == GRACE_FOR_ALL;
     if (graced && clock_ns() - (state->failed_at > since ? state->failed_at : since) < GRACE_NS)
         return GSYNC_OK;
     return watch_error(watch);
@@ -98,7 +99,9 @@ static gsync_status check_failure(struct watch *watch, uint64_t number, int64_t 
 gsync_status stall_check_failure(struct watch *watch, int64_t since) {
     pthread_mutex_lock(&watch->job->lock);
     uint64_t started = atomic_load(&watch->started);
-    gsync_status status = check_failure(watch, started > atomic_load(&watch->finished) ? started : 0, since);
+    struct call_id call = {.number = started > atomic_load(&watch->finished) ? started : 0,
+                           .kind = started ? CALL_SEND : CALL_OPEN};
+    gsync_status status = check_failure(watch, &call, since);
     pthread_mutex_unlock(&watch->job->lock);
     return status;
 }
@@ -200,7 +203,7 @@ static void advance(struct stall *stall) {
 }
 
 static gsync_status examine(struct watch *watch, const struct call_id *call, int rank, struct stall *stall) {
-    if (atomic_load(&watch->status) != GSYNC_OK) return check_failure(watch, call->number, stall->since);
+    if (atomic_load(&watch->status) != GSYNC_OK) return check_failure(watch, call, stall->since);
     TRY(check_absence(watch, call, rank, stall));
     compare_notes(watch, call, stall);
     return stall->waited < watch->timeout_ns ? GSYNC_OK : time_out(watch, call, rank);

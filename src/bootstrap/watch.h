@@ -59,7 +59,7 @@ struct stall {
  * `rank` (NO_RANK: for anybody). GSYNC_OK means go on waiting; anything else is the group's failure.
  *   - Failures end the wait at once, but the death of a rank only after a short grace: a rank may exit
  *     straight after its last call, while what it sent is still on its way. A collective that the failing
- *     rank had finished gets the same grace.
+ *     rank had finished gets the same grace, as does forming the group.
  *   - A rank that left before making this collective, or that this message is for, is a failure.
  *   - After a while it compares notes with the next rank, to catch collectives that never meet.
  *   - At the timeout it asks all ranks where they are, and names those that have not arrived.

@@ -16,11 +16,13 @@ struct mpi_route {
 struct opening {
     struct watch *watch;
     struct deadline deadline;
+    struct stall stall;
 };
 
 static gsync_status go_on_opening(void *context) {
     struct opening *opening = context;
-    TRY(watch_error(opening->watch));
+    if (watch_error(opening->watch) != GSYNC_OK)
+        TRY(watch_stalled(opening->watch, &(struct call_id){.kind = CALL_OPEN}, NO_RANK, &opening->stall));
     gsync_status status = deadline_poll(&opening->deadline, NULL, 0, 0);
     if (status == GSYNC_OK) return GSYNC_OK;
     return FAIL(status, "waiting for all of MPI's ranks to open the transport: %s", gsync_last_error());
@@ -44,7 +46,7 @@ static gsync_status find_port(struct mpi_route *route, const uint64_t *processes
     mpi_api()->Comm_size(mpi_api()->world, &world_size);
     mpi_unlock();
     if (world_size != watch->size) return fail_other_world(watch, world_size);
-    struct opening opening = {watch, deadline_in(watch->timeout_ns)};
+    struct opening opening = {.watch = watch, .deadline = deadline_in(watch->timeout_ns)};
     TRY(mpi_port_open(mpi_api()->world, (struct mpi_patience){go_on_opening, &opening}));
     route->port = mpi_port_find(processes, watch->size, route->ranks);
     return route->port ? GSYNC_OK : fail_other_world(watch, world_size);

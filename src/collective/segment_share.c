@@ -8,7 +8,7 @@
 #include "base/thread.h"
 #include "collective/team.h"
 
-static const struct call_id SETUP = {.kind = CALL_SPLIT};
+static const struct call_id SETUP = {.kind = CALL_OPEN};
 
 /* One byte that carries one descriptor. */
 struct envelope {

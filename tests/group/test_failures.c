@@ -103,6 +103,18 @@ TEST(a_call_that_one_rank_finished_survives_its_abort_on_the_others) {
     for (int i = 0; i < 10; i++) run_each_way((struct ranks){.size = 6}, abort_after_a_call);
 }
 
+static void abort_at_once(struct rank *self) { gsync_group_abort(self->group, NULL); }
+
+static void exit_at_once(struct rank *self) {
+    (void)self;
+    _exit(0);
+}
+
+TEST(every_rank_gets_a_group_that_the_quickest_has_already_failed) {
+    for (int i = 0; i < 20; i++)
+        run_each_way((struct ranks){.size = 7}, i % 2 ? abort_at_once : exit_at_once);
+}
+
 static bool on_third_look(void *looks) { return ++*(int *)looks >= 3; }
 
 static void interrupt_a_wait(struct rank *self) {
@@ -167,6 +179,7 @@ int main(void) {
         cmocka_unit_test(ranks_may_exit_straight_after_their_last_call),
         cmocka_unit_test(abort_from_another_thread_ends_every_ranks_wait),
         cmocka_unit_test(a_call_that_one_rank_finished_survives_its_abort_on_the_others),
+        cmocka_unit_test(every_rank_gets_a_group_that_the_quickest_has_already_failed),
         cmocka_unit_test(the_interrupt_check_ends_a_wait),
         cmocka_unit_test(no_peer_writes_to_a_shared_buffer_once_a_failed_call_has_returned),
     };
