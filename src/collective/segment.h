@@ -30,7 +30,7 @@ struct post {
     };
 };
 
-/* Only its rank writes a desk, but for the trays and slots. */
+/* Only its rank writes a desk, but for the posts, trays and slots. */
 struct desk {
     alignas(APART) _Atomic uint32_t tick; /* rounds of direct collectives that it has finished */
     _Atomic bool quit;                    /* it has failed, and touches nobody's buffers any more */

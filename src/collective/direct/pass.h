@@ -57,7 +57,7 @@ struct movement {
 extern const struct movement REDUCING, COPYING;
 
 /* Reading a line that another core has written takes it over, and writing there again would have to take it
- * back. So two ranks swap trays and slots after each use, and each writes where it last read. */
+ * back. So two ranks swap posts, trays and slots after each use, and each writes where it last read. */
 static inline struct desk *desk_of(const struct direct *direct, int rank, size_t swaps) {
     return &direct->memory->desks[direct->size == 2 ? rank ^ (int)(swaps & 1) : rank];
 }
@@ -88,7 +88,7 @@ static inline bool task_delivers_to(const struct task *task, int rank) {
 }
 
 static inline struct post *post_of(const struct direct *direct, int rank) {
-    return &direct->memory->desks[rank].posts[direct->turn & 1];
+    return &desk_of(direct, rank, direct->turn)->posts[direct->size == 2 ? 0 : direct->turn & 1];
 }
 
 /* Starts the next turn, and returns this rank's post for the caller to fill in. */
