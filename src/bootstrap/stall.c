@@ -12,6 +12,8 @@ static const int64_t GRACE_NS = 500 * NS_PER_MS, /* for what a rank sent before 
     FIRST_NOTE_NS = 100 * NS_PER_MS, NOTE_INTERVAL_NS = 300 * NS_PER_MS,
                      ROLL_CALL_NS = 500 * NS_PER_MS, /* for the ranks to say where they are */
     LONGEST_GAP_NS = 500 * NS_PER_MS;
+static const int64_t RESEND_NS =
+    5 * NS_PER_S; /* for the kernel of a rank that left to resend its last data */
 
 static bool is_collective(const struct call_id *call) { return call->number != 0; }
 
@@ -118,7 +120,10 @@ static int find_absentee(const struct watch *watch, const struct call_id *call, 
         if (!is_collective(call) && !is_absent(watch, rank)) return NO_RANK;
         *certain = is_collective(call) && standing->left && standing->finished < call->number;
         if (*certain) return rank;
-        if (is_absent(watch, rank) && !(is_collective(call) && standing->left)) absentee = rank;
+        /* Word of how far a rank came can be lost while many leave. Then only who waits for it can tell. */
+        bool may_have_finished =
+            is_collective(call) && (standing->left || (fate_of(watch, rank) == FATE_LEFT && rank != awaited));
+        if (is_absent(watch, rank) && !may_have_finished) absentee = rank;
     }
     return absentee;
 }
@@ -129,7 +134,9 @@ static gsync_status check_absence(struct watch *watch, const struct call_id *cal
     int absentee = find_absentee(watch, call, awaited, &certain);
     if (absentee == NO_RANK) return GSYNC_OK;
     if (!stall->absent_since) stall->absent_since = stall->last;
-    if (!certain && stall->last - stall->absent_since < GRACE_NS) return GSYNC_OK;
+    bool in_good_order = is_collective(call) && fate_of(watch, absentee) == FATE_LEFT;
+    if (!certain && stall->last - stall->absent_since < (in_good_order ? RESEND_NS : GRACE_NS))
+        return GSYNC_OK;
     return watch_fail_locked(watch, explain_absence(watch, call, absentee));
 }
 
