@@ -164,7 +164,9 @@ def test_subgroups_overlap_and_are_destroyed_apart():
 @needs(2, 16)
 def test_split_group():
     def body(_rank):
-        return sum_of_ranks(dist.split_group(split_ranks=[[0, 2], [1, 3]]))
+        total = sum_of_ranks(dist.split_group(split_ranks=[[0, 2], [1, 3]]))
+        dist.barrier()  # rank 0 holds the store, through which the other half is still meeting
+        return total
 
     assert in_process_group(4, body) == [2, 4, 2, 4]
 
