@@ -7,6 +7,7 @@
 #include "base/types.h"
 #include "bootstrap/launcher.h"
 #include "commands.h"
+#include "failure.h"
 #include "kernels/reduce.h"
 #include "launch.h"
 #include "measure.h"
@@ -114,7 +115,7 @@ static void print_json(const gsync_group *group, const struct bench *bench, cons
                gsync_dtype_name(workload->dtype), workload->shared ? "true" : "false",
                gsync_world_size(group), stats.hosts, gsync_transport_name(stats.transport));
         printf("\"algorithm\": \"%s\", \"bytes\": %zu, \"calls\": %d, \"median_us\": %.3f, \"p99_us\": %.3f, "
-               "\"algorithm_bandwidth\": %.0f, \"bus_bandwidth\": %.0f, \"checked\": true}",
+               "\"algorithm_bandwidth\": %.0f, \"bus_bandwidth\": %.0f}",
                gsync_algorithm_name(rows[i].algorithm), rows[i].bytes, rows[i].calls, rows[i].median_us,
                rows[i].p99_us, rows[i].algorithm_bandwidth, rows[i].bus_bandwidth);
     }

@@ -4,11 +4,11 @@
 #include <stdio.h>
 
 #include "commands.h"
+#include "failure.h"
 #include "options.h"
 
 static const char USAGE[] =
-    "usage: gradsync devices [--json]\n"
-    "\n"
+    "Usage: gradsync devices [--json]\n"
     "Lists the CUDA and OpenCL devices and the host, with their drivers' own figures.\n"
     "\n"
     "  --json  print an array of objects instead of a table\n";
@@ -53,7 +53,7 @@ int command_devices(int argc, char **argv) {
     static const struct option OPTIONS[] = {
         {"json", no_argument, NULL, 'j'}, {"help", no_argument, NULL, 'h'}, {0}};
     bool json = false;
-    while (next_option(argc, argv, "h", OPTIONS, USAGE) != -1) json = true;
+    while (next_option(argc, argv, "", OPTIONS, USAGE) != -1) json = true;
     expect_no_arguments(argc, argv);
 
     puts(json ? "[" : "device     units   MHz  total MiB  free MiB  name");

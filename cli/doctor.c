@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "bootstrap/launcher.h"
 #include "commands.h"
+#include "failure.h"
 #include "links.h"
 #include "options.h"
 #include "survey.h"

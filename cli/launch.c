@@ -15,7 +15,7 @@
 #include "base/cpu.h"
 #include "base/settings.h"
 #include "cores.h"
-#include "options.h"
+#include "failure.h"
 #include "supervise.h"
 
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, SPARE_DESCRIPTORS = 64 };
@@ -54,14 +54,16 @@ static void set_number(const char *name, int number, bool overwrite) {
     setenv(name, text, overwrite);
 }
 
-static int free_port(void) {
+/* The socket stays bound for the launcher's life, so that the kernel gives the port to nobody else while
+ * rank 0 is starting. It does not listen, which lets rank 0 do so with SO_REUSEADDR. */
+static int reserve_port(void) {
     struct sockaddr_in address = {.sin_family = AF_INET};
     socklen_t length = sizeof address;
     int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) != 0 ||
         getsockname(fd, (struct sockaddr *)&address, &length) != 0)
         die("cannot find a free port: %s", strerror(errno));
-    close(fd);
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     return ntohs(address.sin_port);
 }
 
@@ -69,7 +71,7 @@ static void set_job_variables(const struct launch_plan *launch) {
     set_number("WORLD_SIZE", launch->world_size, true);
     set_number("LOCAL_WORLD_SIZE", launch->ranks, true);
     setenv("MASTER_ADDR", launch->master_addr, true);
-    set_number("MASTER_PORT", launch->master_port ? launch->master_port : free_port(), true);
+    set_number("MASTER_PORT", launch->master_port ? launch->master_port : reserve_port(), true);
     /* Inside a torchrun job, this would say that torchrun holds the port that we just chose. */
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
 

@@ -4,13 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "failure.h"
 #include "group/group.h"
-#include "options.h"
 #include "probe.h"
 
 /* A link is slow if the best of its kind is so many times faster. Past ALL_PAIRS_MAX ranks, only the links
  * whose ranks differ in one bit are tested, which are those that an all-reduce uses. */
-enum { SLOW_FACTOR = 4, SLOW_LATENCY_US = 5000, ALL_PAIRS_MAX = 32, RETESTS_MAX = 128, ROWS_MAX = 32 };
+static const double SLOW_FACTOR = 4, SLOW_LATENCY_US = 5000;
+enum { ALL_PAIRS_MAX = 32, RETESTS_MAX = 128, ROWS_MAX = 32 };
 
 enum kind { WITHIN_HOST, BETWEEN_HOSTS, KINDS };
 

@@ -4,7 +4,7 @@
 
 #include "base/types.h"
 #include "commands.h"
-#include "options.h"
+#include "failure.h"
 
 static const struct command {
     const char *name, *summary;

@@ -5,7 +5,7 @@
 
 #include "base/clock.h"
 #include "base/types.h"
-#include "options.h"
+#include "failure.h"
 #include "pattern.h"
 
 enum { ROOT = 0, WARMUP = 3, CALLS_LEAST = 5, CALLS_MOST = 10000 };
@@ -96,7 +96,7 @@ static int warm_up(const struct trial *trial, gsync_algorithm *algorithm) {
     check(gsync_group_get_stats(trial->group, &stats));
     *algorithm = stats.algorithm;
     double fit = (double)trial->workload->budget_ns / largest(trial, (double)cost);
-    return fit < CALLS_LEAST ? CALLS_LEAST : fit > CALLS_MOST ? CALLS_MOST : (int)fit;
+    return fit < (double)CALLS_LEAST ? CALLS_LEAST : fit > (double)CALLS_MOST ? CALLS_MOST : (int)fit;
 }
 
 static int ascending(const void *left, const void *right) {
@@ -104,7 +104,8 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-double quantile(double *values, int count, double fraction) {
+/* Sorts `values`, and returns the one that `fraction` of them lie below. */
+static double quantile(double *values, int count, double fraction) {
     qsort(values, count, sizeof *values, ascending);
     return values[(int)(fraction * count)];
 }

@@ -38,7 +38,4 @@ const char *measure_collective_name(int collective);
 /* Collective. Dies of a failure or a wrong result. */
 struct measurement measure(gsync_group *group, const struct workload *workload, size_t bytes);
 
-/* Sorts `values`, and returns the one that `fraction` of them lie below. */
-double quantile(double *values, int count, double fraction);
-
 #endif

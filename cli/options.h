@@ -1,25 +1,9 @@
-/* Reading a command's options, and complaining. */
+/* Reading a command's options. */
 #ifndef CLI_OPTIONS_H
 #define CLI_OPTIONS_H
 
 #include <getopt.h>
-
-#include "base/error.h"
-
-enum { EXIT_USAGE = 2 };
-
-/* Prints "gradsync: " and the message, as a line on standard error. */
-PRINTF_LIKE(1, 2) void complain(const char *format, ...);
-
-/* Complain and exit: with status 1, or with EXIT_USAGE for a bad command line. */
-PRINTF_LIKE(1, 2) _Noreturn void die(const char *format, ...);
-PRINTF_LIKE(1, 2) _Noreturn void die_of_usage(const char *format, ...);
-
-/* Dies with the library's message unless `status` is GSYNC_OK. */
-void check(gsync_status status);
-
-/* Zeroed memory, or death. */
-void *allocate(size_t count, size_t size);
+#include <stddef.h>
 
 /* getopt_long, stopping at the first word that is not an option; -1 at the end. It prints `usage` and exits
  * for --help, which `options` must list as 'h', and dies of an unknown option or a missing value. */

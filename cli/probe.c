@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "options.h"
+#include "failure.h"
 #include "pattern.h"
 
 /* Messages grow until one takes a while, so that a slow link is not tested for long. */

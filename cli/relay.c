@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "options.h"
+#include "failure.h"
 
 /* A longer line is passed on in pieces. One pump reads at most a full pipe, so no rank starves another. */
 enum { READ_BYTES = 1 << 16, LINE_BYTES_MAX = 16 << 20, READS_A_PUMP = 16 };

@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "bootstrap/job.h"
 #include "commands.h"
+#include "failure.h"
 #include "launch.h"
 #include "options.h"
 

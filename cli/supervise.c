@@ -10,7 +10,7 @@
 
 #include "base/clock.h"
 #include "base/types.h"
-#include "options.h"
+#include "failure.h"
 
 /* After a failure the other ranks get a moment to notice and say so themselves. Once told to stop, they get
  * time to save their work. When all have ended, what they started gets a moment to finish its output. */

@@ -20,12 +20,20 @@
 #include "base/types.h"
 #include "bootstrap/job.h"
 #include "bootstrap/plan.h"
+#include "collective/segment.h"
 #include "compress/compression.h"
 #include "group/group.h"
+#include "group/request.h"
 #include "kernels/reduce.h"
 #include "transport/mpi_library.h"
 
 #define ROW(label, format, ...) printf("  %-26s " format "\n", label, __VA_ARGS__)
+
+#ifdef __clang__
+#define COMPILER __VERSION__
+#else
+#define COMPILER "GCC " __VERSION__
+#endif
 
 static const double GIB = 1 << 30;
 
@@ -38,7 +46,7 @@ static bool print_host(void) {
     struct utsname system;
     uname(&system);
     puts("Host");
-    ROW("gradsync", "%s, built by compiler %s", gsync_version(), __VERSION__);
+    ROW("gradsync", "%s, built by %s", gsync_version(), COMPILER);
     ROW("name", "%s", system.nodename);
     ROW("system", "%s %s %s, glibc %s", system.sysname, system.release, system.machine,
         gnu_get_libc_version());
@@ -117,6 +125,8 @@ static void print_resource_limit(const char *label, int resource, const char *un
 static void print_limits(void) {
     puts("\nLimits");
     ROW("ranks in a job", "%d", JOB_MEMBERS_MAX);
+    ROW("ranks that share memory", "%d", LOCAL_RANKS_MAX);
+    ROW("open requests of a group", "%d", REQUESTS_MAX);
     if (isinf(cpu_quota())) ROW("CPU quota", "%s", "unlimited");
     else ROW("CPU quota", "%.2f cores", cpu_quota());
     print_resource_limit("open files", RLIMIT_NOFILE, "");
@@ -137,9 +147,8 @@ static gsync_status check_settings(void) {
     gsync_group_config config;
     struct plan plan;
     struct compression compression;
-    TRY(settings_check_environment());
-    TRY(compression_parse(NULL, &compression));
     TRY(group_resolve_config(NULL, &config));
+    TRY(compression_parse(NULL, &compression));
     return plan_read(&config, &plan);
 }
 

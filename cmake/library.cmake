@@ -14,4 +14,5 @@ set_target_properties(gradsync PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
 target_include_directories(gradsync PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(gradsync PRIVATE gradsync_dependencies)
-target_link_options(gradsync PRIVATE -Wl,-Bsymbolic-functions -Wl,--exclude-libs,ALL)
+# dlclose must leave it loaded: a name lookup that was given up, and handlers at exit, run later.
+target_link_options(gradsync PRIVATE -Wl,-Bsymbolic-functions -Wl,--exclude-libs,ALL -Wl,-z,nodelete)

@@ -64,7 +64,7 @@ static gsync_status print_estimate(const double *given) {
     TRY(topology_create(labels, (int)ranks, 0, &topology));
     struct task task = {
         .kind = CALL_ALLREDUCE, .dtype = GSYNC_F32, .count = (size_t)given[BYTES] / sizeof(float)};
-    struct network network = {given[LATENCY], given[OVERHEAD], given[PER_BYTE]};
+    struct network network = {given[LATENCY], given[OVERHEAD], given[PER_BYTE], given[PER_BYTE] / 4};
     struct estimate estimate = {.algorithm = (gsync_algorithm)named};
     for (int rank = 0; rank < topology.size; rank++)
         TRY(add_rank((struct problem){&task, rank, &topology, .chunk_bytes = CHUNK_BYTES}, &network,

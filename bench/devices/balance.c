@@ -25,7 +25,8 @@ static gsync_coordinator *open_pinned(int devices) {
     return coordinator;
 }
 
-static double run_once(gsync_coordinator *coordinator, const gsync_assignment *split, gsync_result *result) {
+static double run_once(gsync_coordinator *coordinator, const gsync_assignment *split,
+                       gsync_operation_result *result) {
     return iterate(coordinator, (gsync_argument){.data = values}, COUNT, ROUNDS, split, result);
 }
 
@@ -63,7 +64,7 @@ static void measure_balance(void) {
         best = fmin(best, seconds);
     }
     for (int run = 1; run <= RUNS; run++) {
-        gsync_result result = GSYNC_INIT(gsync_result);
+        gsync_operation_result result = GSYNC_INIT(gsync_operation_result);
         double seconds = run_once(learning, NULL, &result);
         printf("measured run %d, slow device %.1f%%: %.1f ms, %+.1f%% on the best fixed split\n", run,
                100.0 * (double)result.devices[1].count / COUNT, 1e3 * seconds, 100 * (seconds / best - 1));

@@ -34,7 +34,7 @@ static inline double median(double *values, size_t count) {
 
 /* Returns the seconds that the whole call took. `result` may be NULL. */
 static inline double iterate(gsync_coordinator *coordinator, gsync_argument x, size_t count, int rounds,
-                             const gsync_assignment *assignments, gsync_result *result) {
+                             const gsync_assignment *assignments, gsync_operation_result *result) {
     gsync_argument arguments[] = {x, {GSYNC_ARGUMENT_SCALAR, GSYNC_I32, .data = &rounds}};
     gsync_operation operation = {
         sizeof operation,         .count = count,      .argument_count = 2,      .arguments = arguments,

@@ -54,9 +54,8 @@ static void time_sync(const struct bench *bench, const char *compression) {
         .size = sizeof config, .compression = compression, .exchange = bench->exchange};
     must(gsync_reducer_create(bench->group, &config, bench->count, &reducer));
     double seconds;
-    TIME(
-        bench, seconds, must(gsync_array_write(bench->array, bench->values)),
-        gsync_reducer_sync_devices(reducer, gsync_array_memory(bench->array), bench->count, GSYNC_F32, NULL));
+    TIME(bench, seconds, must(gsync_array_write(bench->array, bench->values)),
+         gsync_reducer_sync_devices(reducer, gsync_array_memory(bench->array), bench->count, GSYNC_F32));
     show(bench, "sync", compression, 4.0 * (double)bench->count, seconds);
     gsync_reducer_destroy(reducer);
 }

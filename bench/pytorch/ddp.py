@@ -7,6 +7,7 @@ includes DDP's own copies into and out of its buckets, which no backend can save
 """
 
 import argparse
+import ctypes
 from functools import partial
 
 import torch
@@ -16,6 +17,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 LAYERS = 24
+
+
+def keep_freed_memory() -> None:
+    """Or malloc returns the gradients of some models to the kernel at every step, and not of others."""
+    trim_threshold, mmap_threshold = -1, -3
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_threshold, 32 << 20)
 
 
 def network(width: int) -> nn.Module:
@@ -35,6 +44,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
+    keep_freed_memory()
     groups, batch = start(), torch.randn(options.batch, options.width)
 
     alone = network(options.width)

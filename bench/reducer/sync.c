@@ -22,8 +22,8 @@ static void time_the_rest(void) {
         gsync_reducer_destroy(reducer);
     }
     reducer = create_reducer(GSYNC_STRATEGY_ALLREDUCE);
-    gsync_backend backend = GSYNC_INIT(gsync_backend);
-    check(gsync_backend_reducer(reducer, &backend));
+    gsync_optimizer_backend backend = GSYNC_INIT(gsync_optimizer_backend);
+    check(gsync_optimizer_backend_from_reducer(reducer, &backend));
     check(gsync_optimizer_create(&backend, NULL, &optimizer));
     time_steps("optimizer", &gradients, accumulate_and_sync, gradients.world);
     gsync_optimizer_destroy(optimizer);
@@ -36,7 +36,7 @@ int main(int argc, __attribute__((unused)) char **argv) {
     reducer = create_reducer(GSYNC_STRATEGY_ALLREDUCE);
     time_steps("tensors", &gradients, sync_tensors, gradients.world);
     for (size_t t = 0; t < TENSORS; t++) {
-        check(gsync_reducer_bucket_view(reducer, t, &tensors[t]));
+        check(gsync_reducer_get_bucket_view(reducer, t, &tensors[t]));
         free(gradients.list[t].values);
         gradients.list[t].values = tensors[t].data;
     }

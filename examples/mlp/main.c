@@ -81,8 +81,8 @@ static void start_optimizer(struct trainer *self) {
     reducer_config.compression = self->options.compression;
     check(gsync_reducer_create(self->group, &reducer_config, model_size(), &self->reducer));
 
-    gsync_backend backend = GSYNC_INIT(gsync_backend);
-    check(gsync_backend_reducer(self->reducer, &backend));
+    gsync_optimizer_backend backend = GSYNC_INIT(gsync_optimizer_backend);
+    check(gsync_optimizer_backend_from_reducer(self->reducer, &backend));
     gsync_optimizer_config optimizer_config = GSYNC_INIT(gsync_optimizer_config);
     optimizer_config.accumulation_steps = self->options.accumulate;
     check(gsync_optimizer_create(&backend, &optimizer_config, &self->optimizer));

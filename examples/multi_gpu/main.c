@@ -24,7 +24,7 @@ static gsync_device *open_own_device(const gsync_group *group, const char *backe
     int count = gsync_device_backend_count(config.backend);
     config.ordinal = count ? gsync_local_rank(group) % count : 0;
     gsync_device *device;
-    check(gsync_device_open(&config, &device));
+    check(gsync_device_create(&config, &device));
     return device;
 }
 
@@ -51,6 +51,7 @@ int main(int argc, char **argv) {
     gsync_program *program;
     gsync_memory weights, gradient;
     check(gsync_queue_create(device, &stream));
+    check(gsync_reducer_set_queues(reducer, &stream));
     check(gsync_program_create(device, SOURCE, &program));
     check(gsync_device_alloc(device, count * sizeof(float), &weights));
     check(gsync_device_alloc(device, count * gsync_dtype_size(GSYNC_BF16), &gradient));
@@ -59,7 +60,7 @@ int main(int argc, char **argv) {
 
     for (int step = 0; step < STEPS; step++) {
         launch(program, stream, "backward", count, gradient, weights, (float)gsync_rank(group) + 1);
-        check(gsync_reducer_sync_devices(reducer, &gradient, count, GSYNC_BF16, &stream));
+        check(gsync_reducer_sync_devices(reducer, &gradient, count, GSYNC_BF16));
         launch(program, stream, "update", count, weights, gradient, 0.5F);
     }
 
@@ -67,13 +68,13 @@ int main(int argc, char **argv) {
     gsync_reducer_stats stats = GSYNC_INIT(gsync_reducer_stats);
     check(gsync_device_read(device, stream, &last, (gsync_memory){weights.handle, (count - 1) * sizeof last},
                             sizeof last));
-    check(gsync_queue_finish(device, stream));
+    check(gsync_queue_synchronize(device, stream));
     check(gsync_reducer_get_stats(reducer, &stats));
     if (!(fabsf(last - best) < best / 100)) die("the weights reached %g, not %g", last, best);
     if (gsync_rank(group) == 0)
         say("%d rank(s) reached %.2f; %.1f MB of bf16 took %.2f ms a step on the %s path",
-            gsync_world_size(group), last, 2e-6 * (double)count, stats.communication_s * 1e3 / STEPS,
-            stats.device_path);
+            gsync_world_size(group), last, 2e-6 * (double)count, stats.communication_seconds * 1e3 / STEPS,
+            gsync_device_path_name(stats.device_path));
 
     gsync_reducer_destroy(reducer);
     gsync_exchange_destroy(config.exchange);

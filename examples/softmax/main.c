@@ -111,7 +111,7 @@ static void run(struct trainer *trainer, const char *kernel, size_t count, const
                                  .everywhere = !shares,
                                  .arguments = arguments,
                                  .argument_count = argument_count};
-    gsync_result result = GSYNC_INIT(gsync_result);
+    gsync_operation_result result = GSYNC_INIT(gsync_operation_result);
     check(gsync_coordinator_execute(trainer->coordinator, &operation, &result));
     for (int d = 0; d < trainer->devices; d++) trainer->work[d].seconds += result.devices[d].seconds;
 }
@@ -155,7 +155,7 @@ static double train_step(struct trainer *trainer, const struct resident_set *set
     run(trainer, "backward", count, shares, backward, 4);
 
     check(gsync_reducer_sync_devices(trainer->reducer, gsync_array_memory(trainer->gradient), WEIGHTS,
-                                     GSYNC_F32, NULL));
+                                     GSYNC_F32));
 
     const gsync_argument update[] = {
         {.kind = GSYNC_ARGUMENT_SPLIT, .array = trainer->weights},
@@ -198,7 +198,7 @@ static void show_devices(const struct trainer *trainer, const gsync_memory_stats
         gsync_device_info info = GSYNC_INIT(gsync_device_info);
         gsync_memory_stats memory = GSYNC_INIT(gsync_memory_stats);
         check(gsync_device_get_info(device, &info));
-        check(gsync_device_get_memory(device, &memory));
+        check(gsync_device_get_memory_stats(device, &memory));
         say("%6s:%-2d %5.1f%% %5.2f s %6.1f MiB %9.0f MiB  %s", gsync_device_backend_name(info.backend),
             info.ordinal, 100.0 * (double)trainer->work[d].pictures / (double)pictures,
             trainer->work[d].seconds, ldexp((double)memory.allocated, -20), ldexp((double)memory.total, -20),
@@ -215,10 +215,10 @@ static void report(struct trainer *trainer, double accuracy, double seconds) {
     uint64_t hash = agreed_weights_hash(trainer->group, weights, sizeof weights);
     gsync_memory_stats memory = GSYNC_INIT(gsync_memory_stats);
     gsync_reducer_stats stats = GSYNC_INIT(gsync_reducer_stats);
-    check(gsync_coordinator_get_memory(trainer->coordinator, trainer->group, &memory));
+    check(gsync_coordinator_get_memory_stats(trainer->coordinator, trainer->group, &memory));
     check(gsync_reducer_get_stats(trainer->reducer, &stats));
     if (gsync_rank(trainer->group) != 0) return;
-    show_devices(trainer, &memory, stats.device_path);
+    show_devices(trainer, &memory, gsync_device_path_name(stats.device_path));
     say_result(accuracy, hash, stats.sent_bytes, seconds);
 }
 

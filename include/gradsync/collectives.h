@@ -66,14 +66,14 @@ GSYNC_API gsync_status gsync_recv(gsync_group *group, void *buffer, size_t count
 
 /* Non-blocking forms. Each returns at once and proceeds on a thread of the group's, in the order of the
  * calls, blocking ones included. Buffers (and `sender`) belong to the library until the request is done;
- * arrays of counts are copied. Give every request to gsync_wait, once. */
+ * arrays of counts are copied. Give every request to gsync_request_wait, once. */
 typedef struct gsync_request gsync_request;
 
-/* Whether gsync_wait would return at once. */
-GSYNC_API bool gsync_test(const gsync_request *request);
+/* Whether gsync_request_wait would return at once. */
+GSYNC_API bool gsync_request_test(const gsync_request *request);
 
 /* Waits for the request, frees it and returns its outcome. Any thread may call it. */
-GSYNC_API gsync_status gsync_wait(gsync_request *request);
+GSYNC_API gsync_status gsync_request_wait(gsync_request *request);
 
 GSYNC_API gsync_status gsync_ibarrier(gsync_group *group, gsync_request **request);
 GSYNC_API gsync_status gsync_ibroadcast(gsync_group *group, void *buffer, size_t count, gsync_dtype dtype,

@@ -1,7 +1,8 @@
 /* The coordinator splits an operation among the devices of this process and runs it on all at once.
  *
  * One thread at a time may use a coordinator. Whatever fails, the error names the device, nothing leaks
- * and the coordinator stays usable; what the operation was to write is undefined. */
+ * and the coordinator stays usable; what the operation was to write is undefined.
+ * A kernel cannot be interrupted, so the waits here have no deadline. */
 #ifndef GRADSYNC_COORDINATOR_H
 #define GRADSYNC_COORDINATOR_H
 
@@ -152,28 +153,29 @@ typedef struct gsync_device_result {
     double communication_seconds; /* in copies, on the device's clock; they may overlap kernels */
 } gsync_device_result;
 
-typedef struct gsync_result {
+typedef struct gsync_operation_result {
     size_t size;
     double seconds;
     double communication_seconds; /* the longest of any device, plus combining reduced arguments */
     int device_count;
     gsync_device_result devices[GSYNC_MAX_DEVICES];
-} gsync_result;
+} gsync_operation_result;
 
 /* Host data streams through each device in tiles, so it may be larger than their memory.
  * `result` may be NULL. */
 GSYNC_API gsync_status gsync_coordinator_execute(gsync_coordinator *coordinator,
-                                                 const gsync_operation *operation, gsync_result *result);
+                                                 const gsync_operation *operation,
+                                                 gsync_operation_result *result);
 
 /* The non-blocking form. Operations run in the order of the calls. The operation and its scalars are
  * copied; other host data is the library's until the task is done. Give every task to gsync_task_wait,
- * once, which frees it and returns its outcome. */
+ * once, which frees it and returns its outcome. Any thread may test a task or wait for it. */
 typedef struct gsync_task gsync_task;
 
 GSYNC_API gsync_status gsync_coordinator_start(gsync_coordinator *coordinator,
                                                const gsync_operation *operation, gsync_task **task);
 GSYNC_API bool gsync_task_test(const gsync_task *task);
-GSYNC_API gsync_status gsync_task_wait(gsync_task *task, gsync_result *result);
+GSYNC_API gsync_status gsync_task_wait(gsync_task *task, gsync_operation_result *result);
 
 /* ---- Memory ---- */
 
@@ -186,11 +188,11 @@ typedef struct gsync_memory_stats {
     int memories; /* distinct memories counted */
 } gsync_memory_stats;
 
-GSYNC_API gsync_status gsync_device_get_memory(gsync_device *device, gsync_memory_stats *stats);
+GSYNC_API gsync_status gsync_device_get_memory_stats(gsync_device *device, gsync_memory_stats *stats);
 
 /* The sum over the coordinator's devices, and if `group` is not NULL, collectively over all its ranks.
  * Memory that devices share counts once: logical devices, ranks on one GPU, and a host's CPU devices. */
-GSYNC_API gsync_status gsync_coordinator_get_memory(gsync_coordinator *coordinator, gsync_group *group,
-                                                    gsync_memory_stats *stats);
+GSYNC_API gsync_status gsync_coordinator_get_memory_stats(gsync_coordinator *coordinator, gsync_group *group,
+                                                          gsync_memory_stats *stats);
 
 #endif

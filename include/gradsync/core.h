@@ -6,7 +6,10 @@
  *         gsync_group_config config = GSYNC_INIT(gsync_group_config);
  *     A field left at zero takes its environment variable, if it has one, and else its default.
  *     A NULL config leaves every field at zero. Structs that a call fills in carry their size too.
- *   - Every *_destroy call accepts NULL. */
+ *   - Structs without a size come in arrays or by value, and never change.
+ *   - *_create makes an object and *_destroy, which accepts NULL, ends it. *_get_* fills in outputs; a call
+ *     named by a noun alone returns its answer and cannot fail. *_synchronize waits for an object's work,
+ *     and *_wait for one request or task, which it frees. */
 #ifndef GRADSYNC_CORE_H
 #define GRADSYNC_CORE_H
 
@@ -66,7 +69,7 @@ typedef enum gsync_dtype {
  * Integer sums and products wrap around. */
 typedef enum gsync_op {
     GSYNC_SUM = 0,
-    GSYNC_AVG = 1, /* the sum over the number of ranks; integers round towards zero */
+    GSYNC_AVG = 1, /* the mean; integers are summed in 64 bits, and it rounds towards zero */
     GSYNC_PROD = 2,
     GSYNC_MIN = 3, /* NaN if any rank holds NaN; -0 is below +0 */
     GSYNC_MAX = 4,

@@ -1,6 +1,7 @@
 /* Devices: host threads, OpenCL and CUDA behind one set of calls. Drivers are loaded on first use, so a
  * backend without one merely has no devices. All calls are thread-safe, and their errors name the device.
- * A forked child cannot use its parent's devices, and destroying them there does nothing. */
+ * A forked child cannot use its parent's devices, and destroying them there does nothing.
+ * A kernel cannot be interrupted, so the waits here have no deadline. */
 #ifndef GRADSYNC_DEVICE_H
 #define GRADSYNC_DEVICE_H
 
@@ -68,7 +69,7 @@ typedef struct gsync_device_config {
 
 /* Opening the same hardware again gives another logical device, with its own queues and accounting.
  * CUDA devices use the primary context, as the CUDA runtime does. A NULL config opens the host. */
-GSYNC_API gsync_status gsync_device_open(const gsync_device_config *config, gsync_device **device);
+GSYNC_API gsync_status gsync_device_create(const gsync_device_config *config, gsync_device **device);
 
 /* Waits for its work, and frees any memory still allocated. Destroy its queues, events and programs first. */
 GSYNC_API void gsync_device_destroy(gsync_device *device);
@@ -89,7 +90,7 @@ GSYNC_API void gsync_device_free(gsync_device *device, void *handle);
 
 GSYNC_API gsync_status gsync_queue_create(gsync_device *device, gsync_queue **queue);
 GSYNC_API void gsync_queue_destroy(gsync_device *device, gsync_queue *queue); /* after its work */
-GSYNC_API gsync_status gsync_queue_finish(gsync_device *device, gsync_queue *queue);
+GSYNC_API gsync_status gsync_queue_synchronize(gsync_device *device, gsync_queue *queue);
 
 /* Copies are queued: host memory must stay as it is until they are done. Ranges must not overlap, and one
  * that runs past the end of its allocation is refused where the allocation is known. */
@@ -109,16 +110,16 @@ GSYNC_API gsync_status gsync_device_copy(gsync_device *device, gsync_queue *queu
 typedef struct gsync_event gsync_event;
 
 GSYNC_API gsync_status gsync_event_record(gsync_device *device, gsync_queue *queue, gsync_event **event);
-GSYNC_API gsync_status gsync_event_finish(gsync_event *event);
+GSYNC_API gsync_status gsync_event_synchronize(gsync_event *event);
 GSYNC_API void gsync_event_destroy(gsync_event *event); /* done or not */
 
 /* Later work of the queue waits for the event. If the device cannot wait for it itself, as with an event
  * of another backend, this call does. */
-GSYNC_API gsync_status gsync_queue_wait(gsync_device *device, gsync_queue *queue, gsync_event *event);
+GSYNC_API gsync_status gsync_queue_wait_event(gsync_device *device, gsync_queue *queue, gsync_event *event);
 
 /* Waits for two events of one device, and gives the time between them on its clock. With your own
  * cl_command_queue, that needs CL_QUEUE_PROFILING_ENABLE. */
-GSYNC_API gsync_status gsync_event_seconds(gsync_event *start, gsync_event *end, double *seconds);
+GSYNC_API gsync_status gsync_event_get_seconds(gsync_event *start, gsync_event *end, double *seconds);
 
 /* Kernels are written once for all backends, in the dialect of docs/devices.md:
  *

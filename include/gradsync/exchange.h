@@ -6,7 +6,8 @@
  * A call is ordered after the work already on its queues, and work queued later sees its result. It may
  * return before the result is complete, so other queues and the host must wait for those queues.
  * As with the host's collectives, ranks make the same calls in the same order, one thread at a time,
- * and a call that differs is an error on all of them. */
+ * and a call that differs is an error on all of them. Where a call waits for the work on its queues, the
+ * group's timeout applies. */
 #ifndef GRADSYNC_EXCHANGE_H
 #define GRADSYNC_EXCHANGE_H
 
@@ -39,8 +40,9 @@ GSYNC_API gsync_status gsync_exchange_create(gsync_group *group, gsync_device *c
                                              int device_count, const gsync_exchange_config *config,
                                              gsync_exchange **exchange);
 
-/* Waits for its queued work; if the group has failed, NCCL is aborted first. Otherwise NCCL may wait for the
- * other ranks of the host to destroy theirs, so do it at the same point on all. Our own path is local. */
+/* Waits for its queued work, and so with no deadline for the kernels that are ahead of that. Our own path is
+ * local. NCCL may wait for the other ranks of the host to destroy theirs, so do it at the same point on all:
+ * past the group's timeout, that wait fails the group. */
 GSYNC_API void gsync_exchange_destroy(gsync_exchange *exchange);
 
 /* `root` is a device's number among all. */

@@ -1,7 +1,8 @@
 /* Process groups: ranks that find each other, and fail together.
  *
- * Ranks may be processes or threads. Once a call fails for any reason but a bad argument, the group
- * has failed on every rank and keeps returning that first error; see gsync_group_shrink. */
+ * Ranks may be processes or threads. A call that is refused, for a bad argument or for too many open
+ * requests, has done nothing. Once a call that is not local fails in any other way, the group has failed on
+ * every rank and keeps returning that first error; see gsync_group_shrink. */
 #ifndef GRADSYNC_GROUP_H
 #define GRADSYNC_GROUP_H
 
@@ -90,8 +91,8 @@ GSYNC_API gsync_status gsync_group_status(gsync_group *group);
 /* Local. Changes the timeout of this rank's waits; 0 restores the one that the group was made with. */
 GSYNC_API gsync_status gsync_group_set_timeout(gsync_group *group, int64_t timeout_ms);
 
-/* Local. Requests still pending are aborted, but must still be given to gsync_wait. No other thread
- * may be inside a call on the group. In a forked child this does nothing. */
+/* Local. Requests still pending are aborted, but must still be given to gsync_request_wait. No other thread
+ * may be inside any other call on the group. In a forked child this does nothing. */
 GSYNC_API void gsync_group_destroy(gsync_group *group);
 
 /* These return -1 for a NULL group. Local means among the group's ranks on this host. */

@@ -9,7 +9,7 @@ typedef struct gsync_optimizer gsync_optimizer;
 
 /* What an optimizer communicates through; a program may supply its own. Buffers are host memory, and are
  * never NULL except that only the root's `recv` of a gather and `send` of a scatter are used. */
-typedef struct gsync_backend {
+typedef struct gsync_optimizer_backend {
     size_t size;
     void *context;
     int (*rank)(void *context);
@@ -24,11 +24,12 @@ typedef struct gsync_backend {
     /* May be NULL. If set, gradients go through this reducer rather than `allreduce`, with its strategy,
      * compression, asynchronous updates and device, and it serves nothing else meanwhile. */
     gsync_reducer *reducer;
-} gsync_backend;
+} gsync_optimizer_backend;
 
 /* Each fills in a table that starts from GSYNC_INIT. The reducer must outlive the table's users. */
-GSYNC_API gsync_status gsync_backend_reducer(gsync_reducer *reducer, gsync_backend *backend);
-GSYNC_API gsync_status gsync_backend_single(gsync_backend *backend);
+GSYNC_API gsync_status gsync_optimizer_backend_from_reducer(gsync_reducer *reducer,
+                                                            gsync_optimizer_backend *backend);
+GSYNC_API gsync_status gsync_optimizer_backend_single(gsync_optimizer_backend *backend);
 
 typedef struct gsync_optimizer_config {
     size_t size;
@@ -38,7 +39,7 @@ typedef struct gsync_optimizer_config {
 } gsync_optimizer_config;
 
 /* Collective. Copies the table. `config` may be NULL. */
-GSYNC_API gsync_status gsync_optimizer_create(const gsync_backend *backend,
+GSYNC_API gsync_status gsync_optimizer_create(const gsync_optimizer_backend *backend,
                                               const gsync_optimizer_config *config,
                                               gsync_optimizer **optimizer);
 
@@ -52,7 +53,7 @@ GSYNC_API gsync_status gsync_optimizer_get_config(const gsync_optimizer *optimiz
  * before the call returns, or in the order of the device's stream. The first list fixes the types and
  * shapes. A tensor whose data is NULL counts as zeros. Weight 0 counts as a micro-batch and reads nothing.
  * Sums are kept in float32, or float64 for float64 tensors; the three narrower types may stand in for each
- * other in any call. The plain form has weight 1. */
+ * other in any call. The weight is 0 or from 1e-18 to 1e18, and 1 in the plain form. */
 GSYNC_API gsync_status gsync_optimizer_accumulate(gsync_optimizer *optimizer, const gsync_tensor *gradients,
                                                   size_t count);
 GSYNC_API gsync_status gsync_optimizer_accumulate_weighted(gsync_optimizer *optimizer,

@@ -4,8 +4,8 @@
  * then gsync_reducer_synchronize_all. All ranks make the same steps. Any thread may mark a tensor or read
  * the statistics; other calls are made one at a time.
  *
- * GSYNC_ERR_ARGUMENT and GSYNC_ERR_STATE mean that nothing was done. Any other failure fails the group, and
- * leaves the step's gradients undefined; the optimizer loses nothing. */
+ * GSYNC_ERR_ARGUMENT and GSYNC_ERR_STATE mean that nothing was done. Any other failure of a collective call
+ * fails the group, and leaves the step's gradients undefined; the optimizer loses nothing. */
 #ifndef GRADSYNC_REDUCER_H
 #define GRADSYNC_REDUCER_H
 
@@ -43,7 +43,7 @@ typedef struct gsync_reducer_config {
     /* These must be equal on all ranks. */
     gsync_strategy strategy;
     bool sum;            /* the result is the sum over ranks, rather than the mean */
-    bool shard_only;     /* reduce-scatter leaves only this rank's shard; see gsync_reducer_shard */
+    bool shard_only;     /* reduce-scatter leaves only this rank's shard; see gsync_reducer_get_shard */
     bool async_updates;  /* a step returns the previous step's result (zeros at first) while its own is in
                             flight. Not with shard_only */
     size_t bucket_bytes; /* 25 MiB */
@@ -63,10 +63,10 @@ typedef struct gsync_reducer_config {
     size_t dense_below; /* tensors of fewer elements stay dense */
 
     /* These may differ between ranks. */
-    bool no_overlap;         /* marked tensors wait for gsync_reducer_synchronize_all */
-    int64_t timeout_ms;      /* the group's */
-    size_t max_tensors;      /* in a list; 16384 */
-    size_t max_element_size; /* bytes; 8. Less saves memory with async_updates or shard_only */
+    bool no_overlap;     /* marked tensors wait for gsync_reducer_synchronize_all */
+    int64_t timeout_ms;  /* the group's */
+    size_t max_tensors;  /* in a list; 16384 */
+    size_t element_size; /* bytes that async_updates sets aside for an element; 4 */
 
     /* The device context: gradients lie on its devices. It must outlive the reducer. */
     gsync_exchange *exchange;
@@ -77,8 +77,10 @@ typedef struct gsync_reducer_config {
     void *gathered_context;
 } gsync_reducer_config;
 
-/* Collective. Allocates all that steps of up to `max_count` elements need. The reducer works on a duplicate
- * of `group`, so the caller's own collectives may fall between its buckets. `config` may be NULL. */
+/* Collective. Allocates all that steps of up to `max_count` elements need, but for what only the first list
+ * or buffer can tell: a type wider than element_size with async_updates, and a tensor larger than a bucket
+ * with shard_only. The reducer works on a duplicate of `group`, so the caller's own collectives may fall
+ * between its buckets. `config` may be NULL. */
 GSYNC_API gsync_status gsync_reducer_create(gsync_group *group, const gsync_reducer_config *config,
                                             size_t max_count, gsync_reducer **reducer);
 
@@ -115,7 +117,8 @@ GSYNC_API gsync_status gsync_reducer_register(gsync_reducer *reducer, const gsyn
  * registered: a gradient written there is reduced with no copy. It is row-major, starts as zeros and is
  * valid until the reducer is destroyed. The first call, made between steps, allocates the places of all
  * tensors. */
-GSYNC_API gsync_status gsync_reducer_bucket_view(gsync_reducer *reducer, size_t index, gsync_tensor *view);
+GSYNC_API gsync_status gsync_reducer_get_bucket_view(gsync_reducer *reducer, size_t index,
+                                                     gsync_tensor *view);
 
 /* Does not wait. Tensor `index` belongs to the reducer until the step ends. Ranks may mark in different
  * orders. `tensor` says where it lies in this step; NULL means as registered. */
@@ -140,20 +143,19 @@ GSYNC_API gsync_status gsync_reducer_drain(gsync_reducer *reducer);
  * first, means the default queues. */
 GSYNC_API gsync_status gsync_reducer_set_queues(gsync_reducer *reducer, gsync_queue *const *queues);
 
-/* gsync_reducer_set_queues, and then gsync_reducer_sync of one flat buffer on each device. */
+/* gsync_reducer_sync of one flat buffer on each device. */
 GSYNC_API gsync_status gsync_reducer_sync_devices(gsync_reducer *reducer, const gsync_memory *gradients,
-                                                  size_t count, gsync_dtype dtype,
-                                                  gsync_queue *const *queues);
+                                                  size_t count, gsync_dtype dtype);
 
 /* ---- Shards, for updating 1/N of the parameters on each rank. These calls need shard_only, with which
  * a step leaves the result in this rank's shard and the other elements undefined. */
 
 /* Local. This rank's run of the row-major elements of registered tensor `index`, which may be empty; or of
  * a flat buffer of `total` elements. Shards change when the reducer moves. */
-GSYNC_API gsync_status gsync_reducer_shard(const gsync_reducer *reducer, size_t index, size_t *first,
-                                           size_t *count);
-GSYNC_API gsync_status gsync_reducer_flat_shard(const gsync_reducer *reducer, size_t total, size_t *first,
-                                                size_t *count);
+GSYNC_API gsync_status gsync_reducer_get_shard(const gsync_reducer *reducer, size_t index, size_t *first,
+                                               size_t *count);
+GSYNC_API gsync_status gsync_reducer_get_flat_shard(const gsync_reducer *reducer, size_t total, size_t *first,
+                                                    size_t *count);
 
 /* Collective. Copies each rank's shard of the parameters to all. They have the shapes of the registered
  * gradients. Their type may be another, but those whose gradients have one type must have one. */
@@ -196,23 +198,23 @@ typedef struct gsync_reducer_stats {
     uint64_t bytes_before;       /* of the gradients */
     uint64_t bytes_after;        /* the same after compression: what a dense sync of equal traffic holds */
     uint64_t sent_bytes;         /* passed to other ranks */
-    double latency_mean_s;       /* of an operation */
-    double latency_p50_s, latency_p99_s; /* of the last 4096 */
-    double algorithm_bandwidth;          /* bytes_before a second of operations */
-    double bus_bandwidth;                /* that times 2 (N - 1) / N */
-    double communication_s;              /* spent in operations */
-    double hidden_s;                     /* the part of it that the caller did not wait for */
-    gsync_algorithm algorithm;           /* of the last operation */
-    int slowest_rank;                    /* the one that this rank has waited for most, or -1 */
-    double slowest_wait_s;
-    char compression[32]; /* in use now */
-    char device_path[16]; /* what carries device data: "nccl" or "own"; "" without a device */
+    double latency_mean_seconds; /* of an operation */
+    double latency_p50_seconds, latency_p99_seconds; /* of the last 4096 */
+    double algorithm_bandwidth;                      /* bytes_before a second of operations */
+    double bus_bandwidth;                            /* that times 2 (N - 1) / N */
+    double communication_seconds;                    /* spent in operations */
+    double hidden_seconds;                           /* the part of it that the caller did not wait for */
+    gsync_algorithm algorithm;                       /* of the last operation */
+    int slowest_rank;                                /* the one that this rank has waited for most, or -1 */
+    double slowest_wait_seconds;
+    char compression[32];          /* in use now */
+    gsync_device_path device_path; /* that carries device data; AUTO without a device context */
 } gsync_reducer_stats;
 
 GSYNC_API gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats *stats);
 
 /* One JSON object with the same names, ending in a zero byte. */
-#define GSYNC_STATS_JSON_MAX 2048
-GSYNC_API gsync_status gsync_reducer_stats_json(gsync_reducer *reducer, char *json, size_t capacity);
+#define GSYNC_MAX_STATS_JSON_BYTES 2048
+GSYNC_API gsync_status gsync_reducer_get_stats_json(gsync_reducer *reducer, char *json, size_t capacity);
 
 #endif

@@ -1,13 +1,10 @@
 """Keeps gradients in step across processes, hosts and GPUs. For PyTorch, import gradsync.torch."""
 
 from ._calls import text as _text
-from ._native import lib as _lib
-from ._store import Store
-from ._tensors import Absent
-from .compress import topk, topk_expand
-from .coordinator import Assignment, Coordinator, DeviceResult, Execution, MemoryStats
-from .device import DeviceInfo, devices
-from .errors import (
+from ._compress import topk, topk_expand
+from ._coordinator import Assignment, Coordinator, DeviceResult, MemoryStats, OperationResult
+from ._device import DeviceInfo, devices
+from ._errors import (
     AbortedError,
     ArgumentError,
     CorruptError,
@@ -22,11 +19,14 @@ from .errors import (
     TimedOutError,
     UnsupportedError,
 )
-from .group import Group, GroupStats
-from .operation import DeviceArray, Kernel, Reduced, Replicated, Split
-from .optimizer import Optimizer, SyncResult
-from .reducer import Gathered, Reducer, ReducerStats
-from .request import Request
+from ._group import Group, GroupStats
+from ._native import lib as _lib
+from ._operation import DeviceArray, Kernel, Reduced, Replicated, Split
+from ._optimizer import Optimizer, SyncResult
+from ._reducer import Gathered, Reducer, ReducerStats
+from ._request import Request
+from ._store import Store
+from ._tensors import Absent
 
 __version__ = _text(_lib.gsync_version())
 
@@ -43,7 +43,6 @@ __all__ = [
     "DeviceInfo",
     "DeviceResult",
     "Error",
-    "Execution",
     "Gathered",
     "Group",
     "GroupStats",
@@ -51,6 +50,7 @@ __all__ = [
     "MemoryStats",
     "MismatchError",
     "OperatingSystemError",
+    "OperationResult",
     "Optimizer",
     "OutOfMemoryError",
     "PeerError",

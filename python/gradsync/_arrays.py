@@ -11,8 +11,8 @@ from . import _elements
 from ._calls import CData
 from ._dlpack import Exported, is_host, is_row_major
 from ._elements import Element
+from ._errors import ArgumentError
 from ._native import ffi
-from .errors import ArgumentError
 
 
 class SupportsDLPack(Protocol):

@@ -6,24 +6,24 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from . import errors
+from . import _errors
 from ._native import ffi, lib
 
 CData = Any
 
-_ERRORS: dict[int, type[errors.Error]] = {
-    lib.GSYNC_ERR_ARGUMENT: errors.ArgumentError,
-    lib.GSYNC_ERR_MEMORY: errors.OutOfMemoryError,
-    lib.GSYNC_ERR_SYSTEM: errors.OperatingSystemError,
-    lib.GSYNC_ERR_MISMATCH: errors.MismatchError,
-    lib.GSYNC_ERR_TIMEOUT: errors.TimedOutError,
-    lib.GSYNC_ERR_PEER: errors.PeerError,
-    lib.GSYNC_ERR_ABORTED: errors.AbortedError,
-    lib.GSYNC_ERR_CORRUPT: errors.CorruptError,
-    lib.GSYNC_ERR_UNSUPPORTED: errors.UnsupportedError,
-    lib.GSYNC_ERR_DEVICE: errors.DeviceError,
-    lib.GSYNC_ERR_DENIED: errors.DeniedError,
-    lib.GSYNC_ERR_STATE: errors.StateError,
+_ERRORS: dict[int, type[_errors.Error]] = {
+    lib.GSYNC_ERR_ARGUMENT: _errors.ArgumentError,
+    lib.GSYNC_ERR_MEMORY: _errors.OutOfMemoryError,
+    lib.GSYNC_ERR_SYSTEM: _errors.OperatingSystemError,
+    lib.GSYNC_ERR_MISMATCH: _errors.MismatchError,
+    lib.GSYNC_ERR_TIMEOUT: _errors.TimedOutError,
+    lib.GSYNC_ERR_PEER: _errors.PeerError,
+    lib.GSYNC_ERR_ABORTED: _errors.AbortedError,
+    lib.GSYNC_ERR_CORRUPT: _errors.CorruptError,
+    lib.GSYNC_ERR_UNSUPPORTED: _errors.UnsupportedError,
+    lib.GSYNC_ERR_DEVICE: _errors.DeviceError,
+    lib.GSYNC_ERR_DENIED: _errors.DeniedError,
+    lib.GSYNC_ERR_STATE: _errors.StateError,
 }
 
 # What a callback raised on this thread, until the library's call returns.
@@ -38,7 +38,7 @@ def fail(status: int) -> NoReturn:
     if vars(_raised):
         raise vars(_raised).pop("exception")
     rank = lib.gsync_last_error_rank()
-    raise _ERRORS.get(status, errors.Error)(text(lib.gsync_last_error()), rank if rank >= 0 else None)
+    raise _ERRORS.get(status, _errors.Error)(text(lib.gsync_last_error()), rank if rank >= 0 else None)
 
 
 def check(status: int) -> None:

@@ -4,8 +4,8 @@ import ctypes
 from typing import Any
 
 from . import _elements
+from ._errors import ArgumentError
 from ._native import ffi
-from .errors import ArgumentError
 
 CPU, CUDA = 1, 2
 _PINNED = 3

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ._errors import ArgumentError
 from ._native import lib
 from ._structs import Enum
-from .errors import ArgumentError
 
 _INT, _UINT, _FLOAT, _OPAQUE, _BFLOAT, _COMPLEX, _BOOL = range(7)  # DLPack's type codes
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from . import _dlpack
 from ._arrays import Buffer
+from ._collectives import Collectives
+from ._errors import ArgumentError
+from ._group import Group
 from ._handle import Handle, create, owned
 from ._native import ffi, lib
 from ._structs import Struct
-from .collectives import Collectives
-from .errors import ArgumentError
-from .group import Group
 
 
 class Exchange(Handle, Collectives[None]):
@@ -26,7 +26,7 @@ class Exchange(Handle, Collectives[None]):
         ordinal = int(named[2] or 0)
         config = Struct("gsync_device_config", backend=named[1], ordinal=ordinal)
         opened = owned(
-            create("gsync_device", lib.gsync_device_open, config.pointer), lib.gsync_device_destroy
+            create("gsync_device", lib.gsync_device_create, config.pointer), lib.gsync_device_destroy
         )
         pointer = group._create("gsync_exchange", lib.gsync_exchange_create, [opened], 1, ffi.NULL)
         super().__init__(pointer, lib.gsync_exchange_destroy, device=opened)

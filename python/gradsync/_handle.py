@@ -1,22 +1,24 @@
 """The lifetime of the C library's objects."""
 
 import atexit
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ._calls import CData, check, fail
+from ._errors import StateError
 from ._native import ffi
 from ._structs import Struct, read
-from .errors import StateError
 
 Self = TypeVar("Self", bound="Handle")
 Record = TypeVar("Record")
 
 # Kept here, out of reach of the cycle collector, which would destroy an object and its needs in any order.
 _needs: dict[object, object] = {}
-_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_handles: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 _exiting = False
 
 
@@ -42,9 +44,11 @@ def owned(pointer: CData, destroy: Callable[[CData], None], needed: dict[str, ob
 
 @atexit.register
 def _close_all() -> None:
-    """Leaves groups in good order. What is left after this would be collected in no order, so it stays."""
+    """Newest first, and so alike on all ranks: NCCL waits for the others to end the same communicator.
+
+    What is left after this would be collected in no order, so it stays."""
     global _exiting
-    for handle in list(_handles):
+    for handle in reversed(list(_handles.values())):
         handle.close()
     _exiting = True
 
@@ -59,7 +63,7 @@ class Handle:
     def __init__(self, pointer: CData, destroy: Callable[[CData], None], **needed: object) -> None:
         self._needed = needed
         self._owned: CData = owned(pointer, destroy, needed)
-        _handles.add(self)
+        _handles[next(_numbers)] = self
         self._busy = threading.Lock()
 
     def close(self) -> None:

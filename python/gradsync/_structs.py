@@ -7,8 +7,8 @@ from itertools import takewhile
 from typing import Any, TypeVar
 
 from ._calls import CData, text
+from ._errors import ArgumentError
 from ._native import ffi
-from .errors import ArgumentError
 
 Record = TypeVar("Record")
 

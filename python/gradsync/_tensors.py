@@ -9,8 +9,8 @@ import numpy as np
 from . import _dlpack
 from ._arrays import Array, Buffer, flat, on_host, require_list, require_writable
 from ._elements import Element
+from ._errors import ArgumentError
 from ._native import ffi
-from .errors import ArgumentError
 
 
 class Absent:

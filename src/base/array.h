@@ -2,6 +2,7 @@
 #define BASE_ARRAY_H
 
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +19,22 @@ static inline bool array_grow(void *items, size_t *capacity, size_t wanted, size
     memcpy(items, &grown, sizeof grown);
     *capacity = 2 * wanted;
     return true;
+}
+
+/* In an array sorted by the 64-bit number or the address that each item begins with, how many lie below
+ * `key`. */
+#define ARRAY_COUNT_BELOW(items, count, key) array_count_below(items, count, sizeof *(items), key)
+
+static inline size_t array_count_below(const void *items, size_t count, size_t item_size, uint64_t key) {
+    size_t low = 0, high = count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        uint64_t found;
+        memcpy(&found, (const char *)items + middle * item_size, sizeof found);
+        if (found < key) low = middle + 1;
+        else high = middle;
+    }
+    return low;
 }
 
 #endif

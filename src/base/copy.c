@@ -8,6 +8,7 @@
 #include <immintrin.h>
 
 #include "base/clock.h"
+#include "base/cpu.h"
 
 /* From about this size glibc copies with `rep movsb`. On AMD cores that is twenty times slower than vectors
  * when the target lies 16 bytes further into its page than the source, as a large malloc does than a slot. */
@@ -33,6 +34,13 @@ __attribute__((target("avx2"))) static void copy_by_vectors(char *to, const char
     copy_line(to + bytes - LINE, from + bytes - LINE);
 }
 
+__attribute__((target("avx2"))) static size_t copy_both_by_vectors(struct copy_pair pair, size_t bytes) {
+    size_t at = 0;
+    for (; at + LINE <= bytes; at += LINE)
+        for (int i = 0; i < 2; i++) copy_line((char *)pair.to[i] + at, (const char *)pair.from[i] + at);
+    return at;
+}
+
 /* Taking lines back from another of AMD's core complexes is three times slower than going through memory. */
 __attribute__((target("avx2"))) static void copy_past_the_cache(char *to, const char *from, size_t bytes) {
     size_t at = -(uintptr_t)to % LINE;
@@ -46,8 +54,8 @@ __attribute__((target("avx2"))) static void copy_past_the_cache(char *to, const 
 }
 
 /* Stores fetch their lines a few at a time, and prefetches all at once. */
-__attribute__((target("prfchw"))) static void claim_lines(char *to, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += LINE) __builtin_prefetch(to + at, 1);
+static void claim_lines(char *to, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += LINE) cpu_claim_line(to + at);
 }
 
 static bool is_tuned_for(void) { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"); }
@@ -55,6 +63,12 @@ static bool is_tuned_for(void) { return __builtin_cpu_is("amd") && __builtin_cpu
 void copy_bytes(void *to, const void *from, size_t bytes) {
     if (bytes >= STRING_COPY_BYTES && is_tuned_for()) copy_by_vectors(to, from, bytes);
     else memcpy(to, from, bytes);
+}
+
+void copy_both(const struct copy_pair *pair, size_t bytes) {
+    size_t done = is_tuned_for() ? copy_both_by_vectors(*pair, bytes) : 0;
+    for (int i = 0; i < 2; i++)
+        memcpy((char *)pair->to[i] + done, (const char *)pair->from[i] + done, bytes - done);
 }
 
 /* Cores move, above all in a virtual machine, so every so often a copy through the cache is timed. */
@@ -75,6 +89,10 @@ void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distanc
 }
 #else
 void copy_bytes(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
+
+void copy_both(const struct copy_pair *pair, size_t bytes) {
+    for (int i = 0; i < 2; i++) memcpy(pair->to[i], pair->from[i], bytes);
+}
 
 void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance) {
     (void)distance;

@@ -10,4 +10,13 @@ void copy_bytes(void *to, const void *from, size_t bytes);
  * what earlier copies learnt of how far away that core is. */
 void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance);
 
+/* Two copies of one length, none of whose arrays overlap. One loop keeps more cache misses in flight than
+ * two. */
+struct copy_pair {
+    const void *from[2];
+    void *to[2];
+};
+
+void copy_both(const struct copy_pair *pair, size_t bytes);
+
 #endif

@@ -121,8 +121,8 @@ gsync_status setting_resolve(enum setting_id id, const char *field, int64_t give
     if (given == 0) return setting_number(id, value);
     const struct setting *setting = setting_get(id);
     if (given < setting->least || given > setting->most)
-        return FAIL(GSYNC_ERR_ARGUMENT, "config.%s is %" PRId64 ": expected %" PRId64 " to %" PRId64, field,
-                    given, setting->least, setting->most);
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s is %" PRId64 ": expected %" PRId64 " to %" PRId64, field, given,
+                    setting->least, setting->most);
     *value = given;
     return GSYNC_OK;
 }

@@ -25,7 +25,7 @@ enum setting_id {
     SETTING_COMPRESSION,
     SETTING_DEVICE_PATH,
     SETTING_ISA,
-    SETTING_TRACE,
+    SETTING_TRACE_FILE,
     SETTING_LOG,
     SETTING_COUNT
 };
@@ -50,7 +50,8 @@ bool setting_is_set(enum setting_id id);
 gsync_status setting_number(enum setting_id id, int64_t *value);
 gsync_status setting_text(enum setting_id id, char text[SETTING_TEXT_MAX]);
 
-/* The value of the config field `field`: `given` if that is not zero, and else setting_number. */
+/* The value of the config field or argument that errors call `field`: `given` if that is not zero, and else
+ * setting_number. */
 gsync_status setting_resolve(enum setting_id id, const char *field, int64_t given, int64_t *value);
 
 /* Parses `text` as the setting would be parsed; errors call it `name`. */

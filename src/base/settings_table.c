@@ -34,12 +34,12 @@ static const struct setting SETTINGS[SETTING_COUNT] = {
     INTEGER(PIPELINE_DEPTH, "0", 0, 16, "Blocks in flight in a schedule; 0 is automatic"),
     INTEGER(CHUNK_BYTES, "0", 0, 1 << 30, "How much moves at a time; 0 is automatic"),
     INTEGER(CONNECTIONS, "0", 0, 8, "TCP connections to each peer; 0 is automatic"),
-    FLAG(CHECKSUM, "Checksum TCP frames, so that damage is an error"),
+    FLAG(CHECKSUM, "Checksum TCP and MPI frames, so that damage is an error"),
     TEXT(MPI_LIBRARY, "", "The MPI library that the mpi transport loads"),
     TEXT(COMPRESSION, "none", "How reducers compress: none, bf16, int8, topk:RATIO or auto"),
     CHOICE(DEVICE_PATH, "auto", DEVICE_PATHS, "What moves data between CUDA devices"),
     CHOICE(ISA, "auto", INSTRUCTION_SETS, "The instruction set of the CPU kernels"),
-    TEXT(TRACE, "", "Reducers write a timeline to this file"),
+    TEXT(TRACE_FILE, "", "Reducers write a timeline to this file"),
     CHOICE(LOG, "off", LOG_LEVELS, "What the library says on standard error"),
 };
 

@@ -21,6 +21,11 @@ static inline size_t dtype_size(gsync_dtype dtype) {
 /* The type that partial sums are kept in. */
 static inline gsync_dtype dtype_wide(gsync_dtype dtype) { return dtype_is_half(dtype) ? GSYNC_F32 : dtype; }
 
+/* Whether this is a mean of integers that must first be widened, since their sum may not fit their type. */
+static inline bool is_narrow_mean(gsync_dtype dtype, gsync_op op) {
+    return op == GSYNC_AVG && !dtype_is_float(dtype) && dtype_size(dtype) < sizeof(int64_t);
+}
+
 static inline size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t divide_up(size_t value, size_t unit) { return value / unit + (value % unit != 0); }

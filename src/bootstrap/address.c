@@ -106,21 +106,25 @@ static void add_in_order(struct addresses *list, struct address address) {
     list->at[place] = address;
 }
 
-gsync_status address_resolve(const char *host, int port, struct addresses *found) {
+int address_ask(const char *host, int flags, struct addresses *found) {
+    struct addrinfo hints = {.ai_flags = flags, .ai_socktype = SOCK_STREAM}, *answers;
     found->count = 0;
-    if (is_localhost(host)) { /* a bare container may have no /etc/hosts */
-        add_in_order(found, address_loopback(FAMILY_IPV4, port));
-        add_in_order(found, address_loopback(FAMILY_IPV6, port));
-        return GSYNC_OK;
-    }
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *answers;
     int failure = getaddrinfo(host, NULL, &hints, &answers);
-    if (failure)
-        return FAIL(GSYNC_ERR_PEER, "the name \"%s\" does not resolve: %s", host, gai_strerror(failure));
+    if (failure) return failure;
     for (struct addrinfo *answer = answers; answer; answer = answer->ai_next)
-        add_in_order(found, address_with_port(address_from_raw(answer->ai_addr), port));
+        add_in_order(found, address_from_raw(answer->ai_addr));
     freeaddrinfo(answers);
-    return found->count ? GSYNC_OK : FAIL(GSYNC_ERR_PEER, "the name \"%s\" has no IP address", host);
+    return found->count ? 0 : EAI_NODATA;
+}
+
+/* A bare container may have no /etc/hosts to say what localhost is. */
+gsync_status address_parse(const char *host, int port, struct addresses *found) {
+    *found = (struct addresses){2, {address_loopback(FAMILY_IPV4, 0), address_loopback(FAMILY_IPV6, 0)}};
+    int failure = is_localhost(host) ? 0 : address_ask(host, AI_NUMERICHOST, found);
+    if (failure == EAI_MEMORY) return FAIL_MEMORY("an address");
+    if (failure) return FAIL(GSYNC_ERR_ARGUMENT, "MASTER_ADDR=\"%s\": not an address", host);
+    for (int i = 0; i < found->count; i++) found->at[i] = address_with_port(found->at[i], port);
+    return GSYNC_OK;
 }
 
 gsync_status address_list_interfaces(const char *name, struct addresses *found) {

@@ -38,8 +38,11 @@ const char *address_format(const struct address *address, char text[ADDRESS_TEXT
 /* Whether `host` is an address, or a name that means loopback on every host. */
 bool address_is_literal(const char *host);
 
-/* IPv4 comes first. A name may have to be asked for over the network. */
-gsync_status address_resolve(const char *host, int port, struct addresses *found);
+/* For a literal `host`; see lookup.h for any other. In every list of addresses IPv4 comes first. */
+gsync_status address_parse(const char *host, int port, struct addresses *found);
+
+/* getaddrinfo, with its flags, its result and its wait. */
+int address_ask(const char *host, int flags, struct addresses *found);
 
 /* The addresses of the interface `name`; or if that is "", of all that are up but loopback. */
 gsync_status address_list_interfaces(const char *name, struct addresses *found);

@@ -28,6 +28,8 @@ static void count_change(struct job *job, uint64_t group, int change) {
 
 void connection_park(struct job *job, const struct intent *intent, int *fd) {
     struct parked *parked = malloc(sizeof *parked), **end = &job->parked;
+    struct watch *starved = parked ? NULL : watch_find(job, intent->group);
+    if (starved) watch_fail_locked(starved, FAIL_MEMORY("a connection"));
     if (!parked) return;
     *parked = (struct parked){NULL, *intent, *fd};
     *fd = -1;
@@ -69,8 +71,7 @@ static int take_parked(struct watch *watch, uint32_t lane, int *rank) {
     return -1;
 }
 
-int job_take(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank) {
-    if (wait_ns <= 0 && atomic_load_explicit(&watch->state->parked, memory_order_relaxed) == 0) return -1;
+static int take_within(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank) {
     struct job *job = watch->job;
     int64_t end = clock_ns() + wait_ns;
     int fd;
@@ -81,13 +82,21 @@ int job_take(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank) {
     return fd;
 }
 
+int job_take(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank) {
+    struct watch_state *state = watch->state;
+    bool looks = wait_ns > 0 || atomic_load_explicit(&state->parked, memory_order_relaxed) > 0;
+    int fd = looks ? take_within(watch, lane, wait_ns, rank) : -1;
+    if (fd < 0) atomic_store_explicit(&state->awaits_connection, true, memory_order_relaxed);
+    return fd;
+}
+
 struct dial {
     struct watch *watch;
     int rank;
     const struct address *address;
     struct handshake handshake;
     struct deadline deadline;
-    int64_t since;
+    struct stall stall;
 };
 
 static gsync_status fail_dial(struct dial *dial) {
@@ -103,14 +112,14 @@ static gsync_status fail_dial(struct dial *dial) {
 }
 
 static gsync_status wait_once(struct dial *dial, int fd, int64_t ns) {
-    TRY(stall_check_failure(dial->watch, dial->since));
+    TRY(stall_check_failure(dial->watch, &dial->stall));
     gsync_status status = deadline_poll(&dial->deadline, &(struct pollfd){fd, POLLIN, 0}, 1, ns);
     return status == GSYNC_ERR_TIMEOUT ? fail_dial(dial) : status;
 }
 
 static gsync_status try_dial(struct dial *dial, struct intent intent) {
     int fd = socket_connect(dial->address);
-    if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+    if (fd < 0 && socket_is_shortage(errno))
         return FAIL_ERRNO("cannot open a connection to rank %d", dial->rank);
     handshake_dial(&dial->handshake, fd, &dial->watch->job->pass, intent);
     while (handshake_step(&dial->handshake, NULL, NULL) == OUTCOME_PENDING)
@@ -136,8 +145,8 @@ gsync_status job_dial(struct watch *watch, int rank, enum route route, uint32_t 
     int member = watch->members[rank];
     /* A little over the silence limit, so that a rank which has fallen silent is reported as that. */
     int64_t limit_ns = min_ns(watch->timeout_ns, job->plan.silence_ns + NS_PER_S);
-    struct dial dial = {watch,     rank, job_address(job, member, route), {.fd = -1}, deadline_in(limit_ns),
-                        clock_ns()};
+    struct dial dial = {
+        watch, rank, job_address(job, member, route), {.fd = -1}, .deadline = deadline_in(limit_ns)};
     gsync_status status =
         keep_dialling(&dial, (struct intent){PURPOSE_DATA, job->plan.rank, member, lane, watch->id});
     if (status == GSYNC_OK) {

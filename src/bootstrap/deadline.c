@@ -2,7 +2,7 @@
 
 #include "base/thread.h"
 
-static const int64_t LONGEST_GAP_NS = 500 * NS_PER_MS, LONGEST_PAUSE_NS = 250 * NS_PER_MS;
+static const int64_t LONGEST_PAUSE_NS = 250 * NS_PER_MS;
 
 struct deadline deadline_in(int64_t ns) {
     return (struct deadline){.limit = ns, .last = clock_ns()};

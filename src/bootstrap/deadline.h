@@ -9,15 +9,18 @@
 #include "base/clock.h"
 #include "base/error.h"
 
+/* A longer gap between two looks at the clock is taken for a stop, and the rest of it is not counted. */
+#define LONGEST_GAP_NS (500 * NS_PER_MS)
+
 struct deadline {
     int64_t limit, spent, last;
-    const _Atomic gsync_status
-        *cancel; /* may be NULL; once it is not GSYNC_OK, waits end as if interrupted */
+    /* May be NULL. Once it is not GSYNC_OK, waits end as if interrupted. */
+    const _Atomic gsync_status *cancel;
 };
 
 struct deadline deadline_in(int64_t ns);
 
-/* Call it at least every CHECK_INTERVAL_NS: a much longer gap is taken for a stop, and not counted. */
+/* Call it at least every CHECK_INTERVAL_NS. */
 bool deadline_passed(struct deadline *deadline);
 
 static inline bool deadline_cancelled(const struct deadline *deadline) {

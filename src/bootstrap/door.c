@@ -28,12 +28,13 @@ struct door {
     int written;      /* the slot that holds the invitation */
     int next_seat;    /* with more seats than dials, they take turns */
     struct addresses master;
+    struct lookup lookup;
     struct pollfd *polled;
 };
 
 static bool is_expected(void *context, const struct intent *intent) {
     const struct door *door = context;
-    if (intent->lane != (uint32_t)door->plan->seats || intent->to != door->plan->seat) return false;
+    if (intent->group != plan_launch_id(door->plan) || intent->to != door->plan->seat) return false;
     if (door->invited) return intent->purpose == PURPOSE_KNOCK;
     return intent->purpose == PURPOSE_RETURN && intent->from >= 0 && intent->from < door->slots &&
            door->lacking[intent->from];
@@ -63,7 +64,7 @@ static void knock(struct door *door, struct address address, int seat) {
     const struct plan *plan = door->plan;
     if (address_is_loopback(&address) || stays_on_host(plan)) address = address_loopback(FAMILY_IPV4, 0);
     struct intent intent = {door->invited ? PURPOSE_RETURN : PURPOSE_KNOCK, plan->seat, seat,
-                            (uint32_t)plan->seats, 0};
+                            .group = plan_launch_id(plan)};
     for (int choice = 0; choice < PORT_CHOICES; choice++) {
         address = address_with_port(address, plan_derived_port(plan, seat, choice));
         lobby_dial(&door->lobby, &address, intent);
@@ -89,7 +90,7 @@ static void look_up_master(struct door *door) {
     struct addresses found;
     pthread_mutex_unlock(&door->lock);
     gsync_status status =
-        address_resolve(stays_on_host(door->plan) ? "localhost" : door->plan->master, 0, &found);
+        lookup_try(&door->lookup, stays_on_host(door->plan) ? "localhost" : door->plan->master, 0, &found);
     pthread_mutex_lock(&door->lock);
     if (status == GSYNC_OK) door->master = found;
 }
@@ -113,7 +114,7 @@ static void *keep_door(void *argument) {
     pthread_mutex_lock(&door->lock);
     for (int64_t next_knock = 0, next_lookup = 0; !door->closing;) {
         int64_t now = clock_ns();
-        if (now >= next_lookup && seeks_master(door))
+        if ((now >= next_lookup || door->lookup.query) && seeks_master(door))
             look_up_master(door), next_lookup = now + LOOKUP_INTERVAL_NS;
         if (now >= next_knock) knock_everywhere(door), next_knock = now + KNOCK_INTERVAL_NS;
         size_t count = lobby_list(&door->lobby, door->polled);
@@ -147,7 +148,7 @@ static gsync_status start(struct door *door) {
     door->polled = malloc(LOBBY_POLLS_MAX * sizeof *door->polled);
     if (!door->fds || !door->lacking || !door->polled) return FAIL_MEMORY("rejoining");
     if (door->invited || door->plan->seat == 0) listen_at_door(door);
-    TRY(thread_start("gradsync-door", keep_door, door, &door->thread));
+    TRY(thread_start("gsync-door", keep_door, door, &door->thread));
     door->running = true;
     return GSYNC_OK;
 }
@@ -177,6 +178,7 @@ void door_close(struct door *door) {
     door->closing = true;
     pthread_mutex_unlock(&door->lock);
     if (door->running) pthread_join(door->thread, NULL);
+    lookup_close(&door->lookup);
     lobby_close(&door->lobby);
     for (int slot = 0; door->fds && slot < door->slots; slot++) fd_close(&door->fds[slot]);
     pthread_mutex_destroy(&door->lock);

@@ -24,8 +24,6 @@ struct place {
     struct address network;
 };
 
-static bool is_chair(const struct plan *plan) { return plan->rank == plan->chair; }
-
 static void fill_claim(const struct plan *plan, struct claim *claim) {
     memset(claim, 0, sizeof *claim); /* its padding travels too */
     claim->version = plan->version;
@@ -200,7 +198,10 @@ static gsync_status link_up(struct job *job, struct meeting *meeting) {
     struct deadline deadline = deadline_in(job->plan.timeout_ns / 2);
     deadline.cancel = meeting->deadline.cancel;
     TRY(sentry_start(job));
-    TRY(sentry_await_links(job, &deadline));
+    for (bool linked = false; !linked;) {
+        TRY(meeting_check(meeting));
+        TRY(sentry_await_links(job, &deadline, &linked));
+    }
     TRY(meeting_gather(meeting, NULL, 0, NULL));
     return meeting_share(meeting, NULL, 0);
 }

@@ -22,10 +22,15 @@ static void send_over(struct job *job, struct link *link, const struct notice *n
     if (was_clear && link->queued) job_wake(job);
 }
 
+/* At a job's end everybody hears of everybody's leaving, so the job thread sends those in batches. */
 static void pass_on(struct job *job, const struct link *from, const struct notice *notice, const char *text) {
-    for (int i = 0; i < job->link_count; i++)
-        if (job->links[i] != from && is_heeded(job, job->links[i]))
-            send_over(job, job->links[i], notice, text);
+    bool can_wait =
+        notice->kind == NOTICE_FATE ? notice->value == FATE_LEFT : from && notice->kind == NOTICE_LEFT;
+    for (int i = 0; i < job->link_count; i++) {
+        if (job->links[i] == from || !is_heeded(job, job->links[i])) continue;
+        if (can_wait) link_queue(job->links[i], notice, text);
+        else send_over(job, job->links[i], notice, text);
+    }
 }
 
 void gossip_flood(struct job *job, struct notice notice, const char *text) {
@@ -108,10 +113,13 @@ static void hear_fate(struct job *job, int member, enum fate fate) {
     }
 }
 
-/* Nothing is believed from a member that was given up: across a cut that heals, it blames the healthy. */
+/* Nothing is believed from a member that was given up: across a cut that heals, it blames the healthy. One
+ * that left is heard out, since a new link may have brought the news ahead of its own last words. */
 void gossip_receive(struct job *job, struct link *link, const struct notice *notice, const char *text) {
-    if (notice->kind == NOTICE_HEARTBEAT || !is_heeded(job, link)) return;
+    bool has_left = job->contacts[link->member].fate == FATE_LEFT;
+    if (notice->kind == NOTICE_HEARTBEAT || !(has_left || is_heeded(job, link))) return;
     if (notice->kind == NOTICE_FATE) {
+        link->ended |= notice->subject == link->member;
         hear_fate(job, notice->subject, (enum fate)notice->value);
     } else if (notice->to == job->plan.rank) {
         watch_hear(job, notice, text);

@@ -1,3 +1,4 @@
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
@@ -54,6 +55,11 @@ int job_size(const struct job *job) { return job->plan.size; }
 int job_self(const struct job *job) { return job->plan.rank; }
 
 const struct member *job_member(const struct job *job, int member) { return &job->cards[member].member; }
+
+const char *member_describe(const struct member *member, int rank, char text[RANK_TEXT_MAX]) {
+    snprintf(text, RANK_TEXT_MAX, "rank %d (%.63s, pid %d)", rank, member->name, member->pid);
+    return text;
+}
 
 const struct address *job_address(const struct job *job, int member, enum route route) {
     return route == ROUTE_UNIX ? &job->cards[member].local : &job->cards[member].network;

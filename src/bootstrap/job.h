@@ -19,6 +19,11 @@ struct member {
     char name[64]; /* of its host */
 };
 
+enum { RANK_TEXT_MAX = 112 };
+
+/* "rank 2 (node7, pid 3811)". Returns `text`. */
+const char *member_describe(const struct member *member, int rank, char text[RANK_TEXT_MAX]);
+
 /* Meets the other members, as `config` and the launcher's variables say. timeout_ms, silence_ms and the
  * fields on how data moves are already resolved; members that differ in the latter fail, naming the
  * setting. A job of one opens nothing and starts no thread. */
@@ -45,8 +50,8 @@ enum route { ROUTE_TCP, ROUTE_UNIX }; /* a Unix socket reaches only this host; T
 gsync_status job_dial(struct watch *watch, int rank, enum route route, uint32_t lane, int *fd);
 
 /* Takes a connection that `*rank` dialled on `lane`, waiting at most `wait_ns` for it; -1 if none came.
- * If `*rank` is NO_RANK it takes anybody's, and sets `*rank`. With no wait and nothing there, this costs
- * one atomic load. */
+ * If `*rank` is NO_RANK it takes anybody's, and sets `*rank`. With no wait and nothing there, this takes
+ * no lock. */
 int job_take(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank);
 
 #endif

@@ -4,25 +4,28 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/array.h"
 #include "base/fd.h"
 #include "bootstrap/state.h"
 
 /* A member this far behind is about to be found silent; it loses notices rather than fill our memory. */
 enum { QUEUE_BYTES_MAX = 8 << 20 };
 
-static bool make_room_for_link(struct job *job) {
-    if (job->link_count < job->link_capacity) return true;
-    int capacity = 2 * job->link_capacity + 8;
-    struct link **links = realloc(job->links, (size_t)capacity * sizeof *links);
-    if (!links) return false;
-    job->links = links;
-    job->link_capacity = capacity;
-    return true;
+/* The queue has room from the start, so that a member can still say that it has run out of memory. */
+static struct link *allocate_link(struct job *job) {
+    if (!ARRAY_RESERVE(job->links, job->link_capacity, (size_t)job->link_count + 1)) return NULL;
+    struct link *link = calloc(1, sizeof *link);
+    if (!link || ARRAY_RESERVE(link->queue, link->capacity, (size_t)NOTICE_BYTES_MAX)) return link;
+    free(link);
+    return NULL;
 }
 
 void link_add(struct job *job, int member, int *fd) {
-    struct link *link = make_room_for_link(job) ? calloc(1, sizeof *link) : NULL;
-    if (!link) return;
+    struct link *link = allocate_link(job);
+    if (!link) {
+        job->starved = ENOMEM;
+        return;
+    }
     link->fd = *fd;
     link->member = member;
     *fd = -1;
@@ -51,17 +54,16 @@ void link_flush(struct link *link) {
     memmove(link->queue, link->queue + gone, link->queued);
 }
 
-void link_send(struct link *link, const struct notice *notice, const char *text) {
+void link_queue(struct link *link, const struct notice *notice, const char *text) {
     size_t needed = link->queued + sizeof *notice + notice->text_bytes;
-    if (needed > link->capacity) {
-        char *queue = needed > QUEUE_BYTES_MAX ? NULL : realloc(link->queue, 2 * needed);
-        if (!queue) return;
-        link->queue = queue;
-        link->capacity = 2 * needed;
-    }
+    if (needed > QUEUE_BYTES_MAX || !ARRAY_RESERVE(link->queue, link->capacity, needed)) return;
     memcpy(link->queue + link->queued, notice, sizeof *notice);
     if (notice->text_bytes) memcpy(link->queue + link->queued + sizeof *notice, text, notice->text_bytes);
     link->queued = needed;
+}
+
+void link_send(struct link *link, const struct notice *notice, const char *text) {
+    link_queue(link, notice, text);
     link_flush(link);
 }
 

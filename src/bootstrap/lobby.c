@@ -80,7 +80,7 @@ static bool drop_oldest_caller(struct lobby *lobby) {
 static void accept_callers(struct lobby *lobby, int listener) {
     for (int i = 0; i < ACCEPTS_AT_ONCE; i++) {
         int fd = socket_accept(listener);
-        if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS)) {
+        if (fd < 0 && socket_is_shortage(errno)) {
             int cause = errno;
             if (i == 0 && !drop_oldest_caller(lobby)) lobby->starved = cause;
             lobby->resume = clock_ns() + STARVED_PAUSE_NS;

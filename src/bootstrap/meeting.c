@@ -9,11 +9,6 @@
 /* How long a guest that gives up waits to hear the chair's account, which names the ranks at fault. */
 static const int64_t ACCOUNT_NS = NS_PER_S;
 
-const char *member_describe(const struct member *member, int rank, char text[MEMBER_TEXT_MAX]) {
-    snprintf(text, MEMBER_TEXT_MAX, "rank %d (%.63s, pid %d)", rank, member->name, member->pid);
-    return text;
-}
-
 gsync_status meeting_send(int fd, const void *data, size_t bytes, struct deadline *deadline) {
     TRY(socket_write(fd, &(struct letter){GSYNC_OK, NO_RANK, bytes}, sizeof(struct letter), deadline));
     return socket_write(fd, data, bytes, deadline);
@@ -42,22 +37,28 @@ gsync_status meeting_read(int fd, struct letter *letter, void *data, size_t capa
     return GSYNC_OK;
 }
 
-static bool is_chair(const struct meeting *meeting) { return meeting->plan->rank == meeting->plan->chair; }
-
-static const char *describe(const struct meeting *meeting, int rank, char text[MEMBER_TEXT_MAX]) {
-    if (is_chair(meeting)) return member_describe(&meeting->claims[rank].card.member, rank, text);
-    snprintf(text, MEMBER_TEXT_MAX, "rank %d", rank);
+static const char *describe(const struct meeting *meeting, int rank, char text[RANK_TEXT_MAX]) {
+    if (is_chair(meeting->plan)) return member_describe(&meeting->claims[rank].card.member, rank, text);
+    snprintf(text, RANK_TEXT_MAX, "rank %d", rank);
     return text;
 }
 
 static gsync_status blame(struct meeting *meeting, int rank, gsync_status status) {
     if (status == GSYNC_OK || status == GSYNC_ERR_ABORTED) return status;
-    char who[MEMBER_TEXT_MAX];
+    char who[RANK_TEXT_MAX];
     describe(meeting, rank, who);
     if (status == GSYNC_ERR_TIMEOUT)
         return FAIL_RANK(status, rank, "%s waiting for %s", gsync_last_error(), who);
-    meeting->adjourned = status == GSYNC_ERR_PEER && !is_chair(meeting);
+    meeting->adjourned = status == GSYNC_ERR_PEER && !is_chair(meeting->plan);
     return FAIL_RANK(status, rank, "%s was lost while the ranks met: %s", who, gsync_last_error());
+}
+
+/* An error that blames nobody is its sender's own. */
+static gsync_status attribute(const struct meeting *meeting, int sender, const struct letter *letter) {
+    char who[RANK_TEXT_MAX];
+    if (letter->rank != NO_RANK) return (gsync_status)letter->status;
+    return FAIL_RANK((gsync_status)letter->status, sender, "%s: %s", describe(meeting, sender, who),
+                     gsync_last_error());
 }
 
 static gsync_status read_from(struct meeting *meeting, int rank, void *data, size_t bytes) {
@@ -67,11 +68,8 @@ static gsync_status read_from(struct meeting *meeting, int rank, void *data, siz
         return letter.bytes == bytes
                    ? GSYNC_OK
                    : blame(meeting, rank, FAIL(GSYNC_ERR_CORRUPT, "a message is too short"));
-    char who[MEMBER_TEXT_MAX];
-    meeting->told = !is_chair(meeting);
-    if (meeting->told || letter.rank != NO_RANK) return (gsync_status)letter.status;
-    return FAIL_RANK((gsync_status)letter.status, rank, "%s: %s", describe(meeting, rank, who),
-                     gsync_last_error());
+    meeting->told = !is_chair(meeting->plan);
+    return attribute(meeting, rank, &letter);
 }
 
 static gsync_status send_to(struct meeting *meeting, int rank, const void *data, size_t bytes) {
@@ -84,8 +82,9 @@ gsync_status meeting_open(const struct plan *plan, const _Atomic gsync_status *c
     meeting->deadline.cancel = cancel;
     meeting->fds = malloc((size_t)plan->size * sizeof *meeting->fds);
     for (int rank = 0; meeting->fds && rank < plan->size; rank++) meeting->fds[rank] = -1;
-    if (is_chair(meeting)) meeting->claims = calloc((size_t)plan->size, sizeof *meeting->claims);
-    return meeting->fds && (meeting->claims || !is_chair(meeting)) ? GSYNC_OK : FAIL_MEMORY("the meeting");
+    if (is_chair(meeting->plan)) meeting->claims = calloc((size_t)plan->size, sizeof *meeting->claims);
+    return meeting->fds && (meeting->claims || !is_chair(meeting->plan)) ? GSYNC_OK
+                                                                         : FAIL_MEMORY("the meeting");
 }
 
 static void report_to_chair(struct meeting *meeting, struct saved_error *error) {
@@ -97,7 +96,7 @@ static void report_to_chair(struct meeting *meeting, struct saved_error *error) 
     if (error->status == GSYNC_ERR_ABORTED || meeting_read(fd, &letter, NULL, 0, &deadline) != GSYNC_OK)
         return;
     if (letter.status == GSYNC_OK) return;
-    error_save((gsync_status)letter.status, error);
+    error_save(attribute(meeting, meeting->plan->chair, &letter), error);
     meeting->adjourned = false;
 }
 
@@ -106,9 +105,9 @@ gsync_status meeting_close(struct meeting *meeting, gsync_status status) {
     error_save(status, &error);
     bool tell =
         status != GSYNC_OK && meeting->fds && !meeting->told && !deadline_cancelled(&meeting->deadline);
-    if (tell && !is_chair(meeting)) report_to_chair(meeting, &error);
+    if (tell && !is_chair(meeting->plan)) report_to_chair(meeting, &error);
     for (int rank = 0; meeting->fds && rank < meeting->plan->size; rank++) {
-        if (tell && is_chair(meeting)) meeting_send_error(meeting->fds[rank], &error);
+        if (tell && is_chair(meeting->plan)) meeting_send_error(meeting->fds[rank], &error);
         fd_close(&meeting->fds[rank]);
     }
     free(meeting->fds);
@@ -145,7 +144,7 @@ static gsync_status gather_in_any_order(struct meeting *meeting, struct pollfd *
 }
 
 gsync_status meeting_gather(struct meeting *meeting, const void *own, size_t bytes, void *all) {
-    if (!is_chair(meeting)) return send_to(meeting, meeting->plan->chair, own, bytes);
+    if (!is_chair(meeting->plan)) return send_to(meeting, meeting->plan->chair, own, bytes);
     if (bytes) memcpy((char *)all + meeting->plan->rank * bytes, own, bytes);
     struct pollfd *fds = malloc((size_t)meeting->plan->size * sizeof *fds);
     gsync_status status = fds ? gather_in_any_order(meeting, fds, bytes, all) : FAIL_MEMORY("the meeting");
@@ -153,8 +152,19 @@ gsync_status meeting_gather(struct meeting *meeting, const void *own, size_t byt
     return status;
 }
 
+gsync_status meeting_check(struct meeting *meeting) {
+    for (int rank = 0; rank < meeting->plan->size; rank++) {
+        struct letter letter;
+        int fd = meeting->fds[rank];
+        if (fd >= 0 && recv(fd, &letter, sizeof letter, MSG_PEEK) == sizeof letter &&
+            letter.status != GSYNC_OK)
+            return read_from(meeting, rank, NULL, 0);
+    }
+    return GSYNC_OK;
+}
+
 gsync_status meeting_share(struct meeting *meeting, void *data, size_t bytes) {
-    if (!is_chair(meeting)) return read_from(meeting, meeting->plan->chair, data, bytes);
+    if (!is_chair(meeting->plan)) return read_from(meeting, meeting->plan->chair, data, bytes);
     for (int rank = 0; rank < meeting->plan->size; rank++)
         if (rank != meeting->plan->rank) TRY(send_to(meeting, rank, data, bytes));
     return GSYNC_OK;

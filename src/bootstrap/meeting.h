@@ -55,6 +55,9 @@ gsync_status meeting_attend(struct meeting *meeting, struct claim *own);
 /* Every rank passes `bytes` to the chair, which gets them by rank in `all`. */
 gsync_status meeting_gather(struct meeting *meeting, const void *own, size_t bytes, void *all);
 
+/* For a rank that is waiting for something else: fails if another has sent an error. */
+gsync_status meeting_check(struct meeting *meeting);
+
 /* The chair passes `bytes` to every rank. */
 gsync_status meeting_share(struct meeting *meeting, void *data, size_t bytes);
 
@@ -71,9 +74,5 @@ void meeting_send_error(int fd, const struct saved_error *error);
  * the call succeeds. */
 gsync_status meeting_read(int fd, struct letter *letter, void *data, size_t capacity,
                           struct deadline *deadline);
-
-/* "rank 2 (node7, pid 3811)". Returns `text`. */
-enum { MEMBER_TEXT_MAX = 112 };
-const char *member_describe(const struct member *member, int rank, char text[MEMBER_TEXT_MAX]);
 
 #endif

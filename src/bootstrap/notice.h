@@ -7,9 +7,10 @@
 
 enum notice_kind {
     NOTICE_HEARTBEAT,
-    NOTICE_FATE,     /* member `subject` met the fate `value` */
-    NOTICE_FAILED,   /* the twins `group` failed with status `value`, rank `subject` at fault, and the text.
- The origin had finished `call.number` of the twin `call.digest` */
+    NOTICE_FATE, /* member `subject` met the fate `value` */
+    /* The twins `group` failed with status `value`, rank `subject` at fault, and the text. The origin had
+     * finished `call.number` of the twin `call.digest`. */
+    NOTICE_FAILED,
     NOTICE_LEFT,     /* the origin left `group` after collective `value` */
     NOTICE_STALLED,  /* the origin waits in `call` */
     NOTICE_WHERE,    /* the origin asks how far the ranks of `group` have come */

@@ -18,11 +18,35 @@ static const enum setting_id TERM_SETTINGS[TERMS] = {
 
 const struct setting *plan_term(int term) { return setting_get(TERM_SETTINGS[term]); }
 
+uint64_t plan_launch_id(const struct plan *plan) {
+    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->seats,
+                        secret_digest(plan->file, strlen(plan->file))};
+    return secret_digest(facts, sizeof facts);
+}
+
 int plan_derived_port(const struct plan *plan, int use, int choice) {
     struct port_range range = plan->ports.first ? plan->ports : DERIVED_PORTS;
-    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->seats, (uint64_t)use};
+    uint64_t facts[] = {plan_launch_id(plan), (uint64_t)use};
     uint64_t place = (secret_digest(facts, sizeof facts) >> 1) + (uint64_t)choice;
     return range.first + (int)(place % (uint64_t)(range.last - range.first + 1));
+}
+
+int plan_master_port(const struct plan *plan, int choice) {
+    if (plan->port) return choice == 0 ? plan->port : 0;
+    return choice < PORT_CHOICES ? plan_derived_port(plan, USE_MEETING, choice) : 0;
+}
+
+gsync_status plan_find_master(const struct plan *plan, struct lookup *lookup, struct addresses *found) {
+    if (!plan->one_host || address_is_literal(plan->master)) TRY(lookup_try(lookup, plan->master, 0, found));
+    if (plan->one_host && !(address_is_literal(plan->master) && address_is_loopback(&found->at[0])))
+        return address_parse("localhost", 0, found);
+    if (plan->secrecy != SECRET_MISSING || address_is_loopback(&found->at[0])) return GSYNC_OK;
+    return FAIL(
+        GSYNC_ERR_DENIED,
+        "ranks that meet at %s, off loopback, must prove a secret: set GRADSYNC_SECRET to the "
+        "same long random text on every host, or GRADSYNC_SECRET_FILE to an owner-only file that holds it "
+        "(GRADSYNC_SECRET=none admits anybody)",
+        plan->master);
 }
 
 static gsync_status copy_text(const char *name, const char *given, char *text, size_t capacity) {
@@ -153,7 +177,7 @@ static bool stays_on_host(const struct launch *launch, const struct plan *plan) 
     struct addresses found;
     bool literal = address_is_literal(plan->master);
     bool guarded = plan->way != WAY_ADDRESS || plan->secrecy != SECRET_MISSING;
-    if (literal && address_resolve(plan->master, 0, &found) == GSYNC_OK && address_is_loopback(&found.at[0]))
+    if (literal && address_parse(plan->master, 0, &found) == GSYNC_OK && address_is_loopback(&found.at[0]))
         return plan->way != WAY_FILE && !(launch->many_hosts && guarded);
     return launch->one_host && !(literal && plan->way == WAY_ADDRESS && guarded);
 }

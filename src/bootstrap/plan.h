@@ -8,6 +8,7 @@
 
 #include "base/settings.h"
 #include "bootstrap/launcher.h"
+#include "bootstrap/lookup.h"
 #include "bootstrap/sign.h"
 #include "bootstrap/socket.h"
 
@@ -47,13 +48,24 @@ struct plan {
 
 gsync_status plan_read(const gsync_group_config *config, struct plan *plan);
 
+static inline bool is_chair(const struct plan *plan) { return plan->rank == plan->chair; }
+
 /* The setting behind terms[term]. */
 const struct setting *plan_term(int term);
+
+/* The same for all ranks of a launch, restarted ones too. Jobs may share a secret and a job id, but hardly
+ * their meeting place as well. */
+uint64_t plan_launch_id(const struct plan *plan);
 
 enum { USE_MEETING = -1 };
 
 /* A port that all ranks compute alike, for the meeting or for the door of the seat `use`. It may be taken,
  * so there are PORT_CHOICES of them. */
 int plan_derived_port(const struct plan *plan, int use, int choice);
+
+/* For WAY_ADDRESS: the ports that the meeting may be at, and 0 past the last; and the chair's addresses,
+ * by lookup_try. */
+int plan_master_port(const struct plan *plan, int choice);
+gsync_status plan_find_master(const struct plan *plan, struct lookup *lookup, struct addresses *found);
 
 #endif

@@ -66,7 +66,7 @@ static const char *version_text(uint32_t version, char text[32]) {
 
 static gsync_status check_claim(const struct reception *reception, const struct claim *claim, size_t bytes) {
     const struct claim *own = reception->own;
-    char who[MEMBER_TEXT_MAX], other[MEMBER_TEXT_MAX], theirs[32], ours[32];
+    char who[RANK_TEXT_MAX], other[RANK_TEXT_MAX], theirs[32], ours[32];
     int rank = claim->rank;
     if (claim->version != own->version || bytes != sizeof *claim)
         return FAIL_RANK(GSYNC_ERR_MISMATCH, rank, "rank %d runs gradsync version %s, but rank %d runs %s",
@@ -145,7 +145,7 @@ static gsync_status lose_guest(struct reception *reception, struct guest *guest,
         reception->seated--, reception->heard--;
         return GSYNC_OK;
     }
-    char who[MEMBER_TEXT_MAX];
+    char who[RANK_TEXT_MAX];
     return FAIL_RANK(GSYNC_ERR_PEER, guest->rank, "%s %s while it waited for the other ranks",
                      member_describe(&claim->card.member, guest->rank, who),
                      reported == GSYNC_OK ? "was lost" : "gave up");
@@ -181,9 +181,7 @@ static gsync_status serve_once(struct reception *reception, struct deadline *dea
         if (guest->fd < 0) *guest = reception->guests[--reception->count];
     }
     errno = reception->lobby.starved;
-    return errno
-               ? FAIL_ERRNO("rank %d cannot accept all %d ranks", reception->own->rank, reception->own->size)
-               : GSYNC_OK;
+    return errno ? FAIL_ERRNO("cannot accept all %d ranks", reception->own->size) : GSYNC_OK;
 }
 
 static gsync_status await_guests(struct reception *reception) {

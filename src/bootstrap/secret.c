@@ -55,6 +55,16 @@ gsync_status secret_read_file(const char *setting, const char *path, unsigned ru
     return status;
 }
 
+/* What editors put around the text: white space, and on Windows a byte order mark. */
+static size_t strip(char *text, size_t length) {
+    static const char MARK[] = "\xEF\xBB\xBF";
+    size_t start = length >= strlen(MARK) && memcmp(text, MARK, strlen(MARK)) == 0 ? strlen(MARK) : 0;
+    while (start < length && isspace((unsigned char)text[start])) start++;
+    while (start < length && isspace((unsigned char)text[length - 1])) length--;
+    memmove(text, text + start, length - start);
+    return length - start;
+}
+
 static gsync_status read_environment(char text[SETTING_TEXT_MAX], size_t *length) {
     char path[SETTING_TEXT_MAX];
     TRY(setting_text(SETTING_SECRET, text));
@@ -62,7 +72,7 @@ static gsync_status read_environment(char text[SETTING_TEXT_MAX], size_t *length
     *length = strlen(text);
     if (*length || !*path) return GSYNC_OK;
     TRY(secret_read_file("GRADSYNC_SECRET_FILE", path, FILE_PRIVATE, text, SETTING_TEXT_MAX, length));
-    while (*length && isspace((unsigned char)text[*length - 1])) --*length;
+    *length = strip(text, *length);
     return *length ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "GRADSYNC_SECRET_FILE: %s is empty", path);
 }
 

@@ -10,10 +10,12 @@
 
 enum { SUSPECTS = 128 };
 
+/* More than the largest job has at first, so that polling them needs no memory that may be short by then. */
+enum { FIRST_LINKS = 64 };
+
 static const int64_t LONGEST_TICK_NS = 250 * NS_PER_MS, REDIAL_NS = 20 * NS_PER_MS,
-                     DIAL_LIMIT_NS = 5 * NS_PER_S,
-                     REFUSAL_LIMIT_NS = 300 * NS_PER_MS, /* time for the news of how it ended to arrive */
-    FAREWELL_NS = 500 * NS_PER_MS;
+                     DIAL_LIMIT_NS = 5 * NS_PER_S, FAREWELL_NS = 500 * NS_PER_MS, BACKLOG_NS = 10 * NS_PER_S;
+static const int64_t REFUSAL_LIMIT_NS = 300 * NS_PER_MS; /* time for the news of how it ended to arrive */
 
 struct sentry {
     struct job *job;
@@ -35,7 +37,7 @@ static void note_failed_dial(struct job *job, const struct visit *visit) {
     struct contact *contact = &job->contacts[member];
     bool refused = handshake->outcome == OUTCOME_BROKEN ? handshake->cause == ECONNREFUSED
                                                         : handshake->outcome != OUTCOME_PENDING;
-    if (handshake->cause == EMFILE || handshake->cause == ENFILE) job->starved = handshake->cause;
+    if (socket_is_shortage(handshake->cause)) job->starved = handshake->cause;
     if (!refused || contact->links) return;
     if (!contact->refused) contact->refused = job->clock;
     if (job->clock - contact->refused >= REFUSAL_LIMIT_NS)
@@ -70,6 +72,13 @@ static void seek_neighbours(struct job *job) {
         living++;
         if ((living & (living - 1)) == 0) seek(job, member, job->clock);
     }
+}
+
+/* Of two members that would dial each other, only the lower does. A second link might come up after the job
+ * has formed, and bring news of a member's end ahead of what it had said on the first. */
+static void seek_first_neighbours(struct job *job) {
+    seek_neighbours(job);
+    for (int step = 1; step <= job->plan.rank; step *= 2) job->contacts[job->plan.rank - step].sought = false;
 }
 
 /* When a host or a network goes, those behind the quiet member are likely gone too, and only their own
@@ -139,7 +148,7 @@ static void drop_ended_links(struct job *job) {
     for (int i = job->link_count - 1; i >= 0; i--) {
         struct link *link = job->links[i];
         struct contact *contact = &job->contacts[link->member];
-        if (!link->ended && !fate_is_proven(contact->fate)) continue;
+        if (!link->ended && contact->fate != FATE_DEAD) continue;
         contact->links--;
         link_free(link);
         job->links[i] = job->links[--job->link_count];
@@ -181,17 +190,22 @@ static void serve_once(struct sentry *sentry, int64_t wait_ns) {
     drop_ended_links(job);
 }
 
-static bool has_listeners(const struct job *job) {
-    for (int i = 0; i < job->link_count; i++)
-        if (job->contacts[job->links[i]->member].fate == FATE_ALIVE) return true;
-    return false;
+/* A link that ends before its queue has gone out makes this member look dead. */
+static int64_t farewell_ns(const struct job *job) {
+    int64_t ns = 0;
+    for (int i = 0; i < job->link_count; i++) {
+        if (job->contacts[job->links[i]->member].fate != FATE_ALIVE) continue;
+        if (job->links[i]->queued) return min_ns(BACKLOG_NS, job->plan.silence_ns + FAREWELL_NS);
+        ns = FAREWELL_NS;
+    }
+    return ns;
 }
 
 /* A socket that is closed with input unread is reset, and loses what it had yet to deliver. */
 static void say_farewell(struct sentry *sentry) {
     struct job *job = sentry->job;
     gossip_declare(job, job->plan.rank, FATE_LEFT);
-    for (int64_t end = job->clock + FAREWELL_NS; has_listeners(job) && job->clock < end;)
+    for (int64_t start = job->clock; job->clock - start < farewell_ns(job);)
         serve_once(sentry, min_ns(REDIAL_NS, sentry->tick_ns));
 }
 
@@ -221,16 +235,16 @@ gsync_status sentry_start(struct job *job) {
     job->lobby.judge = is_welcome;
     job->lobby.finish = finish_visit;
     job->clock = 1;
-    seek_neighbours(job);
+    seek_first_neighbours(job);
     job->wake = FD_OPEN(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
     if (job->wake < 0) return FAIL_ERRNO("cannot create an event descriptor");
     struct sentry *sentry = malloc(sizeof *sentry);
-    struct pollfd *fds = malloc((1 + LOBBY_POLLS_MAX) * sizeof *fds);
+    struct pollfd *fds = malloc((1 + LOBBY_POLLS_MAX + FIRST_LINKS) * sizeof *fds);
     gsync_status status = sentry && fds ? GSYNC_OK : FAIL_MEMORY("the job thread");
     if (status == GSYNC_OK) {
-        *sentry =
-            (struct sentry){job, min_ns(job->heartbeat_ns, LONGEST_TICK_NS), boot_clock_ns(), .fds = fds};
-        status = thread_start("gradsync-job", keep_watch, sentry, &job->thread);
+        *sentry = (struct sentry){job, min_ns(job->heartbeat_ns, LONGEST_TICK_NS), boot_clock_ns(),
+                                  .fds = fds, .capacity = FIRST_LINKS};
+        status = thread_start("gsync-job", keep_watch, sentry, &job->thread);
     }
     job->running = status == GSYNC_OK;
     if (!job->running) free(sentry), free(fds);
@@ -245,7 +259,7 @@ static gsync_status check_links(const struct job *job, bool overdue, bool *linke
         const struct contact *contact = &job->contacts[member];
         *linked &= !contact->sought;
         if (contact->fate == FATE_ALIVE && !(overdue && contact->sought)) continue;
-        char who[MEMBER_TEXT_MAX], where[ADDRESS_TEXT_MAX];
+        char who[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX];
         member_describe(&job->cards[member].member, member, who);
         if (fate_is_proven(contact->fate))
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s died while the ranks met", who);
@@ -260,16 +274,13 @@ static gsync_status check_links(const struct job *job, bool overdue, bool *linke
     return GSYNC_OK;
 }
 
-gsync_status sentry_await_links(struct job *job, struct deadline *deadline) {
-    for (;;) {
-        bool linked;
-        pthread_mutex_lock(&job->lock);
-        gsync_status status = check_links(job, deadline_passed(deadline), &linked);
-        if (status == GSYNC_OK && !linked) thread_wait(&job->changed, &job->lock, CHECK_INTERVAL_NS);
-        pthread_mutex_unlock(&job->lock);
-        if (status != GSYNC_OK || linked) return status;
-        if (deadline_poll(deadline, NULL, 0, 0) == GSYNC_ERR_ABORTED) return GSYNC_ERR_ABORTED;
-    }
+gsync_status sentry_await_links(struct job *job, struct deadline *deadline, bool *linked) {
+    if (deadline_poll(deadline, NULL, 0, 0) == GSYNC_ERR_ABORTED) return GSYNC_ERR_ABORTED;
+    pthread_mutex_lock(&job->lock);
+    gsync_status status = check_links(job, deadline_passed(deadline), linked);
+    if (status == GSYNC_OK && !*linked) thread_wait(&job->changed, &job->lock, CHECK_INTERVAL_NS);
+    pthread_mutex_unlock(&job->lock);
+    return status;
 }
 
 void sentry_stop(struct job *job) {

@@ -93,8 +93,7 @@ int socket_connect(const struct address *address) {
 
 gsync_status socket_probe(const struct address *address, bool *reached) {
     int fd = socket_connect(address);
-    if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
-        return FAIL_ERRNO("cannot open a socket");
+    if (fd < 0 && socket_is_shortage(errno)) return FAIL_ERRNO("cannot open a socket");
     *reached = fd >= 0 ? peer_is_this_user(fd) : errno == EAGAIN; /* only a listener has a full queue */
     fd_close(&fd);
     return GSYNC_OK;
@@ -144,6 +143,10 @@ bool socket_peer_is_own(int fd) {
 }
 
 bool socket_would_block(void) { return errno == EAGAIN || errno == EINTR; }
+
+bool socket_is_shortage(int cause) {
+    return cause == EMFILE || cause == ENFILE || cause == ENOMEM || cause == ENOBUFS;
+}
 
 const char *socket_cause(int cause, char text[CAUSE_TEXT_MAX]) {
     return cause ? strerror_r(cause, text, CAUSE_TEXT_MAX) : "the connection was closed";

@@ -39,6 +39,9 @@ gsync_status socket_read(int fd, void *data, size_t bytes, struct deadline *dead
 /* Whether errno only says to try again. */
 bool socket_would_block(void);
 
+/* Whether the errno `cause` says that this process has run out of descriptors or memory. */
+bool socket_is_shortage(int cause);
+
 enum { CAUSE_TEXT_MAX = 96 };
 
 /* The text of the errno `cause`, where 0 is the end of a connection. */

@@ -8,12 +8,14 @@
 
 enum { PREFIX_MAX = 48, LAGGARDS_SHOWN = 8 };
 
-static const int64_t GRACE_NS = 500 * NS_PER_MS, /* for what a rank sent before it ended */
-    FIRST_NOTE_NS = 100 * NS_PER_MS, NOTE_INTERVAL_NS = 300 * NS_PER_MS,
-                     ROLL_CALL_NS = 500 * NS_PER_MS, /* for the ranks to say where they are */
-    LONGEST_GAP_NS = 500 * NS_PER_MS;
-static const int64_t RESEND_NS =
-    5 * NS_PER_S; /* for the kernel of a rank that left to resend its last data */
+/* For what a rank sent before it ended to arrive, and for its kernel to resend that if it left in order. */
+static const int64_t GRACE_NS = 500 * NS_PER_MS, RESEND_NS = 5 * NS_PER_S;
+
+/* While this rank is kept from running, its peers likely are too; so that uses up little of a grace. */
+static const int64_t LONGEST_LOOK_NS = 100 * NS_PER_MS;
+
+static const int64_t FIRST_NOTE_NS = 100 * NS_PER_MS, NOTE_INTERVAL_NS = 300 * NS_PER_MS;
+static const int64_t ROLL_CALL_NS = 500 * NS_PER_MS; /* for the ranks to say where they are */
 
 static bool is_collective(const struct call_id *call) { return call->number != 0; }
 
@@ -88,28 +90,45 @@ gsync_status watch_broken(struct watch *watch, const struct call_id *call, int r
     return status;
 }
 
+/* A long gap between two looks means that this process was stopped, and does not count as waiting. */
+static void advance(struct stall *stall) {
+    int64_t now = clock_ns();
+    if (!stall->last) stall->last = now;
+    stall->waited += min_ns(now - stall->last, LONGEST_GAP_NS);
+    stall->look = min_ns(now - stall->last, LONGEST_LOOK_NS);
+    stall->last = now;
+}
+
 /* A quick rank may form the group, and fail it, while this one is still forming it. */
-static gsync_status check_failure(struct watch *watch, const struct call_id *call, int64_t since) {
+static gsync_status check_failure(struct watch *watch, const struct call_id *call, struct stall *stall) {
+    if (atomic_load(&watch->status) == GSYNC_OK) return GSYNC_OK;
     const struct watch_state *state = watch->state;
     bool graced = is_collective(call) ? call->number <= state->graced
                                       : call->kind == CALL_OPEN || state->graced == GRACE_FOR_ALL;
-    if (graced && clock_ns() - (state->failed_at > since ? state->failed_at : since) < GRACE_NS)
-        return GSYNC_OK;
-    return watch_error(watch);
+    stall->since_failure += stall->look;
+    return graced && stall->since_failure < GRACE_NS ? GSYNC_OK : watch_error(watch);
 }
 
-gsync_status stall_check_failure(struct watch *watch, int64_t since) {
+gsync_status stall_check_failure(struct watch *watch, struct stall *stall) {
+    advance(stall);
     pthread_mutex_lock(&watch->job->lock);
     uint64_t started = atomic_load(&watch->started);
     struct call_id call = {.number = started > atomic_load(&watch->finished) ? started : 0,
                            .kind = started ? CALL_SEND : CALL_OPEN};
-    gsync_status status = check_failure(watch, &call, since);
+    gsync_status status = check_failure(watch, &call, stall);
     pthread_mutex_unlock(&watch->job->lock);
     return status;
 }
 
-/* The rank whose absence this call cannot outlast, or NO_RANK. Unless that is `certain`, data may still come.
- */
+/* While many ranks leave, word of how far one came can be lost, and it may be found only by its closed port.
+ * Whether it finished a collective is then for the rank that waits for it to tell. */
+static bool may_have_finished(const struct watch *watch, int rank, int awaited) {
+    enum fate fate = fate_of(watch, rank);
+    return watch->state->standings[rank].left ||
+           (rank != awaited && (fate == FATE_LEFT || fate == FATE_UNREACHABLE));
+}
+
+/* The rank whose absence this call cannot outlast, or NO_RANK. Data may still come unless it is `certain`. */
 static int find_absentee(const struct watch *watch, const struct call_id *call, int awaited, bool *certain) {
     int absentee = NO_RANK;
     *certain = false;
@@ -120,10 +139,8 @@ static int find_absentee(const struct watch *watch, const struct call_id *call, 
         if (!is_collective(call) && !is_absent(watch, rank)) return NO_RANK;
         *certain = is_collective(call) && standing->left && standing->finished < call->number;
         if (*certain) return rank;
-        /* Word of how far a rank came can be lost while many leave. Then only who waits for it can tell. */
-        bool may_have_finished =
-            is_collective(call) && (standing->left || (fate_of(watch, rank) == FATE_LEFT && rank != awaited));
-        if (is_absent(watch, rank) && !may_have_finished) absentee = rank;
+        if (is_absent(watch, rank) && !(is_collective(call) && may_have_finished(watch, rank, awaited)))
+            absentee = rank;
     }
     return absentee;
 }
@@ -133,16 +150,28 @@ static gsync_status check_absence(struct watch *watch, const struct call_id *cal
     bool certain;
     int absentee = find_absentee(watch, call, awaited, &certain);
     if (absentee == NO_RANK) return GSYNC_OK;
-    if (!stall->absent_since) stall->absent_since = stall->last;
-    bool in_good_order = is_collective(call) && fate_of(watch, absentee) == FATE_LEFT;
-    if (!certain && stall->last - stall->absent_since < (in_good_order ? RESEND_NS : GRACE_NS))
-        return GSYNC_OK;
+    stall->since_absence += stall->look;
+    bool left = watch->state->standings[absentee].left || fate_of(watch, absentee) == FATE_LEFT;
+    bool may_have_sent = left && (is_collective(call) || stall->answered);
+    if (!certain && stall->since_absence < (may_have_sent ? RESEND_NS : GRACE_NS)) return GSYNC_OK;
     return watch_fail_locked(watch, explain_absence(watch, call, absentee));
+}
+
+/* The dialler sees only that nobody answers. A shortage that passes, as the program closes files, is none. */
+static gsync_status check_descriptors(struct watch *watch, const struct call_id *call, struct stall *stall) {
+    errno = watch->job->lobby.starved;
+    if (!errno) stall->since_shortage = 0;
+    if (!errno || !atomic_exchange(&watch->state->awaits_connection, false)) return GSYNC_OK;
+    if ((stall->since_shortage += stall->look) < GRACE_NS) return GSYNC_OK;
+    char start[PREFIX_MAX];
+    return watch_fail_locked(watch, FAIL_ERRNO("%s: cannot accept a connection", prefix(call, start)));
 }
 
 /* If any two ranks wait in different calls, so do two that are next to each other. */
 static void compare_notes(struct watch *watch, const struct call_id *call, struct stall *stall) {
-    if (!is_collective(call) || watch->size == 1 || stall->last < stall->next_note) return;
+    if (!is_collective(call) || watch->size == 1 || stall->waited < FIRST_NOTE_NS ||
+        stall->last < stall->next_note)
+        return;
     stall->next_note = stall->last + NOTE_INTERVAL_NS;
     watch->state->stalled = *call;
     gossip_send(watch->job, watch->members[(watch->rank + 1) % watch->size],
@@ -201,17 +230,10 @@ static gsync_status time_out(struct watch *watch, const struct call_id *call, in
                                        prefix(call, start), seconds_of(watch->timeout_ns), list));
 }
 
-/* A long gap between two looks means that this process was stopped, and does not count as waiting. */
-static void advance(struct stall *stall) {
-    int64_t now = clock_ns();
-    if (!stall->since) *stall = (struct stall){.since = now, .next_note = now + FIRST_NOTE_NS, .last = now};
-    stall->waited += min_ns(now - stall->last, LONGEST_GAP_NS);
-    stall->last = now;
-}
-
 static gsync_status examine(struct watch *watch, const struct call_id *call, int rank, struct stall *stall) {
-    if (atomic_load(&watch->status) != GSYNC_OK) return check_failure(watch, call, stall->since);
+    if (atomic_load(&watch->status) != GSYNC_OK) return check_failure(watch, call, stall);
     TRY(check_absence(watch, call, rank, stall));
+    TRY(check_descriptors(watch, call, stall));
     compare_notes(watch, call, stall);
     return stall->waited < watch->timeout_ns ? GSYNC_OK : time_out(watch, call, rank);
 }

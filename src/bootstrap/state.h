@@ -36,7 +36,7 @@ struct contact {
 struct link {
     int fd, member;
     bool confirmed; /* something came over it, so the other side knows of it too */
-    bool ended;
+    bool ended;     /* closed, or its member has said farewell on it */
     size_t got, queued, capacity;
     char *queue;
     char input[NOTICE_BYTES_MAX];
@@ -90,9 +90,10 @@ struct job {
     int64_t mend_at;     /* when to look for missing links; 0 if none can be missing */
     struct contact *contacts;
     struct link **links;
-    int link_count, link_capacity;
+    int link_count;
+    size_t link_capacity;
     uint64_t floods;
-    int starved;   /* the errno for which a link could not be dialled, or 0 */
+    int starved;   /* the errno for which a link could not be opened, or 0 */
     bool expelled; /* the others have given this member up */
 
     struct watch *watches;
@@ -120,9 +121,9 @@ struct watch_state {
     int *ranks;            /* by member; NO_RANK for those outside */
     struct standing *standings;
     atomic_int parked;
-    struct call_id stalled; /* the last collective that waited long */
-    int64_t failed_at;
-    uint64_t graced; /* collectives up to this number outlast the failure a little */
+    atomic_bool awaits_connection; /* job_take has found none since a waiter last looked */
+    struct call_id stalled;        /* the last collective that waited long */
+    uint64_t graced;               /* collectives up to this number outlast the failure a little */
     struct saved_error error;
 };
 
@@ -150,11 +151,12 @@ void job_wake(struct job *job);
 
 /* sentry.c: the job thread. No lock is held. */
 gsync_status sentry_start(struct job *job);
-gsync_status sentry_await_links(struct job *job, struct deadline *deadline);
+gsync_status sentry_await_links(struct job *job, struct deadline *deadline, bool *linked); /* for a moment */
 void sentry_stop(struct job *job);
 
 /* link.c */
 void link_add(struct job *job, int member, int *fd);
+void link_queue(struct link *link, const struct notice *notice, const char *text); /* on the job thread */
 void link_send(struct link *link, const struct notice *notice, const char *text);
 void link_flush(struct link *link);
 void link_read(struct job *job, struct link *link);
@@ -174,6 +176,7 @@ int connection_count_parked(const struct job *job, uint64_t group);
 void connection_close_parked(struct job *job, const uint64_t *group); /* NULL: of every group */
 
 /* watch.c */
+struct watch *watch_find(const struct job *job, uint64_t id);
 void watch_hear(struct job *job, const struct notice *notice, const char *text);
 void watch_hear_fate(struct job *job, int member);
 bool watch_was_left(const struct job *job, uint64_t group);
@@ -184,6 +187,6 @@ gsync_status watch_fail_locked(struct watch *watch, gsync_status status);
 void stall_hear(struct watch *watch, int rank, const struct notice *notice);
 
 /* As watch_stalled, for a wait that does not know its call. No lock is held. */
-gsync_status stall_check_failure(struct watch *watch, int64_t since);
+gsync_status stall_check_failure(struct watch *watch, struct stall *stall);
 
 #endif

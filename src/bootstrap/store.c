@@ -53,7 +53,10 @@ static gsync_status post_key(struct store *store, const struct sign *sign) {
     return explain(store, store->keys.set(store->keys.context, key, sign, sizeof *sign), "set", key);
 }
 
-static void hang_up(struct store *store) { fd_close(&store->fd); }
+static void hang_up(struct store *store) {
+    fd_close(&store->fd);
+    if (store->leave) store->leave(store);
+}
 
 static const struct store_calls STORE_OF_KEYS = {post_key, read_keys, hang_up};
 

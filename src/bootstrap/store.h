@@ -22,6 +22,7 @@ struct store {
     gsync_store keys; /* behind all but the file */
     int number;       /* of the first key not seen to be set */
     int fd;
+    void (*leave)(struct store *store); /* if there is more to closing than the descriptor */
     bool posted;
 };
 

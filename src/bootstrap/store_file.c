@@ -27,13 +27,18 @@ static void refresh_folder(const char *path) {
     fd_close(&fd);
 }
 
+static gsync_status refuse(const char *path) {
+    return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s holds something else: name a file that does not exist", SETTING,
+                path);
+}
+
 static gsync_status read_file(struct store *store, struct sign *sign) {
     const char *path = store->plan->file;
     struct stat file;
     refresh_folder(path);
-    if (stat(path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size == 0)
-        return GSYNC_OK; /* as mktemp leaves it */
     struct contents contents;
+    if (stat(path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size != sizeof contents)
+        return file.st_size ? refuse(path) : GSYNC_OK; /* mktemp leaves it empty */
     size_t bytes;
     /* Some shared disks cannot keep a file private. They serve once the token is not the only secret. */
     unsigned rules = FILE_OPTIONAL | (store->plan->secrecy == SECRET_MISSING ? FILE_PRIVATE : 0);
@@ -42,8 +47,7 @@ static gsync_status read_file(struct store *store, struct sign *sign) {
     if (bytes == sizeof contents && memcmp(contents.heading, HEADING, sizeof HEADING) == 0 &&
         store_parse_sign(&contents.sign, sizeof contents.sign, sign))
         return GSYNC_OK;
-    return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s holds something else: name a file that does not exist", SETTING,
-                path);
+    return refuse(path);
 }
 
 static gsync_status post_file(struct store *store, const struct sign *sign) {

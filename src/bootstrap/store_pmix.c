@@ -44,7 +44,7 @@ static struct {
     int (*finalize)(const struct pmix_info *info, size_t infos);
     int (*publish)(const struct pmix_info *info, size_t infos);
     int (*lookup)(struct pmix_found *found, size_t count, const struct pmix_info *info, size_t infos);
-    pid_t process; /* 0 unless it has started */
+    pid_t holder; /* the process that keeps it running until exit, or 0 */
     char obstacle[256];
 } pmix;
 
@@ -66,24 +66,36 @@ static bool find(void *library, const char *name, void *function) {
     return symbol != NULL;
 }
 
-/* mpirun takes a rank that ends without this for crashed. PMIx counts its users, so the program's own MPI
- * may start and finish at any time before; but it cannot be relied on to start twice. */
-static void take_leave(void) {
-    if (pmix.process == getpid()) pmix.finalize(NULL, 0);
-}
-
-static void start(void) {
+static void load(void) {
     void *library = open_library();
     if (!library || !find(library, "PMIx_Init", &pmix.init) ||
         !find(library, "PMIx_Finalize", &pmix.finalize) || !find(library, "PMIx_Publish", &pmix.publish) ||
-        !find(library, "PMIx_Lookup", &pmix.lookup)) {
+        !find(library, "PMIx_Lookup", &pmix.lookup))
         snprintf(pmix.obstacle, sizeof pmix.obstacle, "%s", dlerror());
-        return;
-    }
-    struct pmix_process self;
-    int failure = pmix.init(&self, NULL, 0);
-    if (failure) snprintf(pmix.obstacle, sizeof pmix.obstacle, "PMIx_Init returned %d", failure);
-    else pmix.process = getpid(), atexit(take_leave);
+}
+
+/* mpirun takes a rank that ends without this for crashed. */
+static void leave_at_exit(void) {
+    if (pmix.holder == getpid()) pmix.finalize(NULL, 0);
+}
+
+static void leave(__attribute__((unused)) struct store *store) { pmix.finalize(NULL, 0); }
+
+/* PMIx counts its users, and MPI may start later. Open MPI 4 fails then if PMIx has ever been finalized, and
+ * Open MPI 5 if it is running. So the first has it until exit, and the second only while a store is open. */
+static bool must_stay(void) {
+    const char *version = getenv("OMPI_VERSION");
+    return !version || strtol(version, NULL, 10) < 5;
+}
+
+static int enter(struct store *store) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    int failure = pmix.holder ? PMIX_OK : pmix.init(&(struct pmix_process){0}, NULL, 0);
+    if (!failure && !must_stay()) store->leave = leave;
+    else if (!failure && !pmix.holder) pmix.holder = getpid(), atexit(leave_at_exit);
+    pthread_mutex_unlock(&lock);
+    return failure;
 }
 
 static gsync_status publish(__attribute__((unused)) void *context, const char *key, const void *value,
@@ -112,10 +124,13 @@ static gsync_status look_up(__attribute__((unused)) void *context, const char *k
 gsync_status store_open_pmix(struct store *store) {
     store->keys = (gsync_store){sizeof store->keys, store, publish, look_up};
     store->name = "mpirun's name service";
-    pthread_once(&once, start);
-    if (pmix.process) return GSYNC_OK;
+    pthread_once(&once, load);
+    int failure = *pmix.obstacle ? PMIX_OK : enter(store);
+    if (!*pmix.obstacle && !failure) return GSYNC_OK;
+    char cause[sizeof pmix.obstacle];
+    snprintf(cause, sizeof cause, "PMIx_Init returned %d", failure);
     return FAIL(GSYNC_ERR_UNSUPPORTED,
                 "mpirun cannot be asked where rank 0 is (%s): put its libpmix on LD_LIBRARY_PATH, or pass "
                 "MASTER_ADDR, MASTER_PORT and GRADSYNC_SECRET with -x",
-                pmix.obstacle);
+                failure ? cause : pmix.obstacle);
 }

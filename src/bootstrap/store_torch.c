@@ -7,7 +7,7 @@
 #include "base/types.h"
 #include "bootstrap/store.h"
 
-enum query { QUERY_VALIDATE = 0, QUERY_SET = 1, QUERY_GET = 3, QUERY_CHECK = 5 };
+enum { QUERY_VALIDATE = 0, QUERY_SET = 1, QUERY_GET = 3, QUERY_CHECK = 5 };
 enum { KEY_IS_SET = 0 };
 
 static const uint32_t VALIDATION = 0x3C85F7CE;
@@ -66,13 +66,12 @@ static gsync_status try_address(struct store *store, const struct address *addre
     return status;
 }
 
-gsync_status store_open_torchrun(struct store *store) {
+static gsync_status reach(struct store *store, struct lookup *lookup) {
     const struct plan *plan = store->plan;
-    store->keys = (gsync_store){sizeof store->keys, store, set_key, get_key};
-    store->name = "torchrun's store at MASTER_ADDR and MASTER_PORT";
     for (;;) {
         struct addresses found;
-        gsync_status status = address_resolve(plan->master, plan->port, &found);
+        gsync_status status = lookup_try(lookup, plan->master, plan->port, &found);
+        if (status != GSYNC_OK && status != GSYNC_ERR_PEER) return status;
         for (int i = 0; i < found.count && store->fd < 0 && status != GSYNC_ERR_ABORTED; i++)
             status = try_address(store, &found.at[i]);
         if (status == GSYNC_OK || status == GSYNC_ERR_ABORTED) return status;
@@ -82,4 +81,13 @@ gsync_status store_open_torchrun(struct store *store) {
         if (status != GSYNC_OK)
             return FAIL(status, "%s waiting for %s: %s", gsync_last_error(), store->name, obstacle.text);
     }
+}
+
+gsync_status store_open_torchrun(struct store *store) {
+    store->keys = (gsync_store){sizeof store->keys, store, set_key, get_key};
+    store->name = "torchrun's store at MASTER_ADDR and MASTER_PORT";
+    struct lookup lookup = {0};
+    gsync_status status = reach(store, &lookup);
+    lookup_close(&lookup);
+    return status;
 }

@@ -4,8 +4,6 @@
 #include "base/types.h"
 #include "bootstrap/state.h"
 
-_Static_assert((int)RANK_TEXT_MAX == (int)MEMBER_TEXT_MAX, "one describes through the other");
-
 const char *watch_describe(const struct watch *watch, int rank, char text[RANK_TEXT_MAX]) {
     if (rank >= 0 && rank < watch->size)
         return member_describe(job_member(watch->job, watch->members[rank]), rank, text);
@@ -25,9 +23,8 @@ static void fail_family(struct job *job, uint64_t family, const struct saved_err
         if (!has_failed(watch) || own < state->graced) state->graced = own;
         if (has_failed(watch)) continue;
         state->error = *error;
-        state->failed_at = clock_ns();
-        atomic_store(&watch->status,
-                     error->status); /* watch_error reads the error after this, with no lock */
+        /* watch_error reads the error after this, with no lock. */
+        atomic_store(&watch->status, error->status);
     }
     pthread_cond_broadcast(&job->changed);
 }
@@ -108,7 +105,7 @@ static void keep_early(struct job *job, struct early early) {
     job->early[job->early_count++ % EARLY_MAX] = early;
 }
 
-static struct watch *find_watch(const struct job *job, uint64_t id) {
+struct watch *watch_find(const struct job *job, uint64_t id) {
     struct watch *watch = job->watches;
     while (watch && watch->id != id) watch = watch->state->next;
     return watch;
@@ -131,11 +128,11 @@ static void hear_failure(struct job *job, const struct notice *notice, const cha
 static void hear_standing(struct job *job, const struct notice *notice) {
     struct early early = {notice->group, notice->value, notice->origin, notice->kind};
     for (struct watch *watch = job->watches; watch; watch = watch->state->next) apply_early(watch, &early);
-    if (!find_watch(job, notice->group)) keep_early(job, early);
+    if (!watch_find(job, notice->group)) keep_early(job, early);
 }
 
 void watch_hear(struct job *job, const struct notice *notice, const char *text) {
-    struct watch *watch = find_watch(job, notice->group);
+    struct watch *watch = watch_find(job, notice->group);
     if (notice->kind == NOTICE_FAILED) hear_failure(job, notice, text);
     else if (notice->kind == NOTICE_LEFT || notice->kind == NOTICE_VOTE || notice->kind == NOTICE_DECISION)
         hear_standing(job, notice);
@@ -145,7 +142,7 @@ void watch_hear(struct job *job, const struct notice *notice, const char *text) 
 }
 
 bool watch_was_left(const struct job *job, uint64_t group) {
-    if (find_watch(job, group)) return false;
+    if (watch_find(job, group)) return false;
     for (size_t i = 0; i < min_size(job->early_count, EARLY_MAX); i++)
         if (job->early[i].group == group && job->early[i].origin == job->plan.rank) return true;
     return false;
@@ -154,7 +151,7 @@ bool watch_was_left(const struct job *job, uint64_t group) {
 /* A failure that was reported comes first: the deaths may be of ranks that exited because of it. */
 static void catch_up(struct watch *watch, const struct watch *twin) {
     struct job *job = watch->job;
-    const struct watch *same = find_watch(job, watch->id);
+    const struct watch *same = watch_find(job, watch->id);
     watch->state->next = job->watches;
     job->watches = watch;
     atomic_store(&watch->state->parked, connection_count_parked(job, watch->id));
@@ -179,12 +176,23 @@ struct block {
     struct standing standings[];
 };
 
+/* The other ranks may be waiting in the group already. */
+static gsync_status stay_out(struct job *job, uint64_t id, struct watch *twin, gsync_status status) {
+    if (twin) return watch_fail(twin, status);
+    pthread_mutex_lock(&job->lock);
+    gossip_flood(job, (struct notice){NOTICE_FAILED, .subject = NO_RANK, .group = id, .value = status},
+                 gsync_last_error());
+    gossip_flood(job, (struct notice){NOTICE_LEFT, .group = id}, NULL);
+    pthread_mutex_unlock(&job->lock);
+    return status;
+}
+
 gsync_status watch_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
                           struct watch *twin, struct watch **watch) {
     size_t numbers = (size_t)size + (size_t)job->plan.size;
     struct block *block =
         calloc(1, sizeof *block + (size_t)size * sizeof(struct standing) + numbers * sizeof(int));
-    if (!block) return FAIL_MEMORY("a group");
+    if (!block) return stay_out(job, id, twin, FAIL_MEMORY("a group"));
     int *copy = (int *)(block->standings + size), *ranks = copy + size;
     memcpy(copy, members, (size_t)size * sizeof *copy);
     for (int member = 0; member < job->plan.size; member++) ranks[member] = NO_RANK;
@@ -224,7 +232,7 @@ void watch_destroy(struct watch *watch) {
     struct watch **place = &job->watches;
     while (*place != watch) place = &(*place)->state->next;
     *place = watch->state->next;
-    if (!find_watch(job, watch->id)) {
+    if (!watch_find(job, watch->id)) {
         watch_withdraw(watch);
         keep_early(job, (struct early){watch->id, 0, job->plan.rank, NOTICE_LEFT});
         connection_close_parked(job, &watch->id);

@@ -14,8 +14,7 @@ struct watch_state;
 struct watch {
     _Atomic gsync_status status; /* not GSYNC_OK: no new call may start; ask watch_error */
 
-    /* Numbers of this rank's last collectives. The group stores them, relaxed; the job thread reports them.
-     */
+    /* This rank's last collectives. The group stores their numbers, relaxed; the job thread reports them. */
     _Atomic uint64_t started, finished;
 
     struct job *job;
@@ -27,7 +26,8 @@ struct watch {
 };
 
 /* Starts watching the group of `members`, which is copied and includes this one. Retains the job.
- * If `twin` is not NULL, a failure of the new watch, of the twin or of any twin of theirs fails all. */
+ * If `twin` is not NULL, a failure of the new watch, of the twin or of any twin of theirs fails all.
+ * If this call fails, the group fails on the other ranks. */
 gsync_status watch_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
                           struct watch *twin, struct watch **watch);
 
@@ -52,7 +52,10 @@ gsync_status watch_broken(struct watch *watch, const struct call_id *call, int r
 
 /* A wait that has stopped spinning. Zero it whenever the call makes progress. */
 struct stall {
-    int64_t since, next_note, last, waited, absent_since;
+    int64_t last, look, waited, next_note;
+    int64_t since_failure, since_absence, since_shortage;
+    bool answered; /* the waiter's to set: the awaited rank has answered this message, so may leave with data
+                      on its way */
 };
 
 /* Called before each sleep, so at least every CHECK_INTERVAL_NS, by a thread that waits in `call` for
@@ -68,8 +71,6 @@ gsync_status watch_stalled(struct watch *watch, const struct call_id *call, int 
 
 /* Whether `rank` is proven to run no longer, or to have left. */
 bool watch_is_gone(struct watch *watch, int rank);
-
-enum { RANK_TEXT_MAX = 112 };
 
 /* "rank 2 (node7, pid 3811)". Returns `text`. */
 const char *watch_describe(const struct watch *watch, int rank, char text[RANK_TEXT_MAX]);

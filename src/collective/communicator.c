@@ -1,8 +1,10 @@
 #include "collective/communicator.h"
 
+#include "collective/mean.h"
 #include "collective/schedule/select.h"
 
-enum { MESSAGE_BYTES = 256 << 10 };
+/* Loopback TCP has no wire to keep busy, and is fastest with fewer calls. */
+enum { MESSAGE_BYTES = 256 << 10, LOOPBACK_MESSAGE_BYTES = 512 << 10 };
 
 gsync_status communicator_check_algorithm(const struct communicator *communicator,
                                           gsync_algorithm algorithm) {
@@ -20,6 +22,7 @@ gsync_status communicator_create(struct watch *watch, const gsync_group_config *
     TRY(communicator_check_algorithm(communicator, config->algorithm));
     if (team->size == 1) return GSYNC_OK;
     if (team_is_in_shared_memory(team)) TRY(direct_create(team, &communicator->direct));
+    if (communicator->direct) communicator->small_below = direct_small_bytes(communicator->direct) + 1;
     for (int kind = 0; kind < LADDER_KINDS; kind++)
         TRY(ladder_create(&team->topology, team->rank, kind, &communicator->ladders[kind]));
     if (config->local_group_size)
@@ -46,7 +49,8 @@ static void note_algorithm(struct communicator *communicator, const struct task 
 static gsync_status run_schedule(struct communicator *communicator, const struct task *task,
                                  const struct schedule *schedule) {
     const struct team *team = &communicator->team;
-    size_t chunk = team->config.chunk_bytes ? team->config.chunk_bytes : MESSAGE_BYTES;
+    size_t usual = team_is_on_loopback(team) ? LOOPBACK_MESSAGE_BYTES : MESSAGE_BYTES;
+    size_t chunk = team->config.chunk_bytes ? team->config.chunk_bytes : usual;
     struct problem problem = {task, team->rank, &team->topology, communicator->ladders, chunk};
     if (schedule == &HIERARCHICAL && team->config.local_group_size)
         problem.topology = &communicator->local_groups;
@@ -65,6 +69,7 @@ gsync_status communicator_run(struct communicator *communicator, const struct ta
             memcpy(task->recv, task->send, task->count * dtype_size(task->dtype));
         return GSYNC_OK;
     }
+    if (is_narrow_mean(task->dtype, task->op) && task->count > 0) return mean_run(communicator, task);
     const struct schedule *named = task->id.algorithm ? schedule_named(task->id.algorithm, task->kind) : NULL;
     if (named || !communicator->direct || task->kind == CALL_ALLTOALLV)
         return run_schedule(communicator, task, named);

@@ -8,6 +8,7 @@
 struct communicator {
     struct team team;
     struct direct *direct;     /* if all ranks share memory */
+    size_t small_below;        /* bytes that communicator_small_allreduce cannot take; 0 without `direct` */
     struct executor *executor; /* if there are several ranks */
     struct ladder ladders[LADDER_KINDS];
     struct topology local_groups; /* if config.local_group_size is set */
@@ -23,5 +24,12 @@ gsync_status communicator_check_algorithm(const struct communicator *communicato
 
 /* By the algorithm in the task's id. A failure fails the group. */
 gsync_status communicator_run(struct communicator *communicator, const struct task *task);
+
+/* The same for a small all-reduce that names no algorithm, and is no narrow mean. */
+static inline gsync_status communicator_small_allreduce(struct communicator *communicator,
+                                                        const struct task *task) {
+    atomic_store_explicit(&communicator->last_algorithm, GSYNC_ALGORITHM_DIRECT, memory_order_relaxed);
+    return direct_small_allreduce(communicator->direct, task);
+}
 
 #endif

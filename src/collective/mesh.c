@@ -14,6 +14,10 @@
 /* One connection carries about 10 Gbit/s: a core handles its packets, and clouds cap it. */
 enum { SELF_RING_BYTES = 64 << 10, CONNECTION_MEGABITS = 10000, DESCRIPTORS_MAX = 256 };
 
+/* On loopback, two ends that send on one connection at once contend for each other's socket, which costs a
+ * long frame more than acknowledgements of its own do. */
+enum { BULK_BYTES = 64 << 10 };
+
 static int local_rank(const struct mesh *mesh, int rank) {
     return topology_local_rank(&mesh->team->topology, rank);
 }
@@ -28,20 +32,28 @@ gsync_status mesh_create(struct team *team, enum purpose purpose, struct mesh *m
     mesh->links = calloc(team->size, sizeof *mesh->links);
     mesh->polled = malloc((2 * (size_t)team->size + 1) * sizeof *mesh->polled);
     if (!mesh->links || !mesh->polled) return FAIL_MEMORY("a group's links");
+    if (purpose == FOR_COLLECTIVES && team_is_on_loopback(team) &&
+        !(mesh->bulk_links = calloc(team->size, sizeof *mesh->bulk_links)))
+        return FAIL_MEMORY("a group's links");
     if (purpose != FOR_MESSAGES || team->size == 1 || team_is_in_shared_memory(team)) return GSYNC_OK;
     mesh->kick = FD_OPEN(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     return mesh->kick < 0 ? FAIL_ERRNO("cannot open an eventfd") : GSYNC_OK;
 }
 
-void mesh_destroy(struct mesh *mesh) {
-    if (!mesh->team) return;
-    for (int peer = 0; mesh->links && peer < mesh->team->size; peer++) {
-        struct link *out = mesh->links[peer][OUTGOING], *in = mesh->links[peer][INCOMING];
+static void close_links(struct link *(*links)[2], int size) {
+    for (int peer = 0; links && peer < size; peer++) {
+        struct link *out = links[peer][OUTGOING], *in = links[peer][INCOMING];
         if (in && in != out) in->ops->close(in);
         if (out) out->ops->close(out);
     }
+    free(links);
+}
+
+void mesh_destroy(struct mesh *mesh) {
+    if (!mesh->team) return;
+    close_links(mesh->links, mesh->team->size);
+    close_links(mesh->bulk_links, mesh->team->size);
     fd_close(&mesh->kick);
-    free(mesh->links);
     free(mesh->polled);
     free(mesh->to_self);
 }
@@ -125,9 +137,9 @@ static gsync_status take_bundle(const struct team *team, struct bundle *bundle) 
 }
 
 /* Leaves *link NULL if the peer has not dialled yet. */
-static gsync_status open_tcp(const struct mesh *mesh, int peer, const struct call_id *call, bool dials,
-                             struct link **link) {
-    struct bundle bundle = {.call = call, .peer = peer, .lane = first_lane(mesh)};
+static gsync_status open_tcp(const struct mesh *mesh, int peer, const struct call_id *call, uint32_t lane,
+                             bool dials, struct link **link) {
+    struct bundle bundle = {.call = call, .peer = peer, .lane = lane};
     memset(bundle.sockets, -1, sizeof bundle.sockets);
     gsync_status status = (dials ? dial_bundle : take_bundle)(mesh->team, &bundle);
     if (status == GSYNC_OK && bundle.count > 0) return tcp_link_create(bundle.sockets, bundle.count, link);
@@ -135,18 +147,28 @@ static gsync_status open_tcp(const struct mesh *mesh, int peer, const struct cal
     return status;
 }
 
+static bool is_bulk(const struct mesh *mesh, const struct transfer *transfer) {
+    return mesh->bulk_links && transfer->bytes >= BULK_BYTES;
+}
+
+static struct link **links_for(const struct mesh *mesh, int peer, const struct transfer *transfer) {
+    return (is_bulk(mesh, transfer) ? mesh->bulk_links : mesh->links)[peer];
+}
+
 /* Two ranks of a collective both know that they will talk, so one connection serves both ways and carries
  * the acknowledgements along. A message may come unannounced, so each sender dials its own. */
 static gsync_status open_link(struct mesh *mesh, int peer, const struct transfer *transfer) {
     enum direction direction = transfer->direction;
     const struct team *team = mesh->team;
-    struct link **links = mesh->links[peer];
+    struct link **links = links_for(mesh, peer, transfer);
+    if (is_bulk(mesh, transfer))
+        return open_tcp(mesh, peer, transfer->call, LANE_BULK, direction == OUTGOING, &links[direction]);
     if (peer == team->rank) TRY(open_to_self(mesh, &links[direction]));
     else if (team_shares_memory(team, peer)) TRY(open_shm(mesh, peer, &links[direction]));
     else if (team->mpi) TRY(mpi_route_link(team->mpi, peer, first_lane(mesh), &links[direction]));
     else if (mesh->purpose == FOR_COLLECTIVES)
-        TRY(open_tcp(mesh, peer, transfer->call, team->rank < peer, &links[direction]));
-    else return open_tcp(mesh, peer, transfer->call, direction == OUTGOING, &links[direction]);
+        TRY(open_tcp(mesh, peer, transfer->call, LANE_COLLECTIVES, team->rank < peer, &links[direction]));
+    else return open_tcp(mesh, peer, transfer->call, LANE_MESSAGES, direction == OUTGOING, &links[direction]);
     links[!direction] = links[direction];
     return GSYNC_OK;
 }
@@ -154,13 +176,13 @@ static gsync_status open_link(struct mesh *mesh, int peer, const struct transfer
 void mesh_begin(const struct mesh *mesh, int peer, enum direction direction, const struct call_id *call,
                 struct iovec *parts, int count, struct transfer *transfer) {
     *transfer =
-        (struct transfer){.link = mesh->links[peer][direction],
-                          .direction = direction,
+        (struct transfer){.direction = direction,
                           .checksum = mesh->team->config.checksum && !team_shares_memory(mesh->team, peer),
                           .call = call,
                           .parts = parts,
                           .count = count};
     transfer_begin(transfer);
+    transfer->link = links_for(mesh, peer, transfer)[direction];
 }
 
 static gsync_status fail_broken(struct watch *watch, const struct transfer *transfer, int peer) {
@@ -174,8 +196,9 @@ static gsync_status fail_broken(struct watch *watch, const struct transfer *tran
 gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer,
                           enum transfer_state *state) {
     if (!transfer->link) {
-        if (!mesh->links[peer][transfer->direction]) TRY(open_link(mesh, peer, transfer));
-        transfer->link = mesh->links[peer][transfer->direction];
+        struct link **link = &links_for(mesh, peer, transfer)[transfer->direction];
+        if (!*link) TRY(open_link(mesh, peer, transfer));
+        transfer->link = *link;
     }
     *state = transfer->link ? transfer_advance(transfer) : TRANSFER_WAITING;
     struct watch *watch = mesh->team->watch;

@@ -10,7 +10,8 @@
 struct mesh {
     struct team *team;
     enum purpose purpose;
-    struct link *(*links)[2]; /* by rank and direction; both may be one link */
+    struct link *(*links)[2];      /* by rank and direction; both may be one link */
+    struct link *(*bulk_links)[2]; /* the same, one way each, for long frames; NULL if there is no need */
     struct ring *to_self;
     struct bell *bell, own_bell;
     int kick; /* an eventfd that ends a poll, or -1 */

@@ -34,6 +34,11 @@ static inline bool task_is_whole(const struct task *task) {
     return task->kind == CALL_ALLREDUCE || task->kind == CALL_REDUCE || task->kind == CALL_BROADCAST;
 }
 
+/* Elements in the buffer that holds the parts of all ranks. */
+static inline size_t task_whole_count(const struct task *task, int ranks) {
+    return task_is_whole(task) ? task->count : task->starts ? task->starts[ranks] : task->count * ranks;
+}
+
 static inline int task_divisor(const struct task *task, int ranks) {
     return task->op == GSYNC_AVG ? ranks : 1;
 }

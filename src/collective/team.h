@@ -9,7 +9,7 @@
 #include "collective/topology.h"
 
 /* Connections of a group, for job_dial. Those to one peer take consecutive lanes from these. */
-enum lane { LANE_SEGMENT = 0, LANE_COLLECTIVES = 16, LANE_MESSAGES = 32 };
+enum lane { LANE_SEGMENT = 0, LANE_COLLECTIVES = 16, LANE_MESSAGES = 32, LANE_BULK = 48 };
 
 struct team {
     struct watch *watch;
@@ -35,6 +35,10 @@ static inline bool team_shares_memory(const struct team *team, int peer) {
 
 static inline bool team_is_in_shared_memory(const struct team *team) {
     return team->segment.memory && team->topology.hosts == 1;
+}
+
+static inline bool team_is_on_loopback(const struct team *team) {
+    return team->topology.hosts == 1 && team->config.transport == GSYNC_TRANSPORT_TCP;
 }
 
 /* Between the pieces of a long call that never has to wait, so that a failure still ends it. */

@@ -106,7 +106,7 @@ static gsync_status upload(const struct chunk *chunk, const gsync_memory *to, co
     struct device_residual *state = chunk->state;
     if (bytes == 0) return GSYNC_OK;
     if (bytes > state->outbox_bytes - state->outbox_used) {
-        TRY(gsync_queue_finish(state->device, state->queue));
+        TRY(gsync_queue_synchronize(state->device, state->queue));
         state->outbox_used = 0;
     }
     void *place = memcpy(state->outbox + state->outbox_used, from, bytes);

@@ -43,7 +43,7 @@ size_t pipeline_bytes(const struct sync *sync, size_t chunk_count) {
 static gsync_status await(struct slot *slot) {
     gsync_request *transfer = slot->transfer;
     slot->transfer = NULL;
-    return transfer ? gsync_wait(transfer) : GSYNC_OK;
+    return transfer ? gsync_request_wait(transfer) : GSYNC_OK;
 }
 
 /* A lone chunk has nothing to overlap with, and so saves the hand-off to the group's thread. */

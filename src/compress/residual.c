@@ -18,11 +18,18 @@ struct copy {
     uint64_t *versions; /* by stretch; equal versions hold equal values */
 };
 
+/* The least range that holds some stretches. */
+struct span {
+    size_t first, end;
+};
+
 struct residual {
     size_t stretch_count;
     size_t used; /* no stretch from this one on has ever been written */
     struct copy kept, next;
-    uint64_t *opened; /* by stretch: the last step that wrote to `next` */
+    struct span differing; /* the copies are equal outside it */
+    struct span fresh;     /* written since the last commit */
+    uint64_t *opened;      /* by stretch: the last step that wrote to `next` */
     uint64_t step;
 };
 
@@ -81,8 +88,16 @@ static void carry_over(struct residual *residual, size_t stretch) {
     residual->next.versions[stretch] = residual->kept.versions[stretch];
 }
 
+static void widen(struct span *span, size_t first, size_t end) {
+    if (first >= end) return;
+    span->first = span->end ? min_size(span->first, first) : first;
+    span->end = max_size(span->end, end);
+}
+
 static void open_stretch(struct residual *residual, size_t stretch) {
     residual->used = max_size(residual->used, stretch + 1);
+    widen(&residual->differing, stretch, stretch + 1);
+    widen(&residual->fresh, stretch, stretch + 1);
     residual->opened[stretch] = residual->next.versions[stretch] = residual->step;
 }
 
@@ -135,7 +150,10 @@ bool residual_is_pending(const struct residual *residual, size_t first, size_t c
 }
 
 void residual_commit(struct residual *residual) {
-    for (size_t stretch = 0; stretch < residual->used; stretch++) carry_over(residual, stretch);
+    for (size_t stretch = residual->differing.first; stretch < residual->differing.end; stretch++)
+        carry_over(residual, stretch);
+    residual->differing = residual->fresh;
+    residual->fresh = (struct span){0};
     struct copy old = residual->kept;
     residual->kept = residual->next;
     residual->next = old;
@@ -147,6 +165,7 @@ void residual_discard(struct residual *residual) { residual->step++; }
 const float *residual_values(const struct residual *residual) { return residual->kept.values; }
 
 void residual_clear(struct residual *residual) {
+    widen(&residual->differing, 0, residual->used);
     for (size_t stretch = 0; stretch < residual->used; stretch++) {
         if (residual->kept.versions[stretch] == ALL_ZERO) continue;
         memset(residual->kept.values + stretch * STRETCH_COUNT, 0, STRETCH_COUNT * sizeof(float));
@@ -160,6 +179,7 @@ void residual_add(struct residual *residual, size_t first, const void *values, s
     float_mode callers = float_mode_enter();
     uint64_t version = ++residual->step;
     residual->used = max_size(residual->used, stretches_end(first, count));
+    widen(&residual->differing, first / STRETCH_COUNT, stretches_end(first, count));
     for (size_t i = 0; i < count; i++) {
         uint32_t bits;
         float value, *kept = &residual->kept.values[first + i];

@@ -29,13 +29,9 @@ gsync_status gsync_array_create(gsync_coordinator *coordinator, gsync_dtype dtyp
     gsync_array *made = malloc(sizeof *made);
     if (!made) return FAIL_MEMORY("an array");
     worker_drain(coordinator->dispatcher);
-    *made = (gsync_array){.coordinator = coordinator,
-                          .dtype = dtype,
-                          .rows = rows,
-                          .width = width,
-                          .is_split = split != NULL,
-                          .next = coordinator->arrays};
-    coordinator->arrays = made;
+    *made = (gsync_array){
+        .coordinator = coordinator, .dtype = dtype, .rows = rows, .width = width, .is_split = split != NULL};
+    LIST_INSERT_HEAD(&coordinator->arrays, made, link);
     gsync_status status = allocate_parts(made, split);
     if (status == GSYNC_OK) *array = made;
     else gsync_array_destroy(made);
@@ -48,9 +44,7 @@ void gsync_array_destroy(gsync_array *array) {
     gsync_coordinator_synchronize(coordinator);
     for (int d = 0; d < coordinator->count; d++)
         gsync_device_free(coordinator->members[d].device, array->memory[d].handle);
-    gsync_array **link = &coordinator->arrays;
-    while (*link != array) link = &(*link)->next;
-    *link = array->next;
+    LIST_REMOVE(array, link);
     free(array);
 }
 

@@ -38,7 +38,7 @@ static struct throughput *find_throughput(gsync_coordinator *coordinator, const 
 /* Giving each device work in proportion to its last rate makes all finish together, even if each has a fixed
  * cost too. The first run pays for lazy compiling and page faults, so the second replaces it. */
 void throughput_learn(gsync_coordinator *coordinator, const gsync_workload *workload,
-                      const gsync_result *result) {
+                      const gsync_operation_result *result) {
     pthread_mutex_lock(&coordinator->throughput_lock);
     struct throughput *known = find_throughput(coordinator, workload);
     if (!known) {

@@ -42,6 +42,7 @@ gsync_status gsync_coordinator_create(const gsync_coordinator_config *config,
     if (!made) return FAIL_MEMORY("a coordinator");
     made->config = ours;
     made->process = process_token();
+    pthread_mutex_init(&made->task_lock, NULL);
     pthread_mutex_init(&made->throughput_lock, NULL);
     gsync_status status = worker_create("gsync-tasks", ANY_CPU, &made->dispatcher);
     if (status == GSYNC_OK) *coordinator = made;
@@ -59,8 +60,8 @@ static void close_from(gsync_coordinator *coordinator, int first) {
 
 void gsync_coordinator_destroy(gsync_coordinator *coordinator) {
     if (!coordinator || coordinator->process != process_token()) return;
-    while (coordinator->tasks) gsync_task_wait(coordinator->tasks, NULL);
-    while (coordinator->arrays) gsync_array_destroy(coordinator->arrays);
+    while (!LIST_EMPTY(&coordinator->tasks)) gsync_task_wait(LIST_FIRST(&coordinator->tasks), NULL);
+    while (!LIST_EMPTY(&coordinator->arrays)) gsync_array_destroy(LIST_FIRST(&coordinator->arrays));
     worker_destroy(coordinator->dispatcher);
     pool_destroy(coordinator->drivers);
     for (int s = 0; s < SOURCES_MAX; s++) compiled_source_clear(&coordinator->sources[s]);
@@ -73,7 +74,7 @@ static gsync_status open_one(gsync_coordinator *coordinator, const gsync_device_
         return FAIL(GSYNC_ERR_ARGUMENT, "a coordinator has at most %d devices", GSYNC_MAX_DEVICES);
     struct member *member = &coordinator->members[coordinator->count];
     *member = (struct member){0};
-    TRY(gsync_device_open(config, &member->device));
+    TRY(gsync_device_create(config, &member->device));
     coordinator->count++;
     return gsync_queue_create(member->device, &member->queues[1]);
 }
@@ -149,7 +150,8 @@ static gsync_status open_list(gsync_coordinator *coordinator, const char *list) 
 /* Adds the devices of `list`, or else that of `config`. */
 static gsync_status add(gsync_coordinator *coordinator, const char *list, const gsync_device_config *config) {
     if (!coordinator || coordinator->process != process_token()) return coordinator_check(coordinator);
-    if (coordinator->arrays) return FAIL(GSYNC_ERR_STATE, "devices cannot be added while arrays exist");
+    if (!LIST_EMPTY(&coordinator->arrays))
+        return FAIL(GSYNC_ERR_STATE, "devices cannot be added while arrays exist");
     worker_drain(coordinator->dispatcher);
     int before = coordinator->count;
     struct pool *old = coordinator->drivers;
@@ -183,7 +185,8 @@ gsync_status gsync_coordinator_synchronize(gsync_coordinator *coordinator) {
     worker_drain(coordinator->dispatcher);
     gsync_status status = GSYNC_OK;
     for (int d = 0; d < coordinator->count; d++) {
-        gsync_status finished = member_blame(d, gsync_queue_finish(coordinator->members[d].device, NULL));
+        gsync_status finished =
+            member_blame(d, gsync_queue_synchronize(coordinator->members[d].device, NULL));
         if (finished != GSYNC_OK) status = finished;
     }
     return status;

@@ -4,6 +4,7 @@
 
 #include <gradsync/coordinator.h>
 #include <pthread.h>
+#include <sys/queue.h>
 
 #include "base/error.h"
 #include "device/device.h"
@@ -44,8 +45,9 @@ struct gsync_coordinator {
     struct member members[GSYNC_MAX_DEVICES];
     struct pool *drivers;      /* a thread for each device */
     struct worker *dispatcher; /* runs the tasks that do not block */
-    gsync_array *arrays;
-    gsync_task *tasks;
+    LIST_HEAD(, gsync_array) arrays;
+    pthread_mutex_t task_lock; /* any thread may wait for a task */
+    LIST_HEAD(, gsync_task) tasks;
 
     /* In both tables, the oldest entry makes way. */
     pthread_mutex_t throughput_lock;
@@ -62,7 +64,7 @@ struct gsync_array {
     bool is_split;
     gsync_assignment parts[GSYNC_MAX_DEVICES];
     gsync_memory memory[GSYNC_MAX_DEVICES];
-    gsync_array *next;
+    LIST_ENTRY(gsync_array) link;
 };
 
 struct operand {
@@ -92,10 +94,10 @@ struct gsync_task {
     gsync_assignment assignments[GSYNC_MAX_DEVICES];
     gsync_program *programs[GSYNC_MAX_DEVICES];
 
-    gsync_result result;
+    gsync_operation_result result;
     struct saved_error error;
     uint64_t ticket;
-    gsync_task *next;
+    LIST_ENTRY(gsync_task) link;
 };
 
 static inline size_t operand_bytes(const struct operand *operand) {
@@ -114,7 +116,7 @@ gsync_status check_ranges(const gsync_coordinator *coordinator, const gsync_assi
 gsync_status assign_geometry(gsync_coordinator *coordinator, const gsync_workload *workload,
                              gsync_assignment *assignments);
 void throughput_learn(gsync_coordinator *coordinator, const gsync_workload *workload,
-                      const gsync_result *result);
+                      const gsync_operation_result *result);
 
 gsync_status array_write(gsync_array *array, const void *from); /* does not wait for tasks */
 

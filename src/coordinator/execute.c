@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/fd.h"
 #include "base/sized.h"
 #include "base/types.h"
 #include "coordinator/coordinator.h"
@@ -154,7 +155,7 @@ static gsync_status run_shares(gsync_task *task) {
 }
 
 static gsync_status run(gsync_task *task) {
-    gsync_result *result = &task->result;
+    gsync_operation_result *result = &task->result;
     TRY(compile(task));
     int64_t start = clock_ns();
     TRY(assign(task));
@@ -180,13 +181,14 @@ static void run_job(struct worker_job *job) {
     error_save(run(task), &task->error);
 }
 
-static gsync_status write_result(const gsync_result *ours, gsync_result *theirs) {
-    return theirs ? sized_write("gsync_result", ours, sizeof *ours, theirs) : GSYNC_OK;
+static gsync_status write_result(const gsync_operation_result *ours, gsync_operation_result *theirs) {
+    return theirs ? sized_write("gsync_operation_result", ours, sizeof *ours, theirs) : GSYNC_OK;
 }
 
 gsync_status gsync_coordinator_execute(gsync_coordinator *coordinator, const gsync_operation *operation,
-                                       gsync_result *result) {
-    if (result && result->size < sizeof result->size) return write_result(&GSYNC_INIT(gsync_result), result);
+                                       gsync_operation_result *result) {
+    if (result && result->size < sizeof result->size)
+        return write_result(&GSYNC_INIT(gsync_operation_result), result);
     gsync_task *task;
     TRY(task_create(coordinator, operation, &task));
     worker_drain(coordinator->dispatcher);
@@ -202,23 +204,27 @@ gsync_status gsync_coordinator_start(gsync_coordinator *coordinator, const gsync
     gsync_task *made;
     TRY(task_create(coordinator, operation, &made));
     made->job.run = run_job;
-    made->next = coordinator->tasks;
-    coordinator->tasks = made;
+    pthread_mutex_lock(&coordinator->task_lock);
+    LIST_INSERT_HEAD(&coordinator->tasks, made, link);
+    pthread_mutex_unlock(&coordinator->task_lock);
     made->ticket = worker_post(coordinator->dispatcher, &made->job);
     *task = made;
     return GSYNC_OK;
 }
 
 bool gsync_task_test(const gsync_task *task) {
-    return !task || worker_is_done(task->coordinator->dispatcher, task->ticket);
+    return !task || task->coordinator->process != process_token() ||
+           worker_is_done(task->coordinator->dispatcher, task->ticket);
 }
 
-gsync_status gsync_task_wait(gsync_task *task, gsync_result *result) {
+gsync_status gsync_task_wait(gsync_task *task, gsync_operation_result *result) {
     REQUIRE(task);
-    worker_wait(task->coordinator->dispatcher, task->ticket);
-    gsync_task **link = &task->coordinator->tasks;
-    while (*link != task) link = &(*link)->next;
-    *link = task->next;
+    gsync_coordinator *coordinator = task->coordinator;
+    TRY(coordinator_check(coordinator));
+    worker_wait(coordinator->dispatcher, task->ticket);
+    pthread_mutex_lock(&coordinator->task_lock);
+    LIST_REMOVE(task, link);
+    pthread_mutex_unlock(&coordinator->task_lock);
     gsync_status status = error_restore(&task->error);
     if (status == GSYNC_OK) status = write_result(&task->result, result);
     task_destroy(task);

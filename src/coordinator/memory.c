@@ -51,7 +51,7 @@ static gsync_status write_sum(struct reading *readings, size_t count, gsync_memo
     return sized_write("gsync_memory_stats", &sum, sizeof sum, stats);
 }
 
-gsync_status gsync_device_get_memory(gsync_device *device, gsync_memory_stats *stats) {
+gsync_status gsync_device_get_memory_stats(gsync_device *device, gsync_memory_stats *stats) {
     REQUIRE(device);
     struct reading reading;
     TRY(take_reading(device, &reading));
@@ -78,8 +78,8 @@ static gsync_status sum_over_ranks(gsync_group *group, const struct reading *our
     return status;
 }
 
-gsync_status gsync_coordinator_get_memory(gsync_coordinator *coordinator, gsync_group *group,
-                                          gsync_memory_stats *stats) {
+gsync_status gsync_coordinator_get_memory_stats(gsync_coordinator *coordinator, gsync_group *group,
+                                                gsync_memory_stats *stats) {
     REQUIRE(coordinator);
     REQUIRE(stats);
     struct reading readings[GSYNC_MAX_DEVICES] = {0};

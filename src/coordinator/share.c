@@ -166,7 +166,8 @@ static gsync_status run_tile(struct share *share, int slot) {
     struct tile *tile = &share->tiles[slot];
     gsync_event *last_kernel = share->tiles[!slot].stages[STAGE_RUN].end;
     TRY(transfer(share, slot, STAGE_SEND));
-    if (last_kernel) TRY(gsync_queue_wait(share->member->device, share->member->queues[slot], last_kernel));
+    if (last_kernel)
+        TRY(gsync_queue_wait_event(share->member->device, share->member->queues[slot], last_kernel));
     TRY(mark(share, slot, &tile->stages[STAGE_RUN].start));
     TRY(launch(share, slot));
     return mark(share, slot, &tile->stages[STAGE_RUN].end);
@@ -185,8 +186,8 @@ static gsync_status retire_tile(struct share *share, struct tile *tile) {
     for (int stage = STAGES - 1; stage >= 0; stage--) {
         if (!tile->stages[stage].end) continue;
         double seconds;
-        TRY(gsync_event_finish(tile->stages[stage].end));
-        TRY(gsync_event_seconds(tile->stages[stage].start, tile->stages[stage].end, &seconds));
+        TRY(gsync_event_synchronize(tile->stages[stage].end));
+        TRY(gsync_event_get_seconds(tile->stages[stage].start, tile->stages[stage].end, &seconds));
         *(stage == STAGE_RUN ? &share->result->kernel_seconds : &share->result->communication_seconds) +=
             fmax(seconds, 0);
     }
@@ -231,7 +232,8 @@ gsync_status share_run(gsync_task *task, int index) {
     struct saved_error error;
     error_save(status, &error);
     for (int slot = 0; slot < TILE_SLOTS; slot++) {
-        gsync_queue_finish(member->device, member->queues[slot]); /* the caller's data must be left alone */
+        gsync_queue_synchronize(member->device,
+                                member->queues[slot]); /* the caller's data must be left alone */
         forget_tile(&share.tiles[slot]);
     }
     return error_restore(&error);

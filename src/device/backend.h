@@ -21,7 +21,6 @@ struct allocation {
     void *native; /* what else the backend needs to free it */
     size_t bytes;
     bool pinned;
-    struct allocation *next;
 };
 
 struct gsync_device {
@@ -32,7 +31,7 @@ struct gsync_device {
     uint64_t limit, process;
 
     pthread_mutex_t lock; /* of the allocations */
-    struct allocation *allocations;
+    void *allocations;    /* a tree of tsearch, by handle */
     uint64_t allocated;
 
     pthread_mutex_t library_lock; /* of the built-in programs and the BLAS library's state */
@@ -81,6 +80,7 @@ struct backend {
 
     gsync_status (*queue_create)(gsync_device *device, gsync_queue **queue);
     void (*queue_destroy)(gsync_queue *queue);
+    void (*queue_drain)(gsync_queue *queue); /* a wait that needs no memory; NULL if an event must serve */
     gsync_status (*write)(gsync_queue *queue, gsync_memory to, const void *from, size_t bytes);
     gsync_status (*read)(gsync_queue *queue, void *to, gsync_memory from, size_t bytes);
     gsync_status (*zero)(gsync_queue *queue, gsync_memory to, size_t bytes);
@@ -121,6 +121,9 @@ static inline gsync_status device_left(gsync_device *device, gsync_status status
     device_leave(device);
     return device_blame(device, status);
 }
+
+/* Where handles are addresses: bytes from `pointer` to the end of its allocation, or SIZE_MAX if none. */
+size_t allocation_extent(gsync_device *device, void *pointer);
 
 /* Identifies this host's memory until it reboots. */
 void host_uuid(uint8_t uuid[UUID_BYTES]);

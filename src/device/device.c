@@ -1,5 +1,6 @@
 /* Opening devices, and their memory. */
 #include <inttypes.h>
+#include <search.h>
 #include <stdlib.h>
 
 #include "base/fd.h"
@@ -45,7 +46,7 @@ static gsync_status find_hardware(const gsync_device_config *config, const gsync
     return GSYNC_OK;
 }
 
-gsync_status gsync_device_open(const gsync_device_config *config, gsync_device **device) {
+gsync_status gsync_device_create(const gsync_device_config *config, gsync_device **device) {
     REQUIRE(device);
     gsync_device_config ours;
     const gsync_device_info *info;
@@ -71,11 +72,36 @@ gsync_status gsync_device_open(const gsync_device_config *config, gsync_device *
     return GSYNC_OK;
 }
 
+static struct allocation *allocation_at(const void *node) {
+    return node ? *(struct allocation *const *)node : NULL;
+}
+
+static int compare_handles(const void *left, const void *right) {
+    uintptr_t a = (uintptr_t)((const struct allocation *)left)->handle,
+              b = (uintptr_t)((const struct allocation *)right)->handle;
+    return (a > b) - (a < b);
+}
+
+static int compare_within(const void *key, const void *entry) {
+    const struct allocation *inside = key, *whole = entry;
+    return (uintptr_t)inside->handle - (uintptr_t)whole->handle < whole->bytes ? 0
+                                                                               : compare_handles(key, entry);
+}
+
+size_t allocation_extent(gsync_device *device, void *pointer) {
+    pthread_mutex_lock(&device->lock);
+    const struct allocation *found =
+        allocation_at(tfind(&(struct allocation){.handle = pointer}, &device->allocations, compare_within));
+    size_t bytes = found ? found->bytes - ((uintptr_t)pointer - (uintptr_t)found->handle) : SIZE_MAX;
+    pthread_mutex_unlock(&device->lock);
+    return bytes;
+}
+
 void gsync_device_destroy(gsync_device *device) {
     if (!device || device_is_inherited(device)) return;
-    gsync_queue_finish(device, NULL);
+    gsync_queue_synchronize(device, NULL);
     for (int i = 0; i < BUILTINS_MAX; i++) gsync_program_destroy(device->builtins[i].program);
-    while (device->allocations) gsync_device_free(device, device->allocations->handle);
+    while (device->allocations) gsync_device_free(device, allocation_at(device->allocations)->handle);
     if (device->blas && device_enter(device) == GSYNC_OK) {
         device->backend->blas_close(device);
         device_leave(device);
@@ -120,21 +146,25 @@ static gsync_status check_room(const gsync_device *device, size_t bytes) {
     return GSYNC_OK;
 }
 
+static gsync_status allocate_and_list(gsync_device *device, struct allocation *allocation) {
+    if (!allocation->pinned) TRY(check_room(device, allocation->bytes));
+    TRY(device->backend->alloc(device, allocation));
+    if (!tsearch(allocation, &device->allocations, compare_handles)) {
+        device->backend->free(device, allocation);
+        return FAIL_MEMORY("an allocation");
+    }
+    device->allocated += allocation->pinned ? 0 : allocation->bytes;
+    return GSYNC_OK;
+}
+
 static gsync_status allocate(gsync_device *device, size_t bytes, bool pinned, void **handle) {
     struct allocation *allocation = malloc(sizeof *allocation);
     if (!allocation) return FAIL_MEMORY("an allocation");
+    *allocation = (struct allocation){.bytes = max_size(bytes, 1), .pinned = pinned};
     pthread_mutex_lock(&device->lock);
-    *allocation =
-        (struct allocation){.bytes = max_size(bytes, 1), .pinned = pinned, .next = device->allocations};
-    gsync_status status = pinned ? GSYNC_OK : device_blame(device, check_room(device, allocation->bytes));
-    if (status == GSYNC_OK) status = ON_DEVICE(device, device->backend->alloc(device, allocation));
-    if (status == GSYNC_OK) {
-        device->allocations = allocation;
-        device->allocated += pinned ? 0 : allocation->bytes;
-        *handle = allocation->handle;
-    } else {
-        free(allocation);
-    }
+    gsync_status status = ON_DEVICE(device, allocate_and_list(device, allocation));
+    if (status == GSYNC_OK) *handle = allocation->handle;
+    else free(allocation);
     pthread_mutex_unlock(&device->lock);
     return status;
 }
@@ -156,11 +186,10 @@ gsync_status gsync_device_alloc_pinned(gsync_device *device, size_t bytes, void 
 void gsync_device_free(gsync_device *device, void *handle) {
     if (!device || device_is_inherited(device)) return;
     pthread_mutex_lock(&device->lock);
-    struct allocation **link = &device->allocations;
-    while (*link && (*link)->handle != handle) link = &(*link)->next;
-    struct allocation *allocation = *link;
+    struct allocation *allocation =
+        allocation_at(tfind(&(struct allocation){.handle = handle}, &device->allocations, compare_handles));
     if (allocation) {
-        *link = allocation->next;
+        tdelete(allocation, &device->allocations, compare_handles);
         device->allocated -= allocation->pinned ? 0 : allocation->bytes;
     }
     pthread_mutex_unlock(&device->lock);

@@ -65,9 +65,13 @@ gsync_status device_read_now(gsync_device *device, gsync_queue *queue, void *to,
 gsync_status device_write_now(gsync_device *device, gsync_queue *queue, gsync_memory to, const void *from,
                               size_t bytes);
 
+/* Whether `device` can copy from `other` and wait for its events with no help from the calling thread. */
+bool device_reaches(gsync_device *device, gsync_device *other);
+
 gsync_status event_is_done(gsync_event *event, bool *done);
 
-/* Replaces *event with one for the work now on the queue. */
+/* Replaces *event with one for the work now on the queue. Without memory for one it waits for that work, so
+ * that no event means nothing to wait for. */
 gsync_status queue_mark(gsync_device *device, gsync_queue *queue, gsync_event **event);
 
 /* Later work of `queue` waits for what is now on `earlier`, a queue of `source`. */

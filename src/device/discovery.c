@@ -85,7 +85,7 @@ gsync_status gsync_device_describe(int index, gsync_device_info *info) {
         .size = sizeof config, .backend = listed->backend, .ordinal = listed->ordinal};
     gsync_device *device;
     /* A GPU that another process holds exclusively cannot be opened, but can still be described. */
-    if (!backend_of(listed->backend)->free_bytes || gsync_device_open(&config, &device) != GSYNC_OK)
+    if (!backend_of(listed->backend)->free_bytes || gsync_device_create(&config, &device) != GSYNC_OK)
         return sized_write("gsync_device_info", listed, sizeof *listed, info);
     gsync_status status = gsync_device_get_info(device, info);
     gsync_device_destroy(device);

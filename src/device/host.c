@@ -86,6 +86,8 @@ static gsync_status queue_create(gsync_device *device, gsync_queue **queue) {
 
 static void queue_destroy(gsync_queue *queue) { worker_destroy((struct worker *)queue); }
 
+static void queue_drain(gsync_queue *queue) { worker_drain((struct worker *)queue); }
+
 static gsync_status check_threads(const gsync_device_config *config) {
     if (config->threads < 0 || config->threads > THREADS_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "threads is %d: expected 0 to %d", config->threads, THREADS_MAX);
@@ -136,14 +138,7 @@ static void release(gsync_device *device, struct allocation *allocation) {
 }
 
 static gsync_status extent(gsync_device *device, void *handle, size_t *bytes) {
-    *bytes = SIZE_MAX;
-    pthread_mutex_lock(&device->lock);
-    for (const struct allocation *allocation = device->allocations; allocation;
-         allocation = allocation->next) {
-        size_t offset = (uintptr_t)handle - (uintptr_t)allocation->handle;
-        if (offset < allocation->bytes) *bytes = allocation->bytes - offset;
-    }
-    pthread_mutex_unlock(&device->lock);
+    *bytes = allocation_extent(device, handle);
     return GSYNC_OK;
 }
 
@@ -318,6 +313,7 @@ const struct backend HOST_BACKEND = {
     .extent = extent,
     .queue_create = queue_create,
     .queue_destroy = queue_destroy,
+    .queue_drain = queue_drain,
     .write = write_memory,
     .read = read_memory,
     .zero = zero,

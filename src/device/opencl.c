@@ -132,7 +132,7 @@ static gsync_status alloc(gsync_device *device, struct allocation *allocation) {
 static void release(gsync_device *device, struct allocation *allocation) {
     if (allocation->pinned) {
         cl.unmap((cl_command_queue)device->queue, allocation->native, allocation->handle, 0, NULL, NULL);
-        gsync_queue_finish(device, NULL);
+        gsync_queue_synchronize(device, NULL);
     }
     cl.buffer_release(allocation->native);
 }

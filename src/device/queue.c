@@ -19,13 +19,18 @@ gsync_status gsync_queue_create(gsync_device *device, gsync_queue **queue) {
 
 void gsync_queue_destroy(gsync_device *device, gsync_queue *queue) {
     if (!device || !queue) return;
-    gsync_queue_finish(device, queue);
+    gsync_queue_synchronize(device, queue);
     if (device_enter(device) != GSYNC_OK) return;
     device->backend->queue_destroy(queue);
     device_leave(device);
 }
 
+/* Whoever cleans up after running out of memory waits here before freeing what the queue still uses. */
 static gsync_status finish(const struct backend *backend, gsync_queue *queue) {
+    if (backend->queue_drain) {
+        backend->queue_drain(queue);
+        return GSYNC_OK;
+    }
     void *event;
     TRY(backend->event_record(queue, &event));
     gsync_status status = backend->event_finish(event);
@@ -33,7 +38,7 @@ static gsync_status finish(const struct backend *backend, gsync_queue *queue) {
     return status;
 }
 
-gsync_status gsync_queue_finish(gsync_device *device, gsync_queue *queue) {
+gsync_status gsync_queue_synchronize(gsync_device *device, gsync_queue *queue) {
     REQUIRE(device);
     return ON_DEVICE(device, finish(device->backend, queue_or_default(device, queue)));
 }
@@ -66,22 +71,22 @@ gsync_status gsync_device_zero(gsync_device *device, gsync_queue *queue, gsync_m
 gsync_status device_read_now(gsync_device *device, gsync_queue *queue, void *to, gsync_memory from,
                              size_t bytes) {
     TRY(gsync_device_read(device, queue, to, from, bytes));
-    return gsync_queue_finish(device, queue);
+    return gsync_queue_synchronize(device, queue);
 }
 
 gsync_status device_write_now(gsync_device *device, gsync_queue *queue, gsync_memory to, const void *from,
                               size_t bytes) {
     TRY(gsync_device_write(device, queue, to, from, bytes));
-    return gsync_queue_finish(device, queue);
+    return gsync_queue_synchronize(device, queue);
 }
 
-static bool reaches(gsync_device *device, gsync_device *other) {
+bool device_reaches(gsync_device *device, gsync_device *other) {
     return device == other || (device->backend == other->backend && device->backend->reaches(device, other));
 }
 
 static gsync_status relay(gsync_device *device, gsync_queue *queue, gsync_memory to, gsync_device *source,
                           gsync_memory from, size_t bytes) {
-    TRY(gsync_queue_finish(device, queue));
+    TRY(gsync_queue_synchronize(device, queue));
     if (device->backend == &HOST_BACKEND)
         return device_read_now(source, NULL, memory_pointer(to), from, bytes);
     void *piece = malloc(min_size(bytes, RELAY_BYTES));
@@ -103,7 +108,7 @@ gsync_status gsync_device_copy(gsync_device *device, gsync_queue *queue, gsync_m
     if (bytes == 0) return GSYNC_OK;
     TRY(device_check_memory(device, to, bytes));
     TRY(device_check_memory(source, from, bytes));
-    if (!reaches(device, source)) return relay(device, queue, to, source, from, bytes);
+    if (!device_reaches(device, source)) return relay(device, queue, to, source, from, bytes);
     return ON_DEVICE(device, device->backend->copy(queue_or_default(device, queue), to, from, bytes));
 }
 
@@ -120,7 +125,7 @@ gsync_status gsync_event_record(gsync_device *device, gsync_queue *queue, gsync_
     return status;
 }
 
-gsync_status gsync_event_finish(gsync_event *event) {
+gsync_status gsync_event_synchronize(gsync_event *event) {
     REQUIRE(event);
     return ON_DEVICE(event->device, event->device->backend->event_finish(event->native));
 }
@@ -137,17 +142,19 @@ void gsync_event_destroy(gsync_event *event) {
     free(event);
 }
 
-gsync_status gsync_queue_wait(gsync_device *device, gsync_queue *queue, gsync_event *event) {
+gsync_status gsync_queue_wait_event(gsync_device *device, gsync_queue *queue, gsync_event *event) {
     REQUIRE(device);
     REQUIRE(event);
-    if (!reaches(device, event->device)) return gsync_event_finish(event);
+    if (!device_reaches(device, event->device)) return gsync_event_synchronize(event);
     return ON_DEVICE(device, device->backend->event_wait(queue_or_default(device, queue), event->native));
 }
 
 gsync_status queue_mark(gsync_device *device, gsync_queue *queue, gsync_event **event) {
     gsync_event_destroy(*event);
     *event = NULL;
-    return gsync_event_record(device, queue, event);
+    gsync_status status = gsync_event_record(device, queue, event);
+    if (status == GSYNC_ERR_MEMORY) gsync_queue_synchronize(device, queue);
+    return status;
 }
 
 gsync_status queue_follow(gsync_device *device, gsync_queue *queue, gsync_device *source,
@@ -155,18 +162,18 @@ gsync_status queue_follow(gsync_device *device, gsync_queue *queue, gsync_device
     if (device == source && queue == earlier) return GSYNC_OK;
     gsync_event *event;
     TRY(gsync_event_record(source, earlier, &event));
-    gsync_status status = gsync_queue_wait(device, queue, event);
+    gsync_status status = gsync_queue_wait_event(device, queue, event);
     gsync_event_destroy(event);
     return status;
 }
 
-gsync_status gsync_event_seconds(gsync_event *start, gsync_event *end, double *seconds) {
+gsync_status gsync_event_get_seconds(gsync_event *start, gsync_event *end, double *seconds) {
     REQUIRE(start);
     REQUIRE(end);
     REQUIRE(seconds);
     if (start->device != end->device)
         return FAIL(GSYNC_ERR_ARGUMENT, "the two events are of different devices");
-    TRY(gsync_event_finish(start));
-    TRY(gsync_event_finish(end));
+    TRY(gsync_event_synchronize(start));
+    TRY(gsync_event_synchronize(end));
     return ON_DEVICE(end->device, end->device->backend->event_seconds(start->native, end->native, seconds));
 }

@@ -71,10 +71,24 @@ static gsync_status move_to_start(gsync_exchange *exchange, const struct device_
         if (is_same(device, recv[d], call->recv[d])) continue;
         TRY(gsync_device_copy(device, call->queues[d], recv[d], device, call->recv[d],
                               call->call.count * dtype_size(call->call.dtype)));
-        TRY(gsync_queue_wait(device, call->queues[d], exchange->last));
+        TRY(gsync_queue_wait_event(device, call->queues[d], exchange->last));
         TRY(queue_mark(device, call->queues[d], &exchange->last));
     }
     return GSYNC_OK;
+}
+
+static void hand_back(const gsync_exchange *exchange, gsync_queue *const *queues, gsync_device *source,
+                      gsync_queue *ours) {
+    gsync_event *event = NULL;
+    if (queue_mark(source, ours, &event) != GSYNC_OK) return;
+    bool all_wait = true;
+    for (int d = 0; d < exchange->devices; d++) {
+        gsync_device *device = exchange->ports[d].device;
+        all_wait &=
+            device_reaches(device, source) && gsync_queue_wait_event(device, queues[d], event) == GSYNC_OK;
+    }
+    if (!all_wait) exchange_let_end(event);
+    gsync_event_destroy(event);
 }
 
 /* A call that fails half way leaves copies queued, and the caller's next use of its buffers must follow them.
@@ -82,12 +96,10 @@ static gsync_status move_to_start(gsync_exchange *exchange, const struct device_
 static gsync_status abandon(gsync_exchange *exchange, const struct device_call *call, gsync_status status) {
     struct saved_error error;
     error_save(exchange_fail(exchange, status), &error);
-    for (int d = 0; d < exchange->devices; d++)
-        for (int other = 0; other < exchange->devices; other++) {
-            const struct port *port = &exchange->ports[other];
-            queue_follow(exchange->ports[d].device, call->queues[d], port->device, port->collecting);
-            queue_follow(exchange->ports[d].device, call->queues[d], port->device, port->delivering);
-        }
+    for (const struct port *port = exchange->ports; port < exchange->ports + exchange->devices; port++) {
+        hand_back(exchange, call->queues, port->device, port->collecting);
+        hand_back(exchange, call->queues, port->device, port->delivering);
+    }
     return error_restore(&error);
 }
 

@@ -34,7 +34,7 @@ gsync_status exchange_fail(gsync_exchange *exchange, gsync_status status) {
     return status != GSYNC_OK && exchange->group ? watch_fail(group_watch(exchange->group), status) : status;
 }
 
-static gsync_status group_status(gsync_exchange *exchange) {
+gsync_status exchange_status(gsync_exchange *exchange) {
     return exchange->group ? gsync_group_status(exchange->group) : GSYNC_OK;
 }
 
@@ -46,7 +46,7 @@ gsync_status exchange_pause(gsync_exchange *exchange, struct patience *patience,
         sched_yield();
         return GSYNC_OK;
     }
-    TRY(group_status(exchange));
+    TRY(exchange_status(exchange));
     if (thread_interrupted())
         return exchange_fail(exchange, FAIL(GSYNC_ERR_ABORTED, "interrupted while waiting for %s", awaited));
     if (exchange->group && waited > group_watch(exchange->group)->timeout_ns)
@@ -66,6 +66,14 @@ gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event) {
     return GSYNC_OK;
 }
 
+gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device, gsync_queue *queue) {
+    gsync_event *event;
+    TRY(gsync_event_record(device, queue, &event));
+    gsync_status status = exchange_wait(exchange, event);
+    gsync_event_destroy(event);
+    return status;
+}
+
 void exchange_let_end(gsync_event *event) {
     struct saved_error earlier;
     error_save(GSYNC_ERR_STATE, &earlier);
@@ -78,7 +86,7 @@ void exchange_let_end(gsync_event *event) {
 gsync_status gsync_exchange_synchronize(gsync_exchange *exchange) {
     REQUIRE(exchange);
     TRY(exchange_wait(exchange, exchange->last));
-    return group_status(exchange);
+    return exchange_status(exchange);
 }
 
 /* What a rank brings. It has no padding. */
@@ -188,7 +196,7 @@ static gsync_status read_recipe(gsync_device *const *devices, int count, const g
                                 struct exchange_recipe *recipe) {
     int64_t path;
     TRY(sized_read("gsync_exchange_config", config, &recipe->config, sizeof recipe->config));
-    TRY(setting_resolve(SETTING_DEVICE_PATH, "path", recipe->config.path, &path));
+    TRY(setting_resolve(SETTING_DEVICE_PATH, "config.path", recipe->config.path, &path));
     recipe->config.path = (gsync_device_path)path;
     if (recipe->config.chunk_bytes > CHUNK_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "chunk_bytes is %zu: expected at most %d", recipe->config.chunk_bytes,

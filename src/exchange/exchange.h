@@ -26,6 +26,10 @@ void exchange_note_own_path(gsync_exchange *exchange);
 /* Waits for the event, but not past the group's failure or timeout, or an interrupt. */
 gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event);
 
+/* The same for all that is on a queue. A copy to or from the host cannot be given up once it is queued, so
+ * this comes before one that may lie behind the caller's kernels. */
+gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device, gsync_queue *queue);
+
 /* After a failure: gives what is queued before the event a moment to end, since it may still write to memory
  * that the caller is about to get back. The last error stays as it is. */
 void exchange_let_end(gsync_event *event);

@@ -1,5 +1,6 @@
-/* The NCCL path. The communicator never blocks, so that every wait is ours and has a deadline. A guard thread
- * aborts it when the group fails, which frees GPUs that wait in a kernel for a dead rank. */
+/* The NCCL path. The communicator does not block, so every wait is ours and has a deadline. Only ending it
+ * can block, for the other ranks of the host or for the GPU, so a guard thread does that. It aborts the
+ * communicator as soon as the group fails, which frees GPUs that wait in a kernel for a dead rank. */
 #include <gradsync/collectives.h>
 #include <stdlib.h>
 
@@ -8,21 +9,27 @@
 #include "base/types.h"
 #include "exchange/nccl_api.h"
 #include "exchange/state.h"
+#include "group/group.h"
 
 enum { NCCL_CONSTANTS(DECLARE_CONSTANT) };
 
-/* How long a rank that leaves waits for what it has sent to be taken. */
+/* How long a rank that leaves waits for what it has sent to be taken, and one that has failed for NCCL. */
 #define FAREWELL_NS (5 * NS_PER_S)
 
 static struct { NCCL_FUNCTIONS(DECLARE_FUNCTION) } api;
 static struct library library = LIBRARY("NCCL", NCCL_FUNCTIONS, api, "libnccl.so.2");
 
+enum stage { GUARDING, ENDING, ENDED };
+
 struct nccl {
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    ncclComm_t communicator; /* NULL once aborted */
+    ncclComm_t communicator; /* NULL once the guard is ending it */
     pthread_t guard;
-    bool guarded, closing;
+    _Atomic enum stage stage;
+    bool failed, closing; /* each tells the guard to end it */
+    bool orphaned;        /* the exchange is gone, so the guard frees this */
+    int64_t give_up_at;
 };
 
 gsync_status nccl_load(void) { return library_load(&library); }
@@ -36,40 +43,78 @@ static gsync_status check(const gsync_exchange *exchange, unsigned code) {
              api.error_text(code)));
 }
 
-/* With the lock held. */
-static unsigned state_of(const struct nccl *nccl) {
-    unsigned state = 0, code = nccl->communicator ? api.state(nccl->communicator, &state) : 0;
+static unsigned state_of(ncclComm_t communicator) {
+    unsigned state = 0, code = communicator ? api.state(communicator, &state) : 0;
     return code ? code : state;
 }
 
-/* With the lock held. NCCL sets the thread's current GPU, which on a thread that has none would be GPU 0. */
-static void abort_communicator(gsync_exchange *exchange) {
-    struct nccl *nccl = exchange->nccl;
-    if (!nccl->communicator) return;
-    bool entered = device_enter(exchange->ports[0].device) == GSYNC_OK;
-    api.abort(nccl->communicator);
-    if (entered) device_leave(exchange->ports[0].device);
-    nccl->communicator = NULL;
+/* With the lock held. Without a group to fail, NCCL's errors are left for the caller to find. */
+static bool is_sound(gsync_exchange *exchange) {
+    if (exchange->nccl->failed) return false;
+    if (exchange->group) exchange_fail(exchange, check(exchange, state_of(exchange->nccl->communicator)));
+    return exchange_status(exchange) == GSYNC_OK;
+}
+
+static bool finalize(ncclComm_t communicator) {
+    if (state_of(communicator) != 0) return false;
+    unsigned code = api.finalize(communicator);
+    int64_t deadline = clock_ns() + FAREWELL_NS;
+    if (code != 0 && code != ncclInProgress) return false;
+    while ((code = state_of(communicator)) == ncclInProgress && clock_ns() < deadline) clock_sleep(NS_PER_MS);
+    return code == 0;
+}
+
+/* An aborted kernel lets its peers go on with data that it never wrote, so news of the failure goes first. */
+static void end_communicator(ncclComm_t communicator, bool sound) {
+    if (!sound) clock_sleep(CHECK_INTERVAL_NS);
+    (sound && finalize(communicator) ? api.destroy : api.abort)(communicator);
 }
 
 static void *guard(void *argument) {
     gsync_exchange *exchange = argument;
     struct nccl *nccl = exchange->nccl;
+    gsync_device *device = exchange->ports[0].device;
     pthread_mutex_lock(&nccl->lock);
-    while (!nccl->closing && nccl->communicator) {
-        if (exchange_fail(exchange, check(exchange, state_of(nccl))) == GSYNC_OK &&
-            gsync_group_status(exchange->group) == GSYNC_OK)
-            thread_wait(&nccl->wake, &nccl->lock, CHECK_INTERVAL_NS);
-        else abort_communicator(exchange);
-    }
+    bool sound;
+    while ((sound = is_sound(exchange)) && !nccl->closing)
+        thread_wait(&nccl->wake, &nccl->lock, CHECK_INTERVAL_NS);
+    bool entered = device_enter(device) == GSYNC_OK; /* or NCCL would open GPU 0 on this thread */
+    ncclComm_t communicator = nccl->communicator;
+    nccl->communicator = NULL;
+    nccl->stage = ENDING;
     pthread_mutex_unlock(&nccl->lock);
+
+    if (communicator) end_communicator(communicator, sound);
+
+    pthread_mutex_lock(&nccl->lock);
+    bool orphaned = nccl->orphaned;
+    if (entered && !orphaned) device_leave(device);
+    nccl->stage = ENDED;
+    pthread_mutex_unlock(&nccl->lock);
+    if (orphaned) free(nccl);
     return NULL;
+}
+
+static void tell_guard(struct nccl *nccl, bool *news) {
+    pthread_mutex_lock(&nccl->lock);
+    *news = true;
+    pthread_cond_signal(&nccl->wake);
+    pthread_mutex_unlock(&nccl->lock);
+}
+
+/* After a failure. On return the guard has no more need of the exchange. */
+static void let_guard_end(const gsync_exchange *exchange) {
+    struct nccl *nccl = exchange->nccl;
+    int64_t timeout = exchange->group ? group_watch(exchange->group)->timeout_ns : FAREWELL_NS;
+    if (!nccl->give_up_at) nccl->give_up_at = clock_ns() + (int64_t)min_size(timeout, FAREWELL_NS);
+    while (nccl->stage == GUARDING || (nccl->stage == ENDING && clock_ns() < nccl->give_up_at))
+        clock_sleep(NS_PER_MS);
 }
 
 /* With the lock held. Older releases keep a finished call in its thread's own storage until the communicator
  * is next used, and by then that thread may have ended, or be using another. Any query clears it. */
 static unsigned poll_call(const struct nccl *nccl) {
-    unsigned state = state_of(nccl);
+    unsigned state = state_of(nccl->communicator);
     return state == 0 && nccl->communicator ? api.count(nccl->communicator, &(int){0}) : state;
 }
 
@@ -82,7 +127,7 @@ static gsync_status await_call(gsync_exchange *exchange, unsigned code) {
         pthread_mutex_unlock(&exchange->nccl->lock);
     }
     TRY(check(exchange, code));
-    return exchange->group ? gsync_group_status(exchange->group) : GSYNC_OK;
+    return exchange_status(exchange);
 }
 
 /* Waits until NCCL has taken the last call in hand: for a collective, until it is on the stream. One that
@@ -91,59 +136,63 @@ static gsync_status settle(gsync_exchange *exchange, unsigned code) {
     struct saved_error error;
     error_save(exchange_fail(exchange, await_call(exchange, code ? code : ncclInProgress)), &error);
     if (error.status == GSYNC_OK) return GSYNC_OK;
-    pthread_mutex_lock(&exchange->nccl->lock);
-    abort_communicator(exchange);
-    pthread_mutex_unlock(&exchange->nccl->lock);
+    tell_guard(exchange->nccl, &exchange->nccl->failed);
+    let_guard_end(exchange);
     return error_restore(&error);
 }
 
-gsync_status nccl_open(gsync_exchange *exchange) {
+static gsync_status start_guard(gsync_exchange *exchange) {
     struct nccl *nccl = exchange->nccl = malloc(sizeof *nccl);
     if (!nccl) return FAIL_MEMORY("NCCL");
     *nccl = (struct nccl){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    gsync_status status = thread_start("gsync-nccl", guard, exchange, &nccl->guard);
+    if (status == GSYNC_OK) return GSYNC_OK;
+    free(nccl);
+    exchange->nccl = NULL;
+    return status;
+}
+
+gsync_status nccl_open(gsync_exchange *exchange) {
+    TRY(start_guard(exchange));
+    struct nccl *nccl = exchange->nccl;
     struct nccl_id id = {0};
     struct nccl_config config = NCCL_CONFIG_OF_2_14;
     if (exchange->rank == 0) TRY(check(exchange, api.unique_id(&id)));
     if (exchange->group) TRY(gsync_broadcast(exchange->group, &id, sizeof id, GSYNC_U8, 0));
     TRY(device_enter(exchange->ports[0].device));
-    unsigned code = api.init(&nccl->communicator, exchange->ranks, id, exchange->rank, &config);
+    pthread_mutex_lock(&nccl->lock);
+    unsigned code = nccl->stage == GUARDING
+                        ? api.init(&nccl->communicator, exchange->ranks, id, exchange->rank, &config)
+                        : 0;
+    pthread_mutex_unlock(&nccl->lock);
     device_leave(exchange->ports[0].device);
-    TRY(settle(exchange, code));
-    if (!exchange->group) return GSYNC_OK;
-    TRY(thread_start("gsync-nccl", guard, exchange, &nccl->guard));
-    nccl->guarded = true;
-    return GSYNC_OK;
-}
-
-static bool finalize(const gsync_exchange *exchange) {
-    const struct nccl *nccl = exchange->nccl;
-    if (state_of(nccl) != 0 || (exchange->group && gsync_group_status(exchange->group) != GSYNC_OK))
-        return false;
-    unsigned code = api.finalize(nccl->communicator);
-    int64_t deadline = clock_ns() + FAREWELL_NS;
-    if (code != 0 && code != ncclInProgress) return false;
-    while ((code = state_of(nccl)) == ncclInProgress && clock_ns() < deadline) clock_sleep(NS_PER_MS);
-    return code == 0;
+    return settle(exchange, code);
 }
 
 void nccl_close(gsync_exchange *exchange) {
     struct nccl *nccl = exchange->nccl;
     if (!nccl) return;
+    tell_guard(nccl, &nccl->closing);
+    struct patience patience = {0};
+    while (nccl->stage != ENDED && !nccl->failed)
+        if (exchange_pause(exchange, &patience, "the other ranks to close NCCL") != GSYNC_OK) break;
+    let_guard_end(exchange);
     pthread_mutex_lock(&nccl->lock);
-    nccl->closing = true;
-    pthread_cond_signal(&nccl->wake);
+    pthread_t thread = nccl->guard;
+    bool orphaned = nccl->orphaned = nccl->stage != ENDED;
     pthread_mutex_unlock(&nccl->lock);
-    if (nccl->guarded) pthread_join(nccl->guard, NULL);
-    if (nccl->communicator && device_enter(exchange->ports[0].device) == GSYNC_OK) {
-        (finalize(exchange) ? api.destroy : api.abort)(nccl->communicator);
-        device_leave(exchange->ports[0].device);
+    if (orphaned) {
+        pthread_detach(thread);
+        return;
     }
+    pthread_join(thread, NULL);
     free(nccl);
 }
 
 bool nccl_can_run(const struct call_id *call) {
     if (call->kind == CALL_BROADCAST || call->kind == CALL_ALLGATHER) return true;
-    return call->op <= GSYNC_MAX && call->dtype != GSYNC_I16 && call->dtype != GSYNC_U16;
+    return call->op <= GSYNC_MAX && call->dtype != GSYNC_I16 && call->dtype != GSYNC_U16 &&
+           !is_narrow_mean(call->dtype, call->op);
 }
 
 static unsigned enqueue(ncclComm_t communicator, const struct device_call *job, CUstream stream) {
@@ -174,9 +223,10 @@ gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) 
     struct nccl *nccl = exchange->nccl;
     gsync_device *device = exchange->ports[0].device;
     gsync_queue *ours = exchange->ports[0].collecting;
-    if (!exchange->group && !nccl->communicator)
+    if (!exchange->group && nccl->failed)
         return device_blame(device, FAIL(GSYNC_ERR_STATE, "NCCL was aborted when an earlier call failed"));
-    if (exchange->last) TRY(gsync_queue_wait(device, ours, exchange->last)); /* calls keep their order */
+    if (exchange->last)
+        TRY(gsync_queue_wait_event(device, ours, exchange->last)); /* calls keep their order */
     TRY(queue_follow(device, ours, device, call->queues[0]));
     TRY(device_enter(device));
     pthread_mutex_lock(&nccl->lock);
@@ -187,5 +237,5 @@ gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) 
     exchange->nccl_bytes += call->call.count * dtype_size(call->call.dtype) *
                             (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
     TRY(queue_mark(device, ours, &exchange->last));
-    return gsync_queue_wait(device, call->queues[0], exchange->last);
+    return gsync_queue_wait_event(device, call->queues[0], exchange->last);
 }

@@ -65,7 +65,8 @@ static bool has_parts(const struct call_id *call) {
 }
 
 static gsync_dtype staged_type(const gsync_exchange *exchange, const struct call_id *call) {
-    return reduces(call) && exchange->devices > 1 ? dtype_wide(call->dtype) : call->dtype;
+    if (!reduces(call) || exchange->devices == 1) return call->dtype;
+    return is_narrow_mean(call->dtype, call->op) ? GSYNC_I64 : dtype_wide(call->dtype);
 }
 
 static uint32_t divisor_of(const gsync_exchange *exchange, const struct call_id *call) {
@@ -189,14 +190,21 @@ static gsync_status deliver(gsync_exchange *exchange, const struct device_call *
     return queue_mark(port->device, port->delivering, &exchange->slot_events[chunk.slot]);
 }
 
+/* Where one device cannot wait for another, the host does, and the caller's kernels may never end. */
+static gsync_status follow_caller(gsync_exchange *exchange, const struct port *port, gsync_device *source,
+                                  gsync_queue *earlier) {
+    return device_reaches(port->device, source)
+               ? queue_follow(port->device, port->collecting, source, earlier)
+               : exchange_wait_queue(exchange, source, earlier);
+}
+
 /* Our queues wait for all of the caller's, by way of the first. */
 static gsync_status begin(gsync_exchange *exchange, gsync_queue *const *queues) {
     const struct port *hub = &exchange->ports[0];
     for (int d = 0; d < exchange->devices; d++)
-        TRY(queue_follow(hub->device, hub->collecting, exchange->ports[d].device, queues[d]));
+        TRY(follow_caller(exchange, hub, exchange->ports[d].device, queues[d]));
     for (int d = 1; d < exchange->devices; d++)
-        TRY(queue_follow(exchange->ports[d].device, exchange->ports[d].collecting, hub->device,
-                         hub->collecting));
+        TRY(follow_caller(exchange, &exchange->ports[d], hub->device, hub->collecting));
     return GSYNC_OK;
 }
 
@@ -208,10 +216,11 @@ static gsync_status end(gsync_exchange *exchange, gsync_queue *const *queues) {
             TRY(queue_follow(hub->device, hub->delivering, port->device, port->collecting));
         TRY(queue_follow(hub->device, hub->delivering, port->device, port->delivering));
     }
-    if (exchange->nccl && exchange->last) TRY(gsync_queue_wait(hub->device, hub->delivering, exchange->last));
+    if (exchange->nccl && exchange->last)
+        TRY(gsync_queue_wait_event(hub->device, hub->delivering, exchange->last));
     TRY(queue_mark(hub->device, hub->delivering, &exchange->last));
     for (int d = 0; d < exchange->devices; d++)
-        TRY(gsync_queue_wait(exchange->ports[d].device, queues[d], exchange->last));
+        TRY(gsync_queue_wait_event(exchange->ports[d].device, queues[d], exchange->last));
     return GSYNC_OK;
 }
 

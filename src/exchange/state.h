@@ -44,6 +44,9 @@ struct device_call {
     gsync_queue *queues[EXCHANGE_DEVICES_MAX];
 };
 
+/* The status of the group, if there is one. */
+gsync_status exchange_status(gsync_exchange *exchange);
+
 /* Fails the group, if there is one, with this thread's last error. */
 gsync_status exchange_fail(gsync_exchange *exchange, gsync_status status);
 

@@ -1,5 +1,5 @@
 /* The public collectives: each names its arguments, and runs or starts the call. */
-#include "group/state.h"
+#include "group/shortcut.h"
 
 static inline gsync_status run(gsync_group *group, struct call *call) {
     TRY(group_check_sound(group));
@@ -38,7 +38,10 @@ static gsync_status start(gsync_group *group, struct call *call, gsync_request *
         TASK(ALLTOALLV, .count = 0), .uneven = true, .counts = send_counts, .recv_counts = recv_counts \
     }
 
-gsync_status gsync_barrier(gsync_group *group) { return run(group, BARRIER); }
+gsync_status gsync_barrier(gsync_group *group) {
+    gsync_status status;
+    return shortcut_barrier(group, &status) ? status : run(group, BARRIER);
+}
 
 gsync_status gsync_ibarrier(gsync_group *group, gsync_request **request) {
     return start(group, BARRIER, request);
@@ -55,6 +58,8 @@ gsync_status gsync_ibroadcast(gsync_group *group, void *buffer, size_t count, gs
 
 gsync_status gsync_allreduce(gsync_group *group, const void *send, void *recv, size_t count,
                              gsync_dtype dtype, gsync_op op) {
+    gsync_status status;
+    if (shortcut_allreduce(group, send, recv, count, dtype, op, &status)) return status;
     return run(group, EVEN(ALLREDUCE, .count = count, .op = op));
 }
 

@@ -9,15 +9,15 @@ static const struct {
     enum setting_id setting;
     const char *name;
 } FIELDS[SHARED_FIELDS + 2] = {
-    {SETTING_TRANSPORT, "transport"},
-    {SETTING_ALGORITHM, "algorithm"},
-    {SETTING_LOCAL_GROUP_SIZE, "local_group_size"},
-    {SETTING_PIPELINE_DEPTH, "pipeline_depth"},
-    {SETTING_CHUNK_BYTES, "chunk_bytes"},
-    {SETTING_CONNECTIONS, "connections"},
-    {SETTING_CHECKSUM, "checksum"},
-    {SETTING_TIMEOUT_MS, "timeout_ms"},
-    {SETTING_SILENCE_MS, "silence_ms"},
+    {SETTING_TRANSPORT, "config.transport"},
+    {SETTING_ALGORITHM, "config.algorithm"},
+    {SETTING_LOCAL_GROUP_SIZE, "config.local_group_size"},
+    {SETTING_PIPELINE_DEPTH, "config.pipeline_depth"},
+    {SETTING_CHUNK_BYTES, "config.chunk_bytes"},
+    {SETTING_CONNECTIONS, "config.connections"},
+    {SETTING_CHECKSUM, "config.checksum"},
+    {SETTING_TIMEOUT_MS, "config.timeout_ms"},
+    {SETTING_SILENCE_MS, "config.silence_ms"},
 };
 
 const char *config_shared_field_name(int field) { return FIELDS[field].name; }

@@ -27,29 +27,30 @@ static int by_key_then_rank(const void *a, const void *b, void *choices) {
     return difference ? (difference > 0) - (difference < 0) : x - y;
 }
 
-static gsync_status open_part(gsync_group *group, int color, int64_t *choices, uint64_t id,
+static gsync_status open_part(gsync_group *group, int color, int64_t *choices, uint64_t id, int *members,
                               gsync_group **part) {
-    int *members = malloc(group->size * sizeof *members), count = 0;
-    if (!members) return watch_fail(group->watch, FAIL_MEMORY("a new group"));
+    int count = 0;
     for (int rank = 0; rank < group->size; rank++)
         if (choices[2 * rank] == color) members[count++] = rank;
     qsort_r(members, count, sizeof *members, by_key_then_rank, choices);
     for (int i = 0; i < count; i++) members[i] = group->watch->members[members[i]];
-    gsync_status status =
-        group_open(group->watch->job, hash_add(id, color), members, count, group_config(group), NULL, part);
-    free(members);
-    return status;
+    return group_open(group->watch->job, hash_add(id, color), members, count, group_config(group), NULL,
+                      part);
 }
 
 gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_group **part) {
     TRY(group_check_sound(group));
     if (!part) return FAIL(GSYNC_ERR_ARGUMENT, "split: part is NULL");
+    /* Before the exchange, after which the others wait in the new group and no longer in this one. */
+    int *members = malloc(group->size * sizeof *members);
+    if (!members) return watch_fail(group->watch, FAIL_MEMORY("a new group"));
     int64_t *choices;
     uint64_t id = 0;
     gsync_status status = exchange(group, CALL_SPLIT, (int64_t[]){color, key}, 2, &choices, &id);
-    if (status == GSYNC_OK && color >= 0) status = open_part(group, color, choices, id, part);
+    if (status == GSYNC_OK && color >= 0) status = open_part(group, color, choices, id, members, part);
     else if (status == GSYNC_OK) *part = NULL;
     free(choices);
+    free(members);
     return status;
 }
 

@@ -38,7 +38,7 @@ gsync_status group_open(struct job *job, uint64_t id, const int *members, int si
                           .size = size,
                           .collectives = {.group = made, .drive = queue_drive},
                           .algorithm = config->algorithm,
-                          .messenger = {.group = made, .drive = messages_drive},
+                          .messenger = {.group = made, .drive = messages_drive, .kick = messages_kick},
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .references = 1,
                           .watch = watch};
@@ -54,10 +54,11 @@ gsync_status group_open(struct job *job, uint64_t id, const int *members, int si
 
 gsync_status group_open_world(struct job *job, const gsync_group_config *config, gsync_group **group) {
     int size = job_size(job), *members = malloc(size * sizeof *members);
-    if (!members) return FAIL_MEMORY("a group");
-    for (int member = 0; member < size; member++) members[member] = member;
-    gsync_status status = group_open(job, WORLD_ID, members, size, config, NULL, group);
+    for (int member = 0; members && member < size; member++) members[member] = member;
+    gsync_status status =
+        members ? group_open(job, WORLD_ID, members, size, config, NULL, group) : FAIL_MEMORY("a group");
     free(members);
+    job_release(job);
     return status;
 }
 
@@ -66,11 +67,8 @@ gsync_status gsync_group_create(const gsync_group_config *config, gsync_group **
     gsync_group_config resolved;
     struct job *job;
     TRY(group_resolve_config(config, &resolved));
-
     TRY(job_create(&resolved, &job));
-    gsync_status status = group_open_world(job, &resolved, group);
-    job_release(job);
-    return status;
+    return group_open_world(job, &resolved, group);
 }
 
 void group_release(gsync_group *group) {
@@ -78,7 +76,7 @@ void group_release(gsync_group *group) {
     bool last = --group->references == 0;
     pthread_mutex_unlock(&group->lock);
     if (!last) return;
-    for (gsync_request *request; (request = requests_take(&group->spare, NULL)); free(request))
+    for (gsync_request *request; (request = requests_take(&group->spare)); free(request))
         free(request->counts);
     pthread_mutex_destroy(&group->lock);
     free(group->last_words);

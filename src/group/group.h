@@ -17,7 +17,7 @@ const gsync_group_config *group_config(const gsync_group *group);
 gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
                         const gsync_group_config *config, struct watch *twin, gsync_group **group);
 
-/* The same, for all members of a new job. */
+/* The same, for all members of a new job. Releases `job`. */
 gsync_status group_open_world(struct job *job, const gsync_group_config *config, gsync_group **group);
 
 /* Fills in the timeouts and the fields on how data moves, from the environment and the defaults. */

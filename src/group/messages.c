@@ -10,7 +10,8 @@
 enum notice { OFFER, ACCEPTANCE, ANNOUNCEMENT };
 
 struct offer {
-    struct offer *next;
+    struct entry entry; /* first, so that it has the offer's address */
+    uint64_t arrival;
     struct call_id id;
 };
 
@@ -26,20 +27,21 @@ struct stream {
 struct peer {
     struct stream streams[2];
     struct requests due;      /* with a notice to send */
-    struct requests offered;  /* sends that wait to be accepted */
     struct requests accepted; /* receives that wait for their data, in the order in which it comes */
-    struct offer *offers, **offers_end; /* that no receive has matched */
-    int open;                           /* requests that name this peer or have matched it */
-    int unmatched;                      /* those of them that it has not answered */
-    struct call_id awaited;             /* the latest of them */
+    int open;                 /* requests that name this peer or have matched it */
+    int unmatched;            /* those of them that it has not answered */
+    struct call_id awaited;   /* the latest of them */
+    bool gone;                /* as of the last sleep */
     struct stall stall;
 };
 
 struct messages {
     gsync_group *group;
     struct mesh mesh;
-    struct requests receives; /* that no offer has matched */
-    uint64_t tickets;
+    struct index receives; /* that no offer has matched, by source and tag */
+    struct index offers;   /* that no receive has matched, by source and tag */
+    struct index offered;  /* sends that wait to be accepted, by destination and ticket */
+    uint64_t tickets;      /* number the requests, and the offers that arrive */
     bool moved, finished, failed;
     struct peer *anybody; /* stands for GSYNC_ANY_SOURCE; the last of `peers` */
     struct peer peers[];
@@ -57,8 +59,8 @@ static void finish(struct messages *messages, gsync_request *request, gsync_stat
     request_finish(request, status);
 }
 
-static bool matches(const struct message *receive, int source, const struct call_id *offer) {
-    return (receive->peer == source || receive->peer == GSYNC_ANY_SOURCE) && receive->id.root == offer->root;
+static gsync_request *request_of(struct entry *entry) {
+    return entry ? (gsync_request *)((char *)entry - offsetof(gsync_request, message.entry)) : NULL;
 }
 
 static gsync_status accept_offer(struct messages *messages, gsync_request *request, int source,
@@ -81,28 +83,32 @@ static gsync_status accept_offer(struct messages *messages, gsync_request *reque
                      (unsigned long long)receive->id.count, gsync_dtype_name(receive->id.dtype));
 }
 
-static gsync_status post_receive(struct messages *messages, gsync_request *request) {
-    int named = request->message.peer, first = named < 0 ? 0 : named,
-        end = named < 0 ? messages->group->size : named + 1;
-    for (int source = first; source < end; source++) {
-        struct peer *peer = &messages->peers[source];
-        for (struct offer **at = &peer->offers, *offer; (offer = *at); at = &offer->next) {
-            if (!matches(&request->message, source, &offer->id)) continue;
-            if (!(*at = offer->next)) peer->offers_end = at;
-            struct call_id id = offer->id;
-            free(offer);
-            return accept_offer(messages, request, source, &id);
-        }
+/* Of all ranks' offers with that tag the oldest, so that a busy sender starves no other. */
+static int choose_source(struct messages *messages, int tag) {
+    const struct offer *oldest = NULL;
+    for (int source = 0; source < messages->group->size; source++) {
+        const struct offer *offer = (struct offer *)index_peek(&messages->offers, source, tag);
+        if (offer && (!oldest || offer->arrival < oldest->arrival)) oldest = offer;
     }
-    requests_push(&messages->receives, request);
-    return GSYNC_OK;
+    return oldest ? oldest->entry.rank : GSYNC_ANY_SOURCE;
+}
+
+static gsync_status post_receive(struct messages *messages, gsync_request *request) {
+    struct message *receive = &request->message;
+    int tag = receive->id.root;
+    int source = receive->peer == GSYNC_ANY_SOURCE ? choose_source(messages, tag) : receive->peer;
+    struct offer *offer = (struct offer *)index_take(&messages->offers, source, tag);
+    if (!offer) index_add(&messages->receives, receive->peer, tag, &receive->entry);
+    gsync_status status = offer ? accept_offer(messages, request, source, &offer->id) : GSYNC_OK;
+    free(offer);
+    return status;
 }
 
 static gsync_status take_posted(struct messages *messages) {
     gsync_group *group = messages->group;
     for (;;) {
         pthread_mutex_lock(&group->lock);
-        gsync_request *request = requests_take(&group->posted, NULL);
+        gsync_request *request = requests_take(&group->posted);
         pthread_mutex_unlock(&group->lock);
         if (!request) return GSYNC_OK;
         struct peer *peer = peer_of(messages, request->message.peer);
@@ -116,28 +122,30 @@ static gsync_status take_posted(struct messages *messages) {
     }
 }
 
+/* The older of the receives that name `source` and those that take anybody's; or NULL. */
+static gsync_request *take_receive(struct messages *messages, int source, int tag) {
+    const gsync_request *named = request_of(index_peek(&messages->receives, source, tag));
+    const gsync_request *open = request_of(index_peek(&messages->receives, GSYNC_ANY_SOURCE, tag));
+    bool takes_named = named && (!open || named->message.ticket < open->message.ticket);
+    return request_of(index_take(&messages->receives, takes_named ? source : GSYNC_ANY_SOURCE, tag));
+}
+
 static gsync_status on_offer(struct messages *messages, int source, const struct call_id *id) {
-    gsync_request *before = NULL;
-    for (gsync_request *request = messages->receives.first; request;
-         before = request, request = request->next)
-        if (matches(&request->message, source, id))
-            return accept_offer(messages, requests_take(&messages->receives, before), source, id);
-    struct peer *peer = &messages->peers[source];
+    gsync_request *receive = take_receive(messages, source, id->root);
+    if (receive) return accept_offer(messages, receive, source, id);
     struct offer *offer = malloc(sizeof *offer);
     if (!offer) return FAIL_MEMORY("a message");
-    *offer = (struct offer){NULL, *id};
-    *peer->offers_end = offer;
-    peer->offers_end = &offer->next;
+    *offer = (struct offer){.arrival = ++messages->tickets, .id = *id};
+    index_add(&messages->offers, source, id->root, &offer->entry);
     return GSYNC_OK;
 }
 
-static bool on_acceptance(struct peer *peer, uint64_t ticket) {
-    gsync_request *before = NULL, *request = peer->offered.first;
-    while (request && request->message.ticket != ticket) before = request, request = request->next;
+static bool on_acceptance(struct messages *messages, int source, uint64_t ticket) {
+    gsync_request *request = request_of(index_take(&messages->offered, source, (int64_t)ticket));
     if (!request) return false;
     request->message.accepted = true;
-    peer->unmatched--;
-    requests_push(&peer->due, requests_take(&peer->offered, before));
+    messages->peers[source].unmatched--;
+    requests_push(&messages->peers[source].due, request);
     return true;
 }
 
@@ -158,11 +166,11 @@ static gsync_status on_notice(struct messages *messages, int source) {
     struct stream *stream = &peer->streams[INCOMING];
     struct call_id id = stream->transfer.header.call;
     if (id.op == OFFER) return on_offer(messages, source, &id);
-    if (id.op == ACCEPTANCE && on_acceptance(peer, id.digest)) return GSYNC_OK;
+    if (id.op == ACCEPTANCE && on_acceptance(messages, source, id.digest)) return GSYNC_OK;
     if (id.op != ANNOUNCEMENT || !peer->accepted.first || peer->accepted.first->message.ticket != id.digest)
         return FAIL_RANK(GSYNC_ERR_CORRUPT, source, "a message from rank %d was damaged on its way", source);
     stream->id = id;
-    begin_frame(messages, source, INCOMING, requests_take(&peer->accepted, NULL));
+    begin_frame(messages, source, INCOMING, requests_take(&peer->accepted));
     return GSYNC_OK;
 }
 
@@ -178,10 +186,11 @@ static void begin_notice(struct messages *messages, int rank) {
 
 static void on_notice_sent(struct messages *messages, int rank) {
     struct peer *peer = &messages->peers[rank];
-    gsync_request *request = requests_take(&peer->due, NULL);
+    gsync_request *request = requests_take(&peer->due);
     enum notice notice = peer->streams[OUTGOING].id.op;
     if (notice == ANNOUNCEMENT) begin_frame(messages, rank, OUTGOING, request);
-    else requests_push(notice == OFFER ? &peer->offered : &peer->accepted, request);
+    else if (notice == ACCEPTANCE) requests_push(&peer->accepted, request);
+    else index_add(&messages->offered, rank, (int64_t)request->message.ticket, &request->message.entry);
 }
 
 static gsync_status advance(struct messages *messages, int rank, enum direction direction) {
@@ -216,7 +225,7 @@ static gsync_status advance(struct messages *messages, int rank, enum direction 
 static bool listens_to(const struct messages *messages, int rank) {
     const struct peer *peer = &messages->peers[rank];
     if (peer->unmatched > 0 || peer->accepted.first || peer->streams[INCOMING].data) return true;
-    return messages->anybody->open > 0 && !watch_is_gone(messages->group->watch, rank);
+    return messages->anybody->open > 0 && !peer->gone;
 }
 
 static gsync_status pass(struct messages *messages) {
@@ -232,10 +241,11 @@ static gsync_status rest(struct messages *messages) {
     gsync_group *group = messages->group;
     for (int rank = 0; rank <= group->size; rank++) {
         struct peer *peer = &messages->peers[rank];
-        /* A peer whose part is done may have left, while its data is still on the way. */
-        int awaited = peer != messages->anybody && peer->unmatched > 0 ? rank : NO_RANK;
+        int awaited = peer == messages->anybody ? NO_RANK : rank;
+        peer->stall.answered = peer->unmatched == 0;
         if (peer->open > 0) TRY(watch_stalled(group->watch, &peer->awaited, awaited, &peer->stall));
         if (peer == messages->anybody) break;
+        if (messages->anybody->open > 0 && !peer->gone) peer->gone = watch_is_gone(group->watch, rank);
         if (peer->streams[OUTGOING].busy) mesh_await(&messages->mesh, &peer->streams[OUTGOING].transfer);
         if (listens_to(messages, rank)) mesh_await(&messages->mesh, &peer->streams[INCOMING].transfer);
     }
@@ -249,13 +259,22 @@ static gsync_status finish_some(struct messages *messages) {
         TRY(team_check(messages->mesh.team, &(struct call_id){.kind = CALL_RECV}));
         TRY(pass(messages));
         if (messages->moved) mesh_moved(&messages->mesh);
+        else if (worker_is_relieved(&messages->group->messenger)) break;
         else if (mesh_idle(&messages->mesh)) TRY(rest(messages));
     }
+    mesh_moved(&messages->mesh);
     return GSYNC_OK;
 }
 
 static void fail_list(struct messages *messages, struct requests *list, gsync_status status) {
-    for (gsync_request *request; (request = requests_take(list, NULL));) finish(messages, request, status);
+    for (gsync_request *request; (request = requests_take(list));) finish(messages, request, status);
+}
+
+static void fail_index(struct messages *messages, struct index *index, gsync_status status) {
+    for (struct entry *entry = index_clear(index), *next; entry; entry = next) {
+        next = entry->next;
+        finish(messages, request_of(entry), status);
+    }
 }
 
 static void fail_all(struct messages *messages, gsync_status status) {
@@ -265,10 +284,10 @@ static void fail_all(struct messages *messages, gsync_status status) {
     group->posted = (struct requests){0};
     pthread_mutex_unlock(&group->lock);
     fail_list(messages, &posted, status);
-    fail_list(messages, &messages->receives, status);
+    fail_index(messages, &messages->receives, status);
+    fail_index(messages, &messages->offered, status);
     for (struct peer *peer = messages->peers; peer < messages->anybody; peer++) {
         fail_list(messages, &peer->due, status);
-        fail_list(messages, &peer->offered, status);
         fail_list(messages, &peer->accepted, status);
         for (struct stream *stream = peer->streams; stream < peer->streams + 2; stream++) {
             if (stream->data) finish(messages, stream->data, status);
@@ -287,8 +306,12 @@ void messages_drive(gsync_group *group) {
 void messages_destroy(struct messages *messages) {
     if (!messages) return;
     mesh_destroy(&messages->mesh);
-    for (struct peer *peer = messages->peers; peer < messages->anybody; peer++)
-        for (struct offer *offer; (offer = peer->offers); free(offer)) peer->offers = offer->next;
+    for (struct entry *offer = index_clear(&messages->offers), *next; offer; offer = next) {
+        next = offer->next;
+        free(offer);
+    }
+    index_clear(&messages->receives);
+    index_clear(&messages->offered);
     free(messages);
 }
 
@@ -297,11 +320,10 @@ gsync_status messages_create(gsync_group *group, struct messages **messages) {
     if (!made) return FAIL_MEMORY("messages");
     made->group = group;
     made->anybody = &made->peers[group->size];
-    for (struct peer *peer = made->peers; peer < made->anybody; peer++) peer->offers_end = &peer->offers;
     gsync_status status = mesh_create(&group->communicator.team, FOR_MESSAGES, &made->mesh);
     if (status == GSYNC_OK) *messages = made;
     else messages_destroy(made);
     return status;
 }
 
-void messages_kick(struct messages *messages) { mesh_kick(&messages->mesh); }
+void messages_kick(gsync_group *group) { mesh_kick(&atomic_load(&group->messages)->mesh); }

@@ -44,22 +44,20 @@ static gsync_status lay_out_parts(gsync_group *group, struct call *call) {
 
 /* With the baton. */
 static gsync_status execute(gsync_group *group, struct call *call) {
-    struct watch *watch = group->watch;
     struct task *task = &call->task;
-    task->id.number = atomic_load_explicit(&watch->started, memory_order_relaxed) + 1;
-    atomic_store_explicit(&watch->started, task->id.number, memory_order_relaxed);
+    task->id.number = group_start_call(group);
     if (call->uneven) TRY(lay_out_parts(group, call));
     TRY(communicator_run(&group->communicator, task));
     if (call->front)
         memmove(call->front, task->recv,
                 task_part(task, group->size, group->rank).count * dtype_size(task->dtype));
-    atomic_store_explicit(&watch->finished, task->id.number, memory_order_relaxed);
+    group_finish_call(group, task->id.number);
     return GSYNC_OK;
 }
 
 void queue_drive(gsync_group *group) {
     pthread_mutex_lock(&group->lock);
-    gsync_request *request = requests_take(&group->queued, NULL);
+    gsync_request *request = requests_take(&group->queued);
     pthread_mutex_unlock(&group->lock);
     gsync_status status = group_check_sound(group);
     request_finish(request, status == GSYNC_OK ? execute(group, &request->call) : status);
@@ -68,7 +66,8 @@ void queue_drive(gsync_group *group) {
 static gsync_status keep_counts(gsync_request *request) {
     struct call *call = &request->call;
     size_t size = request->group->size, bytes = size * sizeof(size_t);
-    if (!request->counts && !(request->counts = malloc(2 * bytes))) return FAIL_MEMORY("a request");
+    if (!request->counts && !(request->counts = malloc(2 * bytes)))
+        return watch_fail(request->group->watch, FAIL_MEMORY("a request"));
     call->counts = memcpy(request->counts, call->counts, bytes);
     if (call->recv_counts) call->recv_counts = memcpy(request->counts + size, call->recv_counts, bytes);
     return GSYNC_OK;
@@ -98,7 +97,7 @@ gsync_status queue_start(gsync_group *group, const struct call *call, gsync_requ
 
 gsync_status queue_run(gsync_group *group, struct call *call) {
     struct worker *worker = &group->collectives;
-    if (atomic_load(&worker->pending) == 0 && worker_take(worker)) {
+    if (worker_take_idle(worker)) {
         call->task.id.algorithm = (uint8_t)atomic_load_explicit(&group->algorithm, memory_order_relaxed);
         gsync_status status = execute(group, call);
         worker_give(worker);
@@ -108,5 +107,5 @@ gsync_status queue_run(gsync_group *group, struct call *call) {
     TRY(enqueue(group, call, &request));
     worker_await(worker, &request->done);
     call->task.id = request->call.task.id;
-    return gsync_wait(request);
+    return gsync_request_wait(request);
 }

@@ -62,13 +62,6 @@ gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **survivors) {
     return settle(agreed, group_config(failed), survivors);
 }
 
-/* Releases `job`. */
-static gsync_status open_job(struct job *job, const gsync_group_config *config, gsync_group **group) {
-    gsync_status status = group_open_world(job, config, group);
-    job_release(job);
-    return status;
-}
-
 /* A rank that rejoins is in only once the barrier shows that every survivor has moved to the new group. */
 gsync_status gsync_group_join(const gsync_group_config *config, gsync_group **group) {
     if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_join: group is NULL");
@@ -78,7 +71,7 @@ gsync_status gsync_group_join(const gsync_group_config *config, gsync_group **gr
         struct job *job;
         gsync_group *joined;
         TRY(job_join(&resolved, &job));
-        TRY(open_job(job, &resolved, &joined));
+        TRY(group_open_world(job, &resolved, &joined));
         gsync_status status = gsync_group_rejoined(joined) ? gsync_barrier(joined) : GSYNC_OK;
         if (status == GSYNC_OK) *group = joined;
         else gsync_group_destroy(joined);
@@ -137,7 +130,7 @@ static gsync_status regrow(gsync_group *group, const struct offer *offer, gsync_
     struct job *job;
     gsync_group *candidate = NULL;
     gsync_status status = job_regrow(watch, offer->waiting, &offer->sign, &job);
-    if (status == GSYNC_OK) status = open_job(job, group_config(group), &candidate);
+    if (status == GSYNC_OK) status = group_open_world(job, group_config(group), &candidate);
     TRY(tolerate(watch, status));
     uint8_t all_have_it = candidate != NULL;
     status = gsync_allreduce(group, &all_have_it, &all_have_it, 1, GSYNC_U8, GSYNC_MIN);

@@ -8,14 +8,15 @@ gsync_status request_create(struct worker *worker, gsync_request **request) {
     gsync_group *group = worker->group;
     pthread_mutex_lock(&group->lock);
     bool full = group->references > REQUESTS_MAX;
-    gsync_request *made = full ? NULL : requests_take(&group->spare, NULL);
+    gsync_request *made = full ? NULL : requests_take(&group->spare);
     if (!full && !made) made = calloc(1, sizeof *made);
     if (made) group->references++;
     pthread_mutex_unlock(&group->lock);
     if (full)
-        return FAIL(GSYNC_ERR_STATE, "%d requests are open, which is the limit: give each to gsync_wait",
+        return FAIL(GSYNC_ERR_STATE,
+                    "%d requests are open, which is the limit: give each to gsync_request_wait",
                     REQUESTS_MAX);
-    if (!made) return FAIL_MEMORY("a request");
+    if (!made) return watch_fail(group->watch, FAIL_MEMORY("a request"));
     *made = (gsync_request){.group = group, .worker = worker, .counts = made->counts};
     *request = made;
     return GSYNC_OK;
@@ -30,12 +31,12 @@ void request_discard(gsync_request *request) {
 }
 
 gsync_status group_prepare_requests(gsync_group *group, int count) {
-    if (count == 0) return worker_start(&group->collectives);
-    gsync_request *request;
-    TRY(request_create(&group->collectives, &request));
-    gsync_status status = group_prepare_requests(group, count - 1); /* while this one is not spare */
-    request_discard(request);
-    return status;
+    pthread_mutex_lock(&group->lock);
+    for (const gsync_request *spare = group->spare.first; spare && count > 0; spare = spare->next) count--;
+    for (gsync_request *made; count > 0 && (made = calloc(1, sizeof *made)); count--)
+        requests_push(&group->spare, made);
+    pthread_mutex_unlock(&group->lock);
+    return count > 0 ? watch_fail(group->watch, FAIL_MEMORY("a request")) : worker_start(&group->collectives);
 }
 
 void request_submit(gsync_request *request, struct requests *list) {
@@ -54,12 +55,12 @@ void request_finish(gsync_request *request, gsync_status status) {
     bell_ring(&worker->finished);
 }
 
-bool gsync_test(const gsync_request *request) {
+bool gsync_request_test(const gsync_request *request) {
     return !request || atomic_load(&request->done) || !group_is_ours(request->group);
 }
 
-gsync_status gsync_wait(gsync_request *request) {
-    if (!request) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_wait: request is NULL");
+gsync_status gsync_request_wait(gsync_request *request) {
+    if (!request) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_request_wait: request is NULL");
     TRY(group_check(request->group));
     worker_await(request->worker, &request->done);
     gsync_status status = request->failed ? gsync_group_status(request->group) : GSYNC_OK;

@@ -3,6 +3,7 @@
 #define GROUP_REQUEST_H
 
 #include "group/arguments.h"
+#include "group/index.h"
 #include "group/worker.h"
 
 enum { REQUESTS_MAX = 1 << 20 };
@@ -14,6 +15,7 @@ struct message {
     int *sender;
     uint64_t ticket; /* pairs an offer with its acceptance */
     bool accepted;
+    struct entry entry; /* while it waits for the other side */
 };
 
 struct gsync_request {
@@ -41,11 +43,10 @@ static inline void requests_push(struct requests *list, gsync_request *request) 
     list->last = request;
 }
 
-/* Removes and returns the one after `before`, or the first if that is NULL; NULL if there is none. */
-static inline gsync_request *requests_take(struct requests *list, gsync_request *before) {
-    gsync_request **link = before ? &before->next : &list->first, *taken = *link;
-    if (taken) *link = taken->next;
-    if (taken == list->last) list->last = before;
+/* NULL if there is none. */
+static inline gsync_request *requests_take(struct requests *list) {
+    gsync_request *taken = list->first;
+    if (taken) list->first = taken->next;
     return taken;
 }
 

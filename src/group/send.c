@@ -18,7 +18,7 @@ static gsync_status open_messages(gsync_group *group) {
     gsync_status status = messages ? GSYNC_OK : messages_create(group, &messages);
     group->messages = messages;
     pthread_mutex_unlock(&group->lock);
-    return status;
+    return status == GSYNC_OK ? status : watch_fail(group->watch, status);
 }
 
 /* With `blocks`, waits rather than giving out the request. */
@@ -34,9 +34,9 @@ static gsync_status pass_message(gsync_group *group, struct message message, gsy
     made->message = message;
     made->message.id.dtype = (uint8_t)dtype;
     request_submit(made, &group->posted);
-    messages_kick(group->messages);
-    if (blocks) return gsync_wait(made);
-    bell_ring(&group->messenger.work);
+    messages_kick(group);
+    if (blocks) return gsync_request_wait(made);
+    worker_summon(&group->messenger);
     *request = made;
     return GSYNC_OK;
 }

@@ -23,8 +23,9 @@ struct gsync_group {
     /* Open requests keep what follows, and the workers, past gsync_group_destroy. */
     pthread_mutex_t lock;
     int references;
-    struct requests queued, posted,
-        spare;                      /* collectives, messages that the driver has not seen, and unused */
+    struct requests queued; /* collectives */
+    struct requests posted; /* messages that the driver has not seen */
+    struct requests spare;
     struct watch *watch;            /* NULL once destroyed */
     struct saved_error *last_words; /* its status by then */
 };
@@ -47,13 +48,24 @@ static inline gsync_status group_check_sound(const gsync_group *group) {
                : watch_error(group->watch);
 }
 
+/* With the baton. Collectives count from 1, and the watch tells other ranks how far this one has come. */
+static inline uint64_t group_start_call(gsync_group *group) {
+    uint64_t number = atomic_load_explicit(&group->watch->started, memory_order_relaxed) + 1;
+    atomic_store_explicit(&group->watch->started, number, memory_order_relaxed);
+    return number;
+}
+
+static inline void group_finish_call(gsync_group *group, uint64_t number) {
+    atomic_store_explicit(&group->watch->finished, number, memory_order_relaxed);
+}
+
 /* Runs a prepared call after those before it, and sets its number; or only queues it. */
 gsync_status queue_run(gsync_group *group, struct call *call);
 gsync_status queue_start(gsync_group *group, const struct call *call, gsync_request **request);
 void queue_drive(gsync_group *group);
 
 gsync_status messages_create(gsync_group *group, struct messages **messages);
-void messages_kick(struct messages *messages); /* after a request is posted */
+void messages_kick(gsync_group *group); /* wakes the driver */
 void messages_drive(gsync_group *group);
 void messages_destroy(struct messages *messages);
 

@@ -13,12 +13,22 @@ struct worker {
     _Atomic int pending;
     struct bell work, finished;
     gsync_group *group;
-    void (*drive)(gsync_group *group); /* finishes at least one request; there is one */
+    void (*drive)(gsync_group *group); /* finishes at least one request, unless relieved; there is one */
+
+    /* A receive may be pending for hours, and would keep the baton with the worker's thread. So where there
+     * is a way to wake that, a waiter relieves it. */
+    void (*kick)(gsync_group *group);
+    _Atomic bool wanted, in_background;
     _Atomic bool started, stopping;
     pthread_t thread;
 };
 
 static inline bool worker_take(struct worker *worker) { return !atomic_exchange(&worker->driven, true); }
+
+/* For a call that must come after all that are pending. */
+static inline bool worker_take_idle(struct worker *worker) {
+    return atomic_load(&worker->pending) == 0 && worker_take(worker);
+}
 
 static inline void worker_give(struct worker *worker) {
     atomic_exchange(&worker->driven, false);
@@ -27,7 +37,18 @@ static inline void worker_give(struct worker *worker) {
     bell_ring(&worker->finished);
 }
 
-/* Makes sure that the thread runs. */
+/* For a driver with nothing to do but wait: whether it should return instead. */
+static inline bool worker_is_relieved(const struct worker *worker) {
+    return atomic_load(&worker->in_background) && atomic_load(&worker->wanted);
+}
+
+/* Has the thread take up a request that nobody waits for. */
+static inline void worker_summon(struct worker *worker) {
+    atomic_store(&worker->wanted, false);
+    bell_ring(&worker->work);
+}
+
+/* Makes sure that the thread runs, or else fails the group. */
 gsync_status worker_start(struct worker *worker);
 
 /* Returns once `done` is set, driving whenever nobody else does. */

@@ -11,6 +11,13 @@
 
 enum { FAN_IN_MAX = 8, MARK_COUNT = 64 };
 
+/* Most work is a sum of two arrays of one type into one or two, which is worth a loop with no other case. */
+static inline bool is_plain_pair(const struct reduction *reduction) {
+    if (reduction->op > GSYNC_AVG || reduction->input_count != 2 || reduction->output_count > 2) return false;
+    const bool *wide = reduction->wide_inputs;
+    return !dtype_is_half(reduction->dtype) || !(reduction->wide_output || (wide && (wide[0] || wide[1])));
+}
+
 struct isa {
     const char *name;
     size_t vector_bytes;
@@ -19,6 +26,10 @@ struct isa {
     /* Reduces whole vectors from element `first` on, and returns where it stopped. Takes at most
      * FAN_IN_MAX inputs, and does not divide integers. */
     size_t (*reduce[DTYPE_COUNT])(const struct reduction *reduction, size_t first, size_t end);
+
+    /* The same for a plain pair of floats, with its copies. */
+    size_t (*reduce_and_copy[GSYNC_BF16 + 1])(const struct reduction *reduction,
+                                              const struct copy_pair *copies, size_t first, size_t end);
 
     /* By codec; see codec.h. */
     void (*encode[CODEC_TOPK])(const float *values, size_t block_count, float weight, void *blocks,

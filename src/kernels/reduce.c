@@ -11,13 +11,7 @@ enum { TILE_BYTES = 2048 };
 enum { TINY_COUNT = 4 }; /* the fewest floats that fill a vector */
 
 union tile {
-    _Alignas(CACHE_LINE) int8_t i8[TILE_BYTES];
-    uint8_t u8[TILE_BYTES];
-    int16_t i16[TILE_BYTES / 2];
-    uint16_t u16[TILE_BYTES / 2];
-    int32_t i32[TILE_BYTES / 4];
-    uint32_t u32[TILE_BYTES / 4];
-    int64_t i64[TILE_BYTES / 8];
+    _Alignas(CACHE_LINE) int64_t i64[TILE_BYTES / 8];
     uint64_t u64[TILE_BYTES / 8];
 };
 
@@ -68,16 +62,8 @@ static void reduce_tile(struct reduction reduction, size_t first, size_t count, 
 
 static void divide_integers(union tile *tile, gsync_dtype dtype, size_t count, int divisor) {
     for (size_t i = 0; i < count; i++) {
-        switch (dtype) {
-        case GSYNC_I8: tile->i8[i] = (int8_t)(tile->i8[i] / divisor); break;
-        case GSYNC_U8: tile->u8[i] = (uint8_t)(tile->u8[i] / divisor); break;
-        case GSYNC_I16: tile->i16[i] = (int16_t)(tile->i16[i] / divisor); break;
-        case GSYNC_U16: tile->u16[i] = (uint16_t)(tile->u16[i] / divisor); break;
-        case GSYNC_I32: tile->i32[i] /= divisor; break;
-        case GSYNC_U32: tile->u32[i] /= (uint32_t)divisor; break;
-        case GSYNC_I64: tile->i64[i] /= divisor; break;
-        default: tile->u64[i] /= (uint64_t)divisor; break;
-        }
+        if (dtype == GSYNC_I64) tile->i64[i] /= divisor;
+        else tile->u64[i] /= (uint64_t)divisor;
     }
 }
 
@@ -115,4 +101,17 @@ void kernel_reduce(const struct reduction *reduction, size_t count) {
     if (count < TINY_COUNT && !needs_tiles(reduction) && float_mode_is_standard(float_mode_get()))
         isa_scalar.reduce[reduction->dtype](reduction, 0, count);
     else reduce_any(reduction, count);
+}
+
+void kernel_reduce_and_copy(const struct reduction *reduction, const struct copy_pair *copies, size_t count) {
+    if (!dtype_is_float(reduction->dtype) || !is_plain_pair(reduction)) {
+        copy_both(copies, count * dtype_size(reduction->dtype));
+        kernel_reduce(reduction, count);
+        return;
+    }
+    float_mode callers = float_mode_enter();
+    size_t done = 0;
+    for (const struct isa *isa = isa_current(); done < count; isa = isa->narrower)
+        done = isa->reduce_and_copy[reduction->dtype](reduction, copies, done, count);
+    float_mode_leave(callers);
 }

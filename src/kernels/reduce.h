@@ -5,6 +5,8 @@
 
 #include <gradsync/core.h>
 
+#include "base/copy.h"
+
 /* Combines `input_count` arrays along the sum tree (pairwise, split by sum_tree_split) and writes the
  * result to each of `output_count` arrays. Arrays are aligned to their element only. An output may be
  * exactly one of the inputs, if their elements have the same size. A NaN result is the type's positive
@@ -12,7 +14,7 @@
 struct reduction {
     gsync_dtype dtype;
     gsync_op op; /* GSYNC_AVG sums */
-    int divisor; /* if above 1, the result is divided by it before it is rounded */
+    int divisor; /* if above 1, the result is divided by it before it is rounded; floats and 64 bits only */
     bool wide_output;
     int input_count, output_count; /* at least 1 each */
     const void *const *inputs;
@@ -21,6 +23,9 @@ struct reduction {
 };
 
 void kernel_reduce(const struct reduction *reduction, size_t count);
+
+/* The same, and two copies of `count` elements each, in the same loop. */
+void kernel_reduce_and_copy(const struct reduction *reduction, const struct copy_pair *copies, size_t count);
 
 /* Converts between the float types, to nearest even. The arrays do not overlap. */
 void kernel_convert(const void *from, gsync_dtype from_type, size_t count, void *to, gsync_dtype to_type);

@@ -29,12 +29,12 @@ static gsync_status reducer_scatter(void *reducer, const void *send, void *recv,
     return gsync_scatter(group_of(reducer), send, recv, bytes, GSYNC_U8, root);
 }
 
-gsync_status gsync_backend_reducer(gsync_reducer *reducer, gsync_backend *backend) {
+gsync_status gsync_optimizer_backend_from_reducer(gsync_reducer *reducer, gsync_optimizer_backend *backend) {
     if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
-    gsync_backend table = {
+    gsync_optimizer_backend table = {
         sizeof table,      reducer,        reducer_rank,    reducer_ranks,   reducer_allreduce,
         reducer_broadcast, reducer_gather, reducer_scatter, reducer_barrier, reducer};
-    return sized_write("gsync_backend", &table, sizeof table, backend);
+    return sized_write("gsync_optimizer_backend", &table, sizeof table, backend);
 }
 
 static int single_rank(UNUSED void *context) { return 0; }
@@ -58,15 +58,16 @@ static gsync_status single_copy(void *context, const void *send, void *recv, siz
     return GSYNC_OK;
 }
 
-gsync_status gsync_backend_single(gsync_backend *backend) {
-    gsync_backend table = {sizeof table,     NULL,        single_rank, single_ranks,   single_allreduce,
-                           single_broadcast, single_copy, single_copy, single_barrier, NULL};
-    return sized_write("gsync_backend", &table, sizeof table, backend);
+gsync_status gsync_optimizer_backend_single(gsync_optimizer_backend *backend) {
+    gsync_optimizer_backend table = {
+        sizeof table,     NULL,        single_rank, single_ranks,   single_allreduce,
+        single_broadcast, single_copy, single_copy, single_barrier, NULL};
+    return sized_write("gsync_optimizer_backend", &table, sizeof table, backend);
 }
 
-gsync_status backend_read(const gsync_backend *given, gsync_backend *backend) {
+gsync_status backend_read(const gsync_optimizer_backend *given, gsync_optimizer_backend *backend) {
     if (!given) return FAIL(GSYNC_ERR_ARGUMENT, "the backend is NULL");
-    TRY(sized_read("gsync_backend", given, backend, sizeof *backend));
+    TRY(sized_read("gsync_optimizer_backend", given, backend, sizeof *backend));
     const char *missing = !backend->rank         ? "rank"
                           : !backend->world_size ? "world_size"
                           : !backend->allreduce  ? "allreduce"
@@ -137,7 +138,7 @@ static void add_report(struct report *total, const struct report *report) {
     if (report->step >= total->step) total->owes |= report->owes, total->step = report->step;
     total->reduced.weight += report->reduced.weight;
     total->reduced.micro_batches += report->reduced.micro_batches;
-    total->squares += report->squares;
+    squares_add(&total->squares, report->squares);
     total->next_weight += report->next_weight;
 }
 

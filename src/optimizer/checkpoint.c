@@ -35,12 +35,11 @@ gsync_status checkpoint_select(gsync_optimizer *optimizer, const void *state, si
                      selection));
     if (selection->header.flags & STATE_OWES_RESULT && !optimizer->asynchronous)
         return FAIL(GSYNC_ERR_ARGUMENT, "the saved state has a step in flight, which needs async_updates");
+    if (!selection->shapes) return GSYNC_OK;
+    bool was_bound = optimizer->plan->bound;
     TRY(optimizer_prepare_plan(optimizer, selection->header.tensors));
     TRY(state_adopt_shapes(selection, optimizer->plan));
-    for (int part = 0; part < PARTS; part++)
-        if (selection->header.flags >> part & 1)
-            TRY(slab_alloc(optimizer->space, optimizer->plan->slab_bytes, &optimizer->sums[part].slab));
-    return GSYNC_OK;
+    return optimizer_reserve(optimizer, was_bound);
 }
 
 gsync_status checkpoint_restore(gsync_optimizer *optimizer, const struct state_selection *selection) {

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "base/file_limit.h"
 #include "base/types.h"
 #include "optimizer/optimizer.h"
 
@@ -97,6 +98,12 @@ static gsync_status begin_saving(struct courier *courier, const char *path) {
     return courier->fd >= 0 ? GSYNC_OK : FAIL_ERRNO("cannot write %s", path);
 }
 
+static bool exceeds_file_limit(const struct courier *courier) {
+    uint64_t bytes = 0;
+    for (size_t rank = 0; courier->is_root && rank < courier->ranks; rank++) bytes += courier->sizes[rank];
+    return is_past_file_limit(bytes);
+}
+
 /* Returns 0, or the errno. */
 static int write_chunks(const struct courier *courier, size_t offset, size_t chunk_bytes) {
     for (size_t rank = 0, start = 0; rank < courier->ranks; start += courier->sizes[rank++]) {
@@ -128,7 +135,7 @@ static gsync_status save(struct courier *courier, gsync_status status, const cha
     uint64_t longest;
     TRY(share(courier, status == GSYNC_OK ? begin_saving(courier, path) : status, &longest));
     TRY(channel->gather(channel->context, &courier->bytes, courier->sizes, sizeof courier->bytes, 0));
-    int write_error = 0;
+    int write_error = exceeds_file_limit(courier) ? EFBIG : 0;
     for (size_t offset = 0; offset < longest; offset += courier->chunk_bytes) {
         size_t bytes = min_size(courier->chunk_bytes, longest - offset);
         TRY(channel->gather(channel->context, chunk_at(courier, offset), courier->chunks, bytes, 0));

@@ -59,7 +59,7 @@ static gsync_status claim_reducer(gsync_optimizer *optimizer, gsync_reducer *red
     return GSYNC_OK;
 }
 
-static gsync_status set_up(gsync_optimizer *optimizer, const gsync_backend *backend,
+static gsync_status set_up(gsync_optimizer *optimizer, const gsync_optimizer_backend *backend,
                            const gsync_optimizer_config *config) {
     TRY(read_config(config, &optimizer->config));
     TRY(backend_read(backend, &optimizer->backend));
@@ -73,8 +73,8 @@ static gsync_status set_up(gsync_optimizer *optimizer, const gsync_backend *back
     return GSYNC_OK;
 }
 
-gsync_status gsync_optimizer_create(const gsync_backend *backend, const gsync_optimizer_config *config,
-                                    gsync_optimizer **optimizer) {
+gsync_status gsync_optimizer_create(const gsync_optimizer_backend *backend,
+                                    const gsync_optimizer_config *config, gsync_optimizer **optimizer) {
     if (!optimizer) return FAIL(GSYNC_ERR_ARGUMENT, "the optimizer to set is NULL");
     gsync_optimizer *created = calloc(1, sizeof *created);
     if (!created) return FAIL_MEMORY("an optimizer");
@@ -86,11 +86,15 @@ gsync_status gsync_optimizer_create(const gsync_backend *backend, const gsync_op
     return status;
 }
 
+static void release_slabs(gsync_optimizer *optimizer) {
+    for (int part = 0; part < PARTS; part++) slab_release(optimizer->space, &optimizer->sums[part].slab);
+    slab_release(optimizer->space, &optimizer->result);
+}
+
 static void leave_space(gsync_optimizer *optimizer) {
     gsync_reducer *reducer = optimizer->backend.reducer;
     sync_abandon(optimizer);
-    for (int part = 0; part < PARTS; part++) slab_release(optimizer->space, &optimizer->sums[part].slab);
-    slab_release(optimizer->space, &optimizer->result);
+    release_slabs(optimizer);
     if (reducer) reducer_forget(reducer);
     else optimizer->space->calls->destroy(optimizer->space);
 }
@@ -142,18 +146,27 @@ gsync_status optimizer_prepare_plan(gsync_optimizer *optimizer, size_t tensors) 
     if (tensors > TENSORS_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "%zu tensors: the limit is %d", tensors, TENSORS_MAX);
     plan_release(optimizer->plan);
-    return plan_init(optimizer->plan,
-                     &(struct plan_limits){tensors, ELEMENTS_MAX, sizeof(double), PLAIN_BUCKET_BYTES, 0});
+    return plan_init(optimizer->plan, &(struct plan_limits){tensors, ELEMENTS_MAX, PLAIN_BUCKET_BYTES, 0});
+}
+
+gsync_status optimizer_reserve(gsync_optimizer *optimizer, bool was_bound) {
+    struct slab *slabs[] = {&optimizer->result, &optimizer->sums[PART_ACCUMULATED].slab,
+                            &optimizer->sums[PART_IN_FLIGHT].slab};
+    optimizer->space->slab_bytes = optimizer->plan->slab_bytes;
+    gsync_status status = GSYNC_OK;
+    for (int i = 0; status == GSYNC_OK && i < 2 + optimizer->asynchronous; i++)
+        status = slab_reserve(optimizer->space, optimizer->plan->slab_bytes, slabs[i]);
+    if (status == GSYNC_OK || was_bound) return status;
+    release_slabs(optimizer);
+    optimizer->plan->bound = false;
+    return status;
 }
 
 gsync_status optimizer_adopt(gsync_optimizer *optimizer, const gsync_tensor *tensors, size_t count) {
+    bool was_bound = optimizer->plan->bound;
     TRY(optimizer_prepare_plan(optimizer, count));
     TRY(plan_adopt_tensors(optimizer->plan, optimizer->space, tensors, count, TYPES_WIDENED));
-    size_t bytes = optimizer->plan->slab_bytes;
-    TRY(slab_alloc(optimizer->space, bytes, &optimizer->sums[PART_ACCUMULATED].slab));
-    if (optimizer->asynchronous)
-        TRY(slab_alloc(optimizer->space, bytes, &optimizer->sums[PART_IN_FLIGHT].slab));
-    return slab_alloc(optimizer->space, bytes, &optimizer->result);
+    return optimizer_reserve(optimizer, was_bound);
 }
 
 static int devices_with_data(const gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {

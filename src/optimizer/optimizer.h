@@ -8,6 +8,7 @@
 
 #include <gradsync/optimizer.h>
 
+#include "optimizer/norm.h"
 #include "reducer/state.h"
 
 /* Gradients times their weights. */
@@ -36,17 +37,17 @@ struct report {
     uint64_t digest; /* of what must be equal */
     uint64_t step;   /* in total, the highest */
     struct tally reduced;
-    double squares;     /* of this rank's share of the result */
-    double next_weight; /* asynchronous: of the step about to start */
-    uint32_t owes;      /* in total, that of the highest step */
-    uint32_t differs;   /* in total only */
+    struct squares squares; /* of this rank's share of the result */
+    double next_weight;     /* asynchronous: of the step about to start */
+    uint32_t owes;          /* in total, that of the highest step */
+    uint32_t differs;       /* in total only */
 };
 
 struct gsync_optimizer {
     pthread_mutex_t mutex;
     uint64_t process; /* that created it */
     gsync_optimizer_config config;
-    gsync_backend backend;
+    gsync_optimizer_backend backend;
     struct channel channel;
     struct report *reports; /* one for each rank */
 
@@ -75,7 +76,7 @@ struct gsync_optimizer {
     } while (0)
 
 /* backend.c: the table's calls, with a message for each failure. */
-gsync_status backend_read(const gsync_backend *given, gsync_backend *backend);
+gsync_status backend_read(const gsync_optimizer_backend *given, gsync_optimizer_backend *backend);
 gsync_status backend_connect(gsync_optimizer *optimizer); /* asks for the rank and size, and sets `channel` */
 gsync_status backend_allreduce(gsync_optimizer *optimizer, void *buffer, size_t count, gsync_dtype dtype);
 gsync_status backend_scatter(gsync_optimizer *optimizer, const void *send, void *recv, size_t bytes_per_rank);
@@ -86,6 +87,7 @@ gsync_status backend_total(gsync_optimizer *optimizer, struct report *report);
 
 /* optimizer.c */
 gsync_status optimizer_prepare_plan(gsync_optimizer *optimizer, size_t tensors);
+gsync_status optimizer_reserve(gsync_optimizer *optimizer, bool was_bound); /* as reducer_reserve */
 gsync_status optimizer_adopt(gsync_optimizer *optimizer, const gsync_tensor *tensors, size_t count);
 
 /* sync.c */

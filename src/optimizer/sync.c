@@ -19,10 +19,7 @@ static bool has_source(const gsync_optimizer *optimizer) {
 }
 
 static gsync_status zero_slab(gsync_optimizer *optimizer, const struct slab *slab) {
-    struct space *space = optimizer->space;
-    for (int device = 0; optimizer->plan->slab_bytes && device < space->devices; device++)
-        TRY(space->calls->zero(space, device, LANE_CALLER, slab->on[device], optimizer->plan->slab_bytes));
-    return GSYNC_OK;
+    return slab_zero(optimizer->space, slab, optimizer->plan->slab_bytes);
 }
 
 static gsync_status compare_plans(gsync_optimizer *optimizer) {
@@ -101,19 +98,14 @@ static gsync_status reduce(gsync_optimizer *optimizer) {
 }
 
 static gsync_status add_squares(gsync_optimizer *optimizer, gsync_memory array, size_t count,
-                                gsync_dtype dtype, double *squares) {
+                                gsync_dtype dtype, struct squares *squares) {
     struct range share = shard_of(count, optimizer->channel.rank, optimizer->channel.ranks);
-    double sum = 0;
-    if (share.count)
-        TRY(optimizer->space->calls->sum_squares(optimizer->space, 0, vector_of(array, dtype, share.first),
-                                                 share.count, &sum));
-    *squares += sum;
-    return GSYNC_OK;
+    return squares_measure(optimizer->space, vector_of(array, dtype, share.first), share.count, squares);
 }
 
 /* Each rank measures a share. Shares of tensors give a norm whose bits do not depend on the buckets; but
  * shards are shares of buckets, and on a device each sum is a wait. */
-static gsync_status measure_share(gsync_optimizer *optimizer, double *squares) {
+static gsync_status measure_share(gsync_optimizer *optimizer, struct squares *squares) {
     const struct plan *plan = optimizer->plan;
     gsync_memory result = optimizer->result.on[0];
     bool by_tensor = optimizer->space->is_host && !optimizer->shard_only;
@@ -141,7 +133,7 @@ static void conclude(gsync_optimizer *optimizer, const struct report *total) {
     result.step = optimizer->step + 1;
     result.micro_batches = total->reduced.micro_batches;
     result.weight = total->reduced.weight;
-    result.norm = result.weight > 0 ? sqrt(total->squares) / divisor_of(optimizer, result.weight) : 0;
+    result.norm = result.weight > 0 ? squares_root(total->squares, divisor_of(optimizer, result.weight)) : 0;
     result.non_finite = !isfinite(result.norm);
     result.clipped =
         !result.non_finite && optimizer->config.clip_norm > 0 && result.norm > optimizer->config.clip_norm;
@@ -162,11 +154,11 @@ static struct range range_to_return(const gsync_optimizer *optimizer, size_t slo
     return plan_shard(optimizer->plan, slot, optimizer->outcome.rank, optimizer->outcome.ranks);
 }
 
-static gsync_status try_as_f16(gsync_optimizer *optimizer, size_t slot, bool *fits) {
+static gsync_status try_as(gsync_optimizer *optimizer, size_t slot, gsync_dtype dtype, bool *fits) {
     enum { CHUNK = 8192 };
     float sums[CHUNK];
     uint16_t rounded[CHUNK];
-    struct vector to = vector_of((gsync_memory){rounded, 0}, GSYNC_F16, 0);
+    struct vector to = vector_of((gsync_memory){rounded, 0}, dtype, 0);
     gsync_memory place = plan_place(optimizer->plan, slot, optimizer->result.on[0]);
     struct range range = range_to_return(optimizer, slot);
     for (size_t done = 0; *fits && done < range.count; done += CHUNK) {
@@ -180,18 +172,21 @@ static gsync_status try_as_f16(gsync_optimizer *optimizer, size_t slot, bool *fi
     return GSYNC_OK;
 }
 
-/* A finite mean may yet overflow a float16 tensor, though only if its norm does. */
+/* A finite mean may yet overflow a 16-bit tensor, though only if its norm does. */
 static gsync_status check_narrowing(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {
-    const double LARGEST_F16 = 65504;
+    const double LARGEST_F16 = 65504, LARGEST_BF16 = 0x1.fep127;
     gsync_sync_result *result = &optimizer->outcome.result;
-    if (result->non_finite || result->norm * final_step(optimizer).factor <= LARGEST_F16) return GSYNC_OK;
+    double norm = result->norm * final_step(optimizer).factor;
+    if (result->non_finite || norm <= LARGEST_F16) return GSYNC_OK;
     bool fits = true;
-    for (size_t i = 0; i < count; i++)
-        if (gradients[i].data && gradients[i].dtype.code == kDLFloat && gradients[i].dtype.bits == 16)
-            TRY(try_as_f16(optimizer, i % optimizer->plan->slot_count, &fits));
-    struct report total = {.squares = !fits};
+    for (size_t i = 0; i < count; i++) {
+        gsync_dtype dtype = gradients[i].dtype.code == kDLBfloat ? GSYNC_BF16 : GSYNC_F16;
+        if (gradients[i].data && gradients[i].dtype.bits == 16 && (dtype == GSYNC_F16 || norm > LARGEST_BF16))
+            TRY(try_as(optimizer, i % optimizer->plan->slot_count, dtype, &fits));
+    }
+    struct report total = {.squares.plain = !fits};
     TRY(backend_total(optimizer, &total));
-    result->non_finite = total.squares > 0;
+    result->non_finite = total.squares.plain > 0;
     return GSYNC_OK;
 }
 
@@ -283,7 +278,9 @@ static gsync_status run_sync(gsync_optimizer *optimizer, const gsync_tensor *gra
     /* A struct that cannot be filled in must be refused before the step commits. */
     gsync_sync_result empty = GSYNC_INIT(gsync_sync_result);
     if (result) TRY(sized_write("gsync_sync_result", &empty, sizeof empty, result));
-    TRY(optimizer_adopt(optimizer, gradients, count));
+    gsync_reducer *reducer = optimizer->backend.reducer;
+    gsync_status status = optimizer_adopt(optimizer, gradients, count);
+    TRY(reducer ? reducer_fail_unless_refused(reducer, status) : status);
     if (optimizer->stage != STAGE_COMMITTED) TRY(run_to_commit(optimizer, gradients, count, drains));
     TRY(write_out(optimizer, gradients, count));
     optimizer->stage = STAGE_IDLE;

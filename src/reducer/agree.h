@@ -4,7 +4,7 @@
 
 #include "reducer/plan.h"
 
-/* Calls as in gsync_backend. */
+/* Calls as in gsync_optimizer_backend. */
 struct channel {
     void *context;
     int rank, ranks;

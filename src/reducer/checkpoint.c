@@ -15,6 +15,12 @@ static gsync_status plan_flat_state(gsync_reducer *reducer) {
     return plan_flat(plan, reducer->flat_extent, plan->slots[0].shape.dtype);
 }
 
+static struct state_place place_of(const gsync_reducer *reducer, const struct layout *layout) {
+    struct state_place place = {&layout->plan, reducer->space, reducer_compresses(reducer), {NULL}};
+    if (reducer->flight == FLIGHT_LANDED) place.parts[PART_IN_FLIGHT] = &reducer->flights[!reducer->filling];
+    return place;
+}
+
 gsync_status gsync_reducer_save(gsync_reducer *reducer, void *state, size_t capacity, size_t *bytes) {
     TRY(check_between_steps(reducer));
     TRY(flight_land(reducer));
@@ -26,16 +32,15 @@ gsync_status gsync_reducer_save(gsync_reducer *reducer, void *state, size_t capa
                                   .flags = (flat ? STATE_IS_FLAT : 0) | (owes ? STATE_OWES_RESULT : 0),
                                   .copies = 1,
                                   .reducer_step = reducer->step};
-    struct state_place place = {flat ? &reducer->flat.plan : &reducer->list.plan,
-                                reducer->space,
-                                reducer_compresses(reducer),
-                                {NULL}};
-    if (owes) place.parts[PART_IN_FLIGHT] = &reducer->flights[!reducer->filling];
+    struct state_place place = place_of(reducer, flat ? &reducer->flat : &reducer->list);
     return state_save(header, &place, state, capacity, bytes);
 }
 
-/* A flat buffer's length may change, so the saved one need only be within the limits. */
+/* Unless steps are asynchronous, a flat buffer may change, so the saved one need only be within the limits.
+ */
 static gsync_status adopt_flat(gsync_reducer *reducer, const struct state_selection *selection) {
+    if (reducer->settings.config.async_updates && reducer->flat.plan.bound)
+        TRY(state_adopt_shapes(selection, &reducer->flat.plan));
     struct slot slot;
     struct bucket bucket;
     struct plan saved = {reducer->flat.plan.limits, .slots = &slot, .buckets = &bucket};
@@ -57,18 +62,16 @@ gsync_status gsync_reducer_load(gsync_reducer *reducer, const void *state, size_
     TRY(reducer_check_use(reducer, use));
     if (owes && !reducer->settings.config.async_updates)
         return FAIL(GSYNC_ERR_ARGUMENT, "the saved state has a step in flight, which needs async_updates");
-    if (reducer->settings.config.async_updates) TRY(flight_reserve(reducer));
-    TRY(flat ? adopt_flat(reducer, &selection) : state_adopt_shapes(&selection, &reducer->list.plan));
+    struct layout *layout = flat ? &reducer->flat : &reducer->list;
+    bool was_bound = layout->plan.bound;
+    TRY(flat ? adopt_flat(reducer, &selection) : state_adopt_shapes(&selection, &layout->plan));
+    if (selection.shapes) TRY(reducer_reserve(reducer, layout, was_bound));
 
     pass_give_up(reducer);
     pass_settle(reducer, false, false);
     reducer->use = use;
     reducer->flight = owes ? FLIGHT_LANDED : FLIGHT_NONE;
     reducer_set_step(reducer, selection.header.reducer_step);
-    struct state_place place = {flat ? &reducer->flat.plan : &reducer->list.plan,
-                                reducer->space,
-                                reducer_compresses(reducer),
-                                {NULL}};
-    if (owes) place.parts[PART_IN_FLIGHT] = &reducer->flights[!reducer->filling];
+    struct state_place place = place_of(reducer, layout);
     return state_restore(&selection, &place, true);
 }

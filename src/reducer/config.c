@@ -59,7 +59,7 @@ static gsync_status check(const gsync_reducer_config *config) {
     TRY(check_range("adapt_interval", config->adapt_interval, 1, INT32_MAX));
     TRY(check_range("warmup_steps", config->warmup_steps, 0, INT32_MAX));
     TRY(check_range("max_tensors", (int64_t)config->max_tensors, 1, TENSORS_MAX));
-    TRY(check_range("max_element_size", (int64_t)config->max_element_size, 2, sizeof(double)));
+    TRY(check_range("element_size", (int64_t)config->element_size, 2, sizeof(double)));
     if (config->shard_only && config->strategy != GSYNC_STRATEGY_REDUCE_SCATTER)
         return FAIL(GSYNC_ERR_ARGUMENT, "shard_only needs the reduce-scatter strategy, not %s",
                     gsync_strategy_name(config->strategy));
@@ -81,7 +81,7 @@ static void fill_in_defaults(gsync_reducer_config *config, const gsync_group_con
     if (!config->timeout_ms) config->timeout_ms = inherited->timeout_ms;
     if (!config->adapt_interval) config->adapt_interval = DEFAULT_ADAPT_INTERVAL;
     if (!config->max_tensors) config->max_tensors = DEFAULT_MAX_TENSORS;
-    if (!config->max_element_size) config->max_element_size = sizeof(double);
+    if (!config->element_size) config->element_size = sizeof(float);
 }
 
 gsync_status settings_resolve(const gsync_reducer_config *given, const gsync_group *group,

@@ -3,12 +3,6 @@
 #include "base/types.h"
 #include "reducer/reducer.h"
 
-gsync_status flight_reserve(gsync_reducer *reducer) {
-    size_t bytes = plan_slab_limit(&reducer->list.plan.limits);
-    TRY(slab_alloc(reducer->space, bytes, &reducer->flights[0]));
-    return slab_alloc(reducer->space, bytes, &reducer->flights[1]);
-}
-
 static gsync_status copy(gsync_reducer *reducer, const struct layout *layout, size_t binding,
                          const struct view *view, const struct slab *slab, bool out) {
     size_t slot = binding % layout->plan.slot_count;
@@ -40,13 +34,11 @@ gsync_status flight_land(gsync_reducer *reducer) {
 
 /* Returns the slab that holds the last result, which is zeros if there is none. */
 static gsync_status take_result(gsync_reducer *reducer, const struct plan *plan, const struct slab **result) {
-    struct space *space = reducer->space;
     *result = &reducer->flights[!reducer->filling];
     TRY(flight_land(reducer));
     if (reducer->flight == FLIGHT_NONE) {
         TRY(gsync_group_status(reducer->group));
-        for (int device = 0; plan->slab_bytes && device < space->devices; device++)
-            TRY(space->calls->zero(space, device, LANE_CALLER, (*result)->on[device], plan->slab_bytes));
+        TRY(slab_zero(reducer->space, *result, plan->slab_bytes));
     }
     reducer->flight = FLIGHT_NONE;
     return GSYNC_OK;

@@ -1,15 +1,21 @@
 #include "reducer/host_vector.h"
 
 #include <gradsync/tensor.h>
-#include <math.h>
 #include <string.h>
 
 #include "base/types.h"
 #include "kernels/float_mode.h"
 #include "kernels/reduce.h"
 
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
 /* Elements that pass through the stack at a time. */
 enum { BLOCK = 1024, LANES = 16 };
+
+/* The processor's own prefetching stops at the end of each page. */
+enum { PREFETCH_BYTES = 2048 };
 
 union block {
     float f32[BLOCK];
@@ -123,12 +129,53 @@ void host_move(struct vector to, struct vector from, size_t count, struct vector
     }
 }
 
+#if defined(__x86_64__)
+/* Whole lines. A plain store would first read each from memory, only to overwrite it. */
+static void stream_lines(float *to, const float *from, size_t count, struct vector_step step) {
+    float_mode callers = float_mode_enter();
+    __m128 factor = _mm_set1_ps((float)step.factor), divisor = _mm_set1_ps((float)step.divisor);
+    bool multiplies = step.factor != 1, divides = step.divisor != 1;
+    for (const float *end = from + count; from < end;) {
+        __builtin_prefetch((const char *)from + PREFETCH_BYTES);
+        for (size_t i = 0; i < CACHE_LINE / sizeof(__m128); i++, from += 4, to += 4) {
+            __m128 values = _mm_loadu_ps(from);
+            if (multiplies) values = _mm_mul_ps(values, factor);
+            _mm_stream_ps(to, divides ? _mm_div_ps(values, divisor) : values);
+        }
+    }
+    _mm_sfence();
+    float_mode_leave(callers);
+}
+
+void host_stream(struct vector to, struct vector from, size_t count, struct vector_step step) {
+    if (count < BLOCK || step.add || to.strides || from.strides || to.dtype != GSYNC_F32 ||
+        from.dtype != GSYNC_F32) {
+        host_move(to, from, count, step);
+        return;
+    }
+    size_t head = -(uintptr_t)element(to, 0) % CACHE_LINE / sizeof(float);
+    size_t tail = (count - head) % (CACHE_LINE / sizeof(float));
+    host_move(to, from, head, step);
+    stream_lines((float *)element(to, head), (const float *)element(from, head), count - head - tail, step);
+    to.first += count - tail;
+    from.first += count - tail;
+    host_move(to, from, tail, step);
+}
+#else
+/* These processors notice a run of stores by themselves. */
+void host_stream(struct vector to, struct vector from, size_t count, struct vector_step step) {
+    host_move(to, from, count, step);
+}
+#endif
+
 /* A fixed number of partial sums lets the loop vectorise, and gives the same bits on every CPU. */
 #define DEFINE_SQUARES(name, type)                                                             \
     static double name(const type *values, size_t count) {                                     \
         double lanes[LANES] = {0}, sum = 0;                                                    \
-        for (; count >= LANES; count -= LANES, values += LANES)                                \
+        for (; count >= LANES; count -= LANES, values += LANES) {                              \
+            __builtin_prefetch((const char *)values + PREFETCH_BYTES);                         \
             for (int i = 0; i < LANES; i++) lanes[i] += (double)values[i] * (double)values[i]; \
+        }                                                                                      \
         for (size_t i = 0; i < count; i++) lanes[i] += (double)values[i] * (double)values[i];  \
         for (int i = 0; i < LANES; i++) sum += lanes[i];                                       \
         return sum;                                                                            \
@@ -145,13 +192,24 @@ double host_sum_squares(struct vector from, size_t count) {
     return sum;
 }
 
-bool host_is_finite(struct vector from, size_t count) {
-    gsync_dtype work = dtype_wide(from.dtype);
-    for (size_t done = 0; done < count; done += BLOCK) {
-        size_t part = min_size(BLOCK, count - done);
-        union block block;
-        gsync_memory values = {(void *)load(from, done, part, work, &block), 0};
-        if (!isfinite(host_sum_squares(vector_of(values, work, 0), part))) return false;
+/* Inf and NaN have every bit of the exponent set, so adding its lowest carries into the sign. */
+#define DEFINE_FINITE(name, type)                                       \
+    static bool name(const char *values, size_t count, type exponent) { \
+        type carries = 0, lowest = exponent & (type)-exponent, bits;    \
+        for (size_t i = 0; i < count; i++) {                            \
+            memcpy(&bits, values + i * sizeof bits, sizeof bits);       \
+            carries |= (type)((bits & exponent) + lowest);              \
+        }                                                               \
+        return !(carries >> (8 * sizeof bits - 1));                     \
     }
-    return true;
+
+DEFINE_FINITE(finite_16, uint16_t)
+DEFINE_FINITE(finite_32, uint32_t)
+DEFINE_FINITE(finite_64, uint64_t)
+
+bool host_is_finite(struct vector from, size_t count) {
+    if (count == 0) return true;
+    if (from.dtype == GSYNC_F64) return finite_64(element(from, 0), count, UINT64_C(0x7ff) << 52);
+    if (from.dtype == GSYNC_F32) return finite_32(element(from, 0), count, UINT32_C(0xff) << 23);
+    return finite_16(element(from, 0), count, from.dtype == GSYNC_F16 ? 0x1f << 10 : 0xff << 7);
 }

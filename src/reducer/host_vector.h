@@ -10,10 +10,13 @@ static inline char *host_address(gsync_memory memory) {
 
 void host_move(struct vector to, struct vector from, size_t count, struct vector_step step);
 
+/* The same bits, for a `to` that will have left the cache before it is read. */
+void host_stream(struct vector to, struct vector from, size_t count, struct vector_step step);
+
 /* `from` is float32 or float64. */
 double host_sum_squares(struct vector from, size_t count);
 
-/* Whether the elements, and their squares, are finite. */
+/* `from` is contiguous. */
 bool host_is_finite(struct vector from, size_t count);
 
 #endif

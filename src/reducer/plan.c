@@ -25,8 +25,8 @@ void plan_release(struct plan *plan) {
     *plan = (struct plan){0};
 }
 
-size_t plan_slab_limit(const struct plan_limits *limits) {
-    return limits->count * limits->element_size + limits->tensors * CACHE_LINE;
+size_t plan_slab_limit(const struct plan_limits *limits, size_t element_size) {
+    return limits->count * element_size + limits->tensors * CACHE_LINE;
 }
 
 static struct bucket empty_bucket(gsync_dtype dtype, bool dense) {
@@ -88,14 +88,10 @@ static void lay_out(struct plan *plan) {
     plan->bound = true;
 }
 
-static gsync_status check_limits(const struct plan_limits *limits, gsync_dtype dtype, size_t total) {
-    if (total > limits->count)
-        return FAIL(GSYNC_ERR_ARGUMENT, "%zu elements are more than the reducer's max_count of %zu", total,
-                    limits->count);
-    if (dtype_size(dtype) > limits->element_size)
-        return FAIL(GSYNC_ERR_ARGUMENT, "%s is wider than the reducer's max_element_size of %zu",
-                    gsync_dtype_name(dtype), limits->element_size);
-    return GSYNC_OK;
+static gsync_status check_total(const struct plan_limits *limits, size_t total) {
+    if (total <= limits->count) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "%zu elements are more than the reducer's max_count of %zu", total,
+                limits->count);
 }
 
 static gsync_status bind_shapes(struct plan *plan, size_t count, shape_reader *read, void *context) {
@@ -106,7 +102,7 @@ static gsync_status bind_shapes(struct plan *plan, size_t count, shape_reader *r
         struct shape *shape = &plan->slots[i].shape;
         TRY(read(context, i, shape));
         total += shape->count;
-        if (check_limits(&plan->limits, shape->dtype, total) != GSYNC_OK)
+        if (check_total(&plan->limits, total) != GSYNC_OK)
             return FAIL(GSYNC_ERR_ARGUMENT, "at tensor %zu: %s", i, gsync_last_error());
     }
     plan->slot_count = count;
@@ -141,7 +137,7 @@ gsync_status plan_adopt(struct plan *plan, size_t count, shape_reader *read, voi
 }
 
 gsync_status plan_flat(struct plan *plan, size_t count, gsync_dtype dtype) {
-    TRY(check_limits(&plan->limits, dtype, count));
+    TRY(check_total(&plan->limits, count));
     struct shape *shape = &plan->slots[0].shape;
     if (plan->bound && shape->count == count && shape->dtype == dtype) return GSYNC_OK;
     *shape = (struct shape){dtype, 1, count, {(int64_t)count}};

@@ -27,7 +27,7 @@ struct bucket {
 };
 
 struct plan_limits {
-    size_t tensors, count, element_size;
+    size_t tensors, count;
     size_t bucket_bytes, dense_below;
 };
 
@@ -43,8 +43,8 @@ struct plan {
 gsync_status plan_init(struct plan *plan, const struct plan_limits *limits);
 void plan_release(struct plan *plan);
 
-/* The largest slab_bytes of any plan within the limits. */
-size_t plan_slab_limit(const struct plan_limits *limits);
+/* The largest slab_bytes of any plan within the limits, with no element wider than `element_size`. */
+size_t plan_slab_limit(const struct plan_limits *limits, size_t element_size);
 
 /* Gives shape 0, 1 and so on. */
 typedef gsync_status shape_reader(void *context, size_t index, struct shape *shape);

@@ -10,19 +10,6 @@
 #include "base/types.h"
 #include "group/group.h"
 
-gsync_status slab_alloc(struct space *space, size_t bytes, struct slab *slab) {
-    for (int device = 0; device < space->devices; device++)
-        if (!slab->on[device].handle)
-            TRY(space->calls->alloc(space, device, max_size(bytes, CACHE_LINE), &slab->on[device]));
-    return GSYNC_OK;
-}
-
-void slab_release(struct space *space, struct slab *slab) {
-    for (int device = 0; device < space->devices; device++)
-        space->calls->release(space, device, slab->on[device]);
-    *slab = (struct slab){0};
-}
-
 gsync_status reducer_check_idle(gsync_reducer *reducer) {
     if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
     pthread_mutex_lock(&reducer->mutex);
@@ -54,7 +41,7 @@ gsync_status reducer_fail_all(gsync_reducer *reducer, gsync_status status) {
 
 static size_t largest_bucket_bytes(const gsync_reducer *reducer) {
     const struct plan_limits *limits = &reducer->list.plan.limits;
-    return min_size(limits->bucket_bytes, max_size(limits->count, 1) * limits->element_size);
+    return min_size(limits->bucket_bytes, max_size(limits->count, 1) * sizeof(double));
 }
 
 static size_t largest_bucket_count(const gsync_reducer *reducer) {
@@ -84,8 +71,7 @@ static gsync_status create_space(gsync_reducer *reducer, size_t max_count) {
 /* All that needs no group. */
 static gsync_status allocate(gsync_reducer *reducer, size_t max_count) {
     const gsync_reducer_config *config = &reducer->settings.config;
-    struct plan_limits limits = {config->max_tensors, max_count, config->max_element_size,
-                                 config->bucket_bytes, config->dense_below};
+    struct plan_limits limits = {config->max_tensors, max_count, config->bucket_bytes, config->dense_below};
     TRY(plan_init(&reducer->list.plan, &limits));
     limits.tensors = 1;
     TRY(plan_init(&reducer->flat.plan, &limits));
@@ -130,6 +116,29 @@ static void leave_group(gsync_reducer *reducer, gsync_group *next) {
     gsync_group_destroy(old);
 }
 
+static gsync_status reserve_flights(gsync_reducer *reducer, size_t bytes) {
+    if (!reducer->settings.config.async_updates || reducer->use == USE_OPTIMIZER) return GSYNC_OK;
+    reducer->space->slab_bytes = bytes;
+    TRY(slab_reserve(reducer->space, bytes, &reducer->flights[0]));
+    return slab_reserve(reducer->space, bytes, &reducer->flights[1]);
+}
+
+/* A shard is one run of a tensor, so with shard_only a tensor is packed whole. A flat buffer never is. */
+static gsync_status reserve_for_shards(gsync_reducer *reducer, const struct plan *plan) {
+    size_t bytes = 0;
+    for (size_t i = 0; plan == &reducer->list.plan && i < plan->bucket_count; i++)
+        bytes = max_size(bytes, plan->buckets[i].count * dtype_size(plan->buckets[i].dtype));
+    return slab_reserve(reducer->space, bytes, &reducer->staging);
+}
+
+gsync_status reducer_reserve(gsync_reducer *reducer, struct layout *layout, bool was_bound) {
+    struct plan *plan = &layout->plan;
+    gsync_status status = reducer->settings.config.shard_only ? reserve_for_shards(reducer, plan)
+                                                              : reserve_flights(reducer, plan->slab_bytes);
+    if (status != GSYNC_OK) plan->bound = was_bound;
+    return status;
+}
+
 static gsync_status equip(gsync_reducer *reducer) {
     const gsync_reducer_config *config = &reducer->settings.config;
     struct space *space = reducer->space;
@@ -145,11 +154,8 @@ static gsync_status equip(gsync_reducer *reducer) {
     reducer->device_path = space->calls->path(space);
     pthread_mutex_unlock(&reducer->mutex);
 
-    /* A shard is one run of a tensor, so with shard_only a tensor is never cut into pieces. */
-    size_t staging_bytes =
-        config->shard_only ? plan_slab_limit(&reducer->list.plan.limits) : largest_bucket_bytes(reducer);
-    TRY(slab_alloc(space, staging_bytes, &reducer->staging));
-    return config->async_updates && reducer->use != USE_OPTIMIZER ? flight_reserve(reducer) : GSYNC_OK;
+    TRY(slab_reserve(space, largest_bucket_bytes(reducer), &reducer->staging));
+    return reserve_flights(reducer, plan_slab_limit(&reducer->list.plan.limits, config->element_size));
 }
 
 /* Creating and moving make the same collectives, so that a rank can join the others. */
@@ -193,7 +199,7 @@ gsync_status gsync_reducer_create(gsync_group *group, const gsync_reducer_config
     if (max_count > ELEMENTS_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "max_count is %zu: the limit is 2^48", max_count);
     gsync_reducer *created = calloc(1, sizeof *created);
-    if (!created) return FAIL_MEMORY("a reducer");
+    if (!created) return watch_fail(group_watch(group), FAIL_MEMORY("a reducer"));
     created->process = process_token();
     pthread_mutex_init(&created->mutex, NULL);
     pthread_cond_init(&created->work_arrived, NULL);
@@ -244,7 +250,7 @@ void reducer_forget(gsync_reducer *reducer) {
     reducer->use = USE_NONE;
     if (reducer_compresses(reducer))
         reducer_fail_all(reducer, reducer->space->calls->residual_clear(reducer->space));
-    if (reducer->views.on[0].handle || !reducer->list.plan.bound) return;
+    if (reducer->views.bytes || !reducer->list.plan.bound) return;
     memset(reducer->list.bindings, 0,
            layout_bindings(reducer, &reducer->list) * sizeof *reducer->list.bindings);
     reducer->list.plan.bound = reducer->list_compared = false;

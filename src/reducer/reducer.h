@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "reducer/config.h"
+#include "reducer/slab.h"
 #include "reducer/stats.h"
 #include "reducer/trace.h"
 #include "reducer/tuner.h"
@@ -25,11 +26,6 @@ struct binding {
 struct layout {
     struct plan plan;
     struct binding *bindings;
-};
-
-/* All buckets of a plan, on each device. */
-struct slab {
-    gsync_memory on[SPACE_DEVICES_MAX];
 };
 
 struct pass {
@@ -91,7 +87,7 @@ struct gsync_reducer {
     struct pass pass;
     struct progress progress;
     struct stats stats;
-    const char *device_path;
+    gsync_device_path device_path;
     struct trace *trace;
 };
 
@@ -104,8 +100,8 @@ static inline size_t layout_bindings(const gsync_reducer *reducer, const struct 
 }
 
 /* reducer.c */
-gsync_status slab_alloc(struct space *space, size_t bytes, struct slab *slab); /* unless it has been */
-void slab_release(struct space *space, struct slab *slab);
+/* Makes room for a layout whose plan has just been checked. A failure leaves the plan as `was_bound` says. */
+gsync_status reducer_reserve(gsync_reducer *reducer, struct layout *layout, bool was_bound);
 
 void reducer_set_step(gsync_reducer *reducer, uint64_t step);
 
@@ -117,6 +113,12 @@ gsync_status reducer_check_use(const gsync_reducer *reducer, enum use use);
 
 /* Other ranks wait for a step that has begun, so any failure in it, even a local one, fails the group. */
 gsync_status reducer_fail_all(gsync_reducer *reducer, gsync_status status);
+
+/* The same for what comes before a step, where a refusal of the caller's arguments has done nothing. */
+static inline gsync_status reducer_fail_unless_refused(gsync_reducer *reducer, gsync_status status) {
+    bool refused = status == GSYNC_ERR_ARGUMENT || status == GSYNC_ERR_STATE;
+    return refused ? status : reducer_fail_all(reducer, status);
+}
 
 /* Frees the reducer for another use: drops the residual, and the list unless there are views of it. */
 void reducer_forget(gsync_reducer *reducer);
@@ -159,7 +161,6 @@ gsync_status bucket_run(gsync_reducer *reducer, const struct bucket *bucket);
 size_t bucket_pieces(const gsync_reducer *reducer, const struct bucket *bucket);
 
 /* flight.c: asynchronous updates. */
-gsync_status flight_reserve(gsync_reducer *reducer);
 gsync_status flight_fill(gsync_reducer *reducer, const struct layout *layout, size_t binding);
 gsync_status flight_land(gsync_reducer *reducer);
 

@@ -99,8 +99,8 @@ struct space_calls {
     gsync_status (*residual_clear)(struct space *space);
     gsync_status (*residual_add)(struct space *space, size_t first, size_t count, const void *values);
 
-    /* For the statistics: "nccl", "own" or "". Any thread may call it, but not during attach or detach. */
-    const char *(*path)(const struct space *space);
+    /* For the statistics. Any thread may call it, but not during attach or detach. */
+    gsync_device_path (*path)(const struct space *space);
 };
 
 /* The first member of a larger struct. */
@@ -108,6 +108,7 @@ struct space {
     const struct space_calls *calls;
     int devices;
     bool is_host;                           /* plain pointers, so that neighbouring arrays are one */
+    size_t slab_bytes;                      /* that a step moves on the caller's lane; a hint */
     gsync_queue *queues[SPACE_DEVICES_MAX]; /* the caller's lane */
 };
 

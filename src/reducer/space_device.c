@@ -50,18 +50,22 @@ static gsync_status leave_trail(struct space *space, int device, enum lane lane)
     pthread_mutex_lock(&self->lock);
     gsync_event **event = &self->trails[device].event;
     if (*event && self->trails[device].queue != queue)
-        status = gsync_queue_wait(device_of(space, device), queue, *event);
+        status = gsync_queue_wait_event(device_of(space, device), queue, *event);
     if (status == GSYNC_OK) status = queue_mark(device_of(space, device), queue, event);
     self->trails[device].queue = queue;
     pthread_mutex_unlock(&self->lock);
     return status;
 }
 
+/* After a failure our queues may still hold kernels that read the exchange's memory. They may lie behind
+ * NCCL, which only the exchange's wait can give up on. */
 static void detach(struct space *space) {
     struct device_space *self = self_of(space);
+    if (self->exchange) gsync_exchange_synchronize(self->exchange);
+    for (int d = 0; d < space->devices; d++)
+        if (self->own[d]) gsync_queue_synchronize(device_of(space, d), self->own[d]);
     gsync_exchange_destroy(self->exchange);
     for (int d = 0; d < space->devices; d++) {
-        if (self->own[d]) gsync_queue_finish(device_of(space, d), self->own[d]);
         gsync_device_free(device_of(space, d), self->gathered[d].handle);
         self->gathered[d] = (gsync_memory){0};
     }
@@ -120,9 +124,9 @@ static void release(struct space *space, int device, gsync_memory memory) {
     if (!memory.handle) return;
     struct device_space *self = self_of(space);
     pthread_mutex_lock(&self->lock);
-    if (self->trails[device].event) gsync_event_finish(self->trails[device].event);
+    if (self->trails[device].event) gsync_event_synchronize(self->trails[device].event);
     pthread_mutex_unlock(&self->lock);
-    gsync_queue_finish(device_of(space, device), self->own[device]);
+    gsync_queue_synchronize(device_of(space, device), self->own[device]);
     gsync_device_free(device_of(space, device), memory.handle);
 }
 
@@ -136,7 +140,7 @@ static gsync_status alloc(struct space *space, int device, size_t bytes, gsync_m
     TRY(gsync_device_alloc(device_of(space, device), bytes, &made));
     gsync_status status = zero(space, device, LANE_OWN, made, bytes);
     if (status == GSYNC_OK)
-        status = gsync_queue_finish(device_of(space, device), queue_of(space, device, LANE_OWN));
+        status = gsync_queue_synchronize(device_of(space, device), queue_of(space, device, LANE_OWN));
     if (status == GSYNC_OK) *memory = made;
     else gsync_device_free(device_of(space, device), made.handle);
     return status;
@@ -159,6 +163,8 @@ static gsync_status write_memory(struct space *space, int device, gsync_memory t
 
 static gsync_status sum_squares(struct space *space, int device, struct vector from, size_t count,
                                 double *sum) {
+    gsync_exchange *exchange = self_of(space)->exchange;
+    if (exchange) TRY(exchange_wait_queue(exchange, device_of(space, device), space->queues[device]));
     return vector_sum_squares(device_of(space, device), space->queues[device], from, count,
                               self_of(space)->totals[device], sum);
 }
@@ -175,7 +181,7 @@ static gsync_status record(struct space *space, int device, gsync_event **event)
 
 static gsync_status await(struct space *space, int device, gsync_event *event) {
     gsync_status status =
-        gsync_queue_wait(device_of(space, device), queue_of(space, device, LANE_OWN), event);
+        gsync_queue_wait_event(device_of(space, device), queue_of(space, device, LANE_OWN), event);
     gsync_event_destroy(event);
     return status;
 }
@@ -184,10 +190,10 @@ static gsync_status finish(struct space *space) {
     gsync_exchange *exchange = self_of(space)->exchange;
     gsync_status status = GSYNC_OK;
     for (int d = 0; d < space->devices; d++) {
-        gsync_event *event;
-        TRY(gsync_event_record(device_of(space, d), queue_of(space, d, LANE_OWN), &event));
+        gsync_event *event = NULL;
+        TRY(queue_mark(device_of(space, d), queue_of(space, d, LANE_OWN), &event));
         if (status == GSYNC_OK)
-            status = exchange ? exchange_wait(exchange, event) : gsync_event_finish(event);
+            status = exchange ? exchange_wait(exchange, event) : gsync_event_synchronize(event);
         if (status != GSYNC_OK) exchange_let_end(event);
         gsync_event_destroy(event);
     }
@@ -259,14 +265,17 @@ static gsync_status gather_and_reduce(struct space *space, const struct transfer
     struct device_space *self = self_of(space);
     TRY(gsync_exchange_allgather(self->exchange, transfer->from, self->gathered, transfer->count,
                                  transfer->dtype, self->own));
-    for (int d = 0; d < space->devices; d++)
+    /* A lone copy is not summed, which would rewrite its NaNs. */
+    bool alone = self->ranks * space->devices == 1;
+    if (alone) TRY(allreduce(space, transfer));
+    for (int d = 0; !alone && d < space->devices; d++)
         TRY(exchange_sum_gathered(self->exchange, d, self->own[d], self->gathered[d], transfer->count,
                                   transfer->dtype, divisor_of(self, transfer), transfer->to[d]));
     *copies = self->shown;
     size_t bytes = transfer->count * dtype_size(transfer->dtype) * self->ranks * space->devices;
-    return self->shown
-               ? device_read_now(device_of(space, 0), self->own[0], self->shown, self->gathered[0], bytes)
-               : GSYNC_OK;
+    if (!self->shown) return GSYNC_OK;
+    TRY(exchange_wait_queue(self->exchange, device_of(space, 0), self->own[0]));
+    return device_read_now(device_of(space, 0), self->own[0], self->shown, self->gathered[0], bytes);
 }
 
 static gsync_status compress(struct space *space, const struct transfer *transfer,
@@ -284,6 +293,7 @@ static gsync_status compress(struct space *space, const struct transfer *transfe
     if (several)
         TRY(exchange_sum_locally(self->exchange, transfer->from, transfer->count, transfer->dtype,
                                  self->local_sum, self->own));
+    TRY(exchange_wait_queue(self->exchange, device_of(space, 0), self->own[0]));
     TRY(device_source_open(&source));
     TRY(compressor_allreduce(compressor, codec, &source.source, divisor_of(self, transfer), outcome));
     return several ? exchange_spread_locally(self->exchange, transfer->to, transfer->count, transfer->dtype,
@@ -318,9 +328,9 @@ static gsync_status add_residual(struct space *space, size_t first, size_t count
     return device_residual_add(&self_of(space)->residual, first, count, values);
 }
 
-static const char *path(const struct space *space) {
+static gsync_device_path path(const struct space *space) {
     const gsync_exchange *exchange = ((const struct device_space *)space)->exchange;
-    return exchange ? gsync_device_path_name(exchange_path(exchange)) : "";
+    return exchange ? exchange_path(exchange) : GSYNC_DEVICE_PATH_AUTO;
 }
 
 static const struct space_calls DEVICE_CALLS = {

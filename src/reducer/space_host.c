@@ -12,6 +12,9 @@
 /* Elements summed at a time where each host's partial sum needs room. */
 enum { PARTIAL_COUNT = 2048 };
 
+/* A slab of this size and its tensors do not fit one rank's share of a cache. */
+enum { STREAMED_SLAB_BYTES = 16 << 20 };
+
 struct host_space {
     struct space space;
     struct space_needs needs;
@@ -94,10 +97,10 @@ static gsync_status host_zero(UNUSED struct space *space, UNUSED int device, UNU
     return GSYNC_OK;
 }
 
-static gsync_status host_move_now(UNUSED struct space *space, UNUSED int device, UNUSED enum lane lane,
-                                  struct vector to, struct vector from, size_t count,
-                                  struct vector_step step) {
-    host_move(to, from, count, step);
+static gsync_status host_move_now(struct space *space, UNUSED int device, enum lane lane, struct vector to,
+                                  struct vector from, size_t count, struct vector_step step) {
+    if (lane == LANE_CALLER && space->slab_bytes >= STREAMED_SLAB_BYTES) host_stream(to, from, count, step);
+    else host_move(to, from, count, step);
     return GSYNC_OK;
 }
 
@@ -202,9 +205,11 @@ static gsync_status host_gather_and_reduce(struct space *space, const struct tra
     struct host_space *host = host_of(space);
     TRY(gsync_allgather(host->group, host_address(*transfer->from), host->gathered, transfer->count,
                         transfer->dtype));
+    *copies = host->gathered;
+    /* A lone copy is not summed, which would rewrite its NaNs. */
+    if (gsync_world_size(host->group) == 1) return host_allreduce(space, transfer);
     for (size_t first = 0; first < transfer->count; first += PARTIAL_COUNT)
         sum_gathered(host, transfer, (struct range){first, min_size(PARTIAL_COUNT, transfer->count - first)});
-    *copies = host->gathered;
     return GSYNC_OK;
 }
 
@@ -249,7 +254,7 @@ static gsync_status host_residual_add(struct space *space, size_t first, size_t 
     return GSYNC_OK;
 }
 
-static const char *host_path(UNUSED const struct space *space) { return ""; }
+static gsync_device_path host_path(UNUSED const struct space *space) { return GSYNC_DEVICE_PATH_AUTO; }
 
 static const struct space_calls HOST_CALLS = {
     .destroy = host_destroy,

@@ -13,7 +13,7 @@
 #error "saved state is little-endian"
 #endif
 
-enum { VERSION = 1, CHECKSUM_BYTES = sizeof(uint64_t), RANKS_MAX = 1 << 20, CHUNK_BYTES = 1 << 20 };
+enum { VERSION = 1, CHECKSUM_BYTES = sizeof(uint64_t), RANKS_MAX = 1 << 20, CHUNK_BYTES = 16 << 10 };
 
 static const char MAGIC[8] = "GSYNCST";
 
@@ -150,6 +150,10 @@ static gsync_status check_header(const struct state_header *header) {
     if (!(header->flags & STATE_HAS_SHAPES))
         valid &= (header->flags & ~(uint32_t)STATE_OWES_RESULT) == 0 && header->tensors == 0;
     if (header->flags & STATE_IS_FLAT) valid &= header->tensors == 1 && header->kind == STATE_OF_REDUCER;
+    if (header->kind == STATE_OF_REDUCER) {
+        valid &= !(header->flags & STATE_HAS_ACCUMULATED) && header->copies == 1;
+        valid &= !(header->flags & STATE_OWES_RESULT) == !(header->flags & STATE_HAS_IN_FLIGHT);
+    }
     if (header->flags & STATE_HAS_IN_FLIGHT) valid &= (header->flags & STATE_OWES_RESULT) != 0;
     for (int part = 0; part < PARTS; part++)
         valid &= isfinite(header->tallies[part].weight) && header->tallies[part].weight >= 0;
@@ -272,9 +276,11 @@ gsync_status state_adopt_shapes(const struct state_selection *selection, struct 
                               : FAIL(status, "the saved state does not fit: %s", gsync_last_error());
 }
 
-/* The stored data has no alignment and the sum may be on a device, so both pass through `scratch`. */
+/* The stored data has no alignment and the sum may be on a device, so both pass through the stack. The
+ * heap could fail, when the old state is already gone. */
 static gsync_status add_stored(struct space *space, int device, gsync_memory to, gsync_dtype dtype,
-                               const char *stored, size_t bytes, char *scratch) {
+                               const char *stored, size_t bytes) {
+    _Alignas(double) char scratch[2 * CHUNK_BYTES];
     struct vector sum = vector_of((gsync_memory){scratch, 0}, dtype, 0);
     struct vector addend = vector_of((gsync_memory){scratch, CHUNK_BYTES}, dtype, 0);
     for (size_t done = 0; done < bytes; done += CHUNK_BYTES) {
@@ -289,7 +295,6 @@ static gsync_status add_stored(struct space *space, int device, gsync_memory to,
 
 struct restoring {
     const struct state_place *place;
-    char *scratch;
     bool filled[PARTS][SPACE_DEVICES_MAX];
 };
 
@@ -300,8 +305,7 @@ static gsync_status restore_copy(struct restoring *restoring, int part, int devi
         const struct shape *shape = &plan->slots[i].shape;
         gsync_memory to = plan_place(plan, i, restoring->place->parts[part]->on[device]);
         size_t bytes = shape_bytes(shape);
-        if (restoring->filled[part][device])
-            TRY(add_stored(space, device, to, shape->dtype, stored, bytes, restoring->scratch));
+        if (restoring->filled[part][device]) TRY(add_stored(space, device, to, shape->dtype, stored, bytes));
         else if (bytes) TRY(space->calls->write(space, device, to, stored, bytes));
         stored += bytes;
     }
@@ -332,30 +336,21 @@ static gsync_status restore_record(struct restoring *restoring, const struct rec
     return GSYNC_OK;
 }
 
-static gsync_status restore_all(const struct state_selection *selection, struct restoring *restoring,
-                                bool replicated) {
-    const struct state_place *place = restoring->place;
+gsync_status state_restore(const struct state_selection *selection, const struct state_place *place,
+                           bool replicated) {
     struct space *space = place->space;
+    struct restoring restoring = {.place = place};
     if (place->has_residual) TRY(space->calls->residual_clear(space));
     struct record record;
     for (size_t at = 0; at < selection->bytes; at += record.header.bytes) {
         TRY(parse_record(selection->data + at, selection->bytes - at, &record));
-        TRY(restore_record(restoring, &record, is_selected(selection, &record.header), replicated));
+        TRY(restore_record(&restoring, &record, is_selected(selection, &record.header), replicated));
     }
     for (int part = 0; part < PARTS; part++)
         for (int device = 0; place->parts[part] && place->plan->slab_bytes && device < space->devices;
              device++)
-            if (!restoring->filled[part][device])
+            if (!restoring.filled[part][device])
                 TRY(space->calls->zero(space, device, LANE_CALLER, place->parts[part]->on[device],
                                        place->plan->slab_bytes));
     return GSYNC_OK;
-}
-
-gsync_status state_restore(const struct state_selection *selection, const struct state_place *place,
-                           bool replicated) {
-    struct restoring restoring = {place, .scratch = malloc(2 * (size_t)CHUNK_BYTES)};
-    if (!restoring.scratch) return FAIL_MEMORY("the saved state");
-    gsync_status status = restore_all(selection, &restoring, replicated);
-    free(restoring.scratch);
-    return status;
 }

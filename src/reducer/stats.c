@@ -32,27 +32,27 @@ static void summarise(struct stats *taken, gsync_reducer_stats *stats) {
     stats->bytes_before = taken->bytes_before;
     stats->bytes_after = taken->bytes_after;
     stats->sent_bytes = taken->sent_bytes;
-    stats->communication_s = seconds(taken->communication_ns);
-    stats->hidden_s = seconds(taken->hidden_ns);
+    stats->communication_seconds = seconds(taken->communication_ns);
+    stats->hidden_seconds = seconds(taken->hidden_ns);
     stats->algorithm = taken->algorithm;
     if (taken->communication_ns == 0) return;
-    stats->latency_mean_s = stats->communication_s / (double)taken->operations;
-    stats->algorithm_bandwidth = (double)taken->bytes_before / stats->communication_s;
-    stats->bus_bandwidth = taken->bus_bytes / stats->communication_s;
+    stats->latency_mean_seconds = stats->communication_seconds / (double)taken->operations;
+    stats->algorithm_bandwidth = (double)taken->bytes_before / stats->communication_seconds;
+    stats->bus_bandwidth = taken->bus_bytes / stats->communication_seconds;
 
     size_t kept = min_size(taken->operations, LATENCIES_KEPT);
     qsort(taken->latencies_s, kept, sizeof *taken->latencies_s, compare_floats);
-    stats->latency_p50_s = taken->latencies_s[divide_up(kept * 50, 100) - 1];
-    stats->latency_p99_s = taken->latencies_s[divide_up(kept * 99, 100) - 1];
+    stats->latency_p50_seconds = taken->latencies_s[divide_up(kept * 50, 100) - 1];
+    stats->latency_p99_seconds = taken->latencies_s[divide_up(kept * 99, 100) - 1];
 }
 
 static void find_slowest(const gsync_group *group, gsync_reducer_stats *stats) {
     stats->slowest_rank = NO_RANK;
     for (int rank = 0; rank < gsync_world_size(group); rank++) {
         double waited = rank == gsync_rank(group) ? 0 : seconds(group_waited_ns(group, rank));
-        if (waited <= stats->slowest_wait_s) continue;
+        if (waited <= stats->slowest_wait_seconds) continue;
         stats->slowest_rank = rank;
-        stats->slowest_wait_s = waited;
+        stats->slowest_wait_seconds = waited;
     }
 }
 
@@ -63,7 +63,7 @@ gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats
     struct stats taken = reducer->stats;
     ours.steps = reducer->step;
     find_slowest(reducer->group, &ours);
-    snprintf(ours.device_path, sizeof ours.device_path, "%s", reducer->device_path);
+    ours.device_path = reducer->device_path;
     pthread_mutex_unlock(&reducer->mutex);
 
     summarise(&taken, &ours);
@@ -72,23 +72,25 @@ gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats
     return sized_write("gsync_reducer_stats", &ours, sizeof ours, stats);
 }
 
-static int format_json(const gsync_reducer_stats *stats, char text[GSYNC_STATS_JSON_MAX]) {
-    return snprintf(text, GSYNC_STATS_JSON_MAX,
-                    "{\"steps\": %" PRIu64 ", \"operations\": %" PRIu64 ", \"pending_operations\": %" PRIu64
-                    ", \"bytes_before\": %" PRIu64 ", \"bytes_after\": %" PRIu64 ", \"sent_bytes\": %" PRIu64
-                    ", \"latency_mean_s\": %.6g, \"latency_p50_s\": %.6g, \"latency_p99_s\": %.6g"
-                    ", \"algorithm_bandwidth\": %.6g, \"bus_bandwidth\": %.6g"
-                    ", \"communication_s\": %.6g, \"hidden_s\": %.6g, \"algorithm\": \"%s\""
-                    ", \"slowest_rank\": %d, \"slowest_wait_s\": %.6g"
-                    ", \"compression\": \"%s\", \"device_path\": \"%s\"}",
-                    stats->steps, stats->operations, stats->pending_operations, stats->bytes_before,
-                    stats->bytes_after, stats->sent_bytes, stats->latency_mean_s, stats->latency_p50_s,
-                    stats->latency_p99_s, stats->algorithm_bandwidth, stats->bus_bandwidth,
-                    stats->communication_s, stats->hidden_s, gsync_algorithm_name(stats->algorithm),
-                    stats->slowest_rank, stats->slowest_wait_s, stats->compression, stats->device_path);
+static int format_json(const gsync_reducer_stats *stats, char text[GSYNC_MAX_STATS_JSON_BYTES]) {
+    return snprintf(
+        text, GSYNC_MAX_STATS_JSON_BYTES,
+        "{\"steps\": %" PRIu64 ", \"operations\": %" PRIu64 ", \"pending_operations\": %" PRIu64
+        ", \"bytes_before\": %" PRIu64 ", \"bytes_after\": %" PRIu64 ", \"sent_bytes\": %" PRIu64
+        ", \"latency_mean_seconds\": %.6g, \"latency_p50_seconds\": %.6g, \"latency_p99_seconds\": %.6g"
+        ", \"algorithm_bandwidth\": %.6g, \"bus_bandwidth\": %.6g"
+        ", \"communication_seconds\": %.6g, \"hidden_seconds\": %.6g, \"algorithm\": \"%s\""
+        ", \"slowest_rank\": %d, \"slowest_wait_seconds\": %.6g"
+        ", \"compression\": \"%s\", \"device_path\": \"%s\"}",
+        stats->steps, stats->operations, stats->pending_operations, stats->bytes_before, stats->bytes_after,
+        stats->sent_bytes, stats->latency_mean_seconds, stats->latency_p50_seconds,
+        stats->latency_p99_seconds, stats->algorithm_bandwidth, stats->bus_bandwidth,
+        stats->communication_seconds, stats->hidden_seconds, gsync_algorithm_name(stats->algorithm),
+        stats->slowest_rank, stats->slowest_wait_seconds, stats->compression,
+        gsync_device_path_name(stats->device_path));
 }
 
-gsync_status gsync_reducer_stats_json(gsync_reducer *reducer, char *json, size_t capacity) {
+gsync_status gsync_reducer_get_stats_json(gsync_reducer *reducer, char *json, size_t capacity) {
     gsync_reducer_stats stats = GSYNC_INIT(gsync_reducer_stats);
     TRY(gsync_reducer_get_stats(reducer, &stats));
 
@@ -96,7 +98,7 @@ gsync_status gsync_reducer_stats_json(gsync_reducer *reducer, char *json, size_t
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain) return FAIL_MEMORY("a locale");
     locale_t callers = uselocale(plain);
-    char text[GSYNC_STATS_JSON_MAX];
+    char text[GSYNC_MAX_STATS_JSON_BYTES];
     size_t bytes = (size_t)format_json(&stats, text) + 1;
     uselocale(callers);
     freelocale(plain);

@@ -23,9 +23,7 @@ static gsync_status run(gsync_reducer *reducer, struct pass pass) {
 static gsync_status check_ready(gsync_reducer *reducer, enum use use) {
     if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
     TRY(reducer_check_idle(reducer));
-    TRY(reducer_check_use(reducer, use));
-    /* An optimizer that this reducer served before has let go of the slabs. */
-    return reducer->settings.config.async_updates ? flight_reserve(reducer) : GSYNC_OK;
+    return reducer_check_use(reducer, use);
 }
 
 static gsync_status check_shard_only(const gsync_reducer *reducer) {
@@ -63,7 +61,9 @@ static gsync_status sync_flat(gsync_reducer *reducer, const gsync_memory *buffer
     TRY(check_ready(reducer, USE_FLAT));
     if (first && reducer->settings.config.async_updates)
         return FAIL(GSYNC_ERR_STATE, "an asynchronous step cannot come in parts");
+    bool was_bound = reducer->flat.plan.bound;
     TRY(bind_flat(reducer, buffers, first, count, dtype));
+    TRY(reducer_fail_all(reducer, reducer_reserve(reducer, &reducer->flat, was_bound)));
     if (first < reducer->parts_end) parts_settle(reducer);
     reducer->use = USE_FLAT;
     reducer->flat_extent = max_size(reducer->flat_extent, first + count);
@@ -83,16 +83,17 @@ gsync_status gsync_reducer_sync(gsync_reducer *reducer, void *gradients, size_t 
 }
 
 gsync_status gsync_reducer_sync_devices(gsync_reducer *reducer, const gsync_memory *gradients, size_t count,
-                                        gsync_dtype dtype, gsync_queue *const *queues) {
+                                        gsync_dtype dtype) {
     if (!gradients) return FAIL(GSYNC_ERR_ARGUMENT, "the array of the devices' buffers is NULL");
-    TRY(gsync_reducer_set_queues(reducer, queues));
     return sync_flat(reducer, gradients, 0, count, dtype);
 }
 
 gsync_status gsync_reducer_register(gsync_reducer *reducer, const gsync_tensor *tensors, size_t count) {
     TRY(check_ready(reducer, USE_LIST));
     struct layout *list = &reducer->list;
+    bool was_bound = list->plan.bound;
     TRY(plan_adopt_tensors(&list->plan, reducer->space, tensors, count, TYPES_EXACT));
+    TRY(reducer_reserve(reducer, list, was_bound));
     for (size_t i = 0; i < count; i++)
         TRY(plan_view(&list->plan, reducer->space, &tensors[i], i, TYPES_EXACT,
                       &list->bindings[i].registered));
@@ -101,7 +102,7 @@ gsync_status gsync_reducer_register(gsync_reducer *reducer, const gsync_tensor *
 }
 
 gsync_status gsync_reducer_sync_tensors(gsync_reducer *reducer, const gsync_tensor *tensors, size_t count) {
-    TRY(gsync_reducer_register(reducer, tensors, count));
+    TRY(reducer_fail_unless_refused(reducer, gsync_reducer_register(reducer, tensors, count)));
     for (size_t i = 0; i < count; i++)
         point_at(&reducer->list.bindings[i], &reducer->list.bindings[i].registered);
     return run(reducer, (struct pass){.layout = &reducer->list});
@@ -120,15 +121,15 @@ static gsync_status check_index(const gsync_reducer *reducer, size_t index) {
     return FAIL(GSYNC_ERR_ARGUMENT, "there is no tensor %zu: the list has %zu", index, count);
 }
 
-gsync_status gsync_reducer_bucket_view(gsync_reducer *reducer, size_t index, gsync_tensor *view) {
+gsync_status gsync_reducer_get_bucket_view(gsync_reducer *reducer, size_t index, gsync_tensor *view) {
     TRY(check_index(reducer, index));
     TRY(reducer_check_use(reducer, USE_LIST));
     if (!view) return FAIL(GSYNC_ERR_ARGUMENT, "the view to fill in is NULL");
     const struct plan *plan = &reducer->list.plan;
     struct space *space = reducer->space;
     /* The reducer's thread looks at the views while a step is under way. */
-    if (!reducer->views.on[space->devices - 1].handle) TRY(reducer_check_idle(reducer));
-    TRY(slab_alloc(space, plan->slab_bytes + CACHE_LINE, &reducer->views));
+    if (!reducer->views.bytes) TRY(reducer_check_idle(reducer));
+    TRY(slab_reserve(space, plan->slab_bytes + CACHE_LINE, &reducer->views));
     size_t slot = index % plan->slot_count;
     int device = (int)(index / plan->slot_count);
     const struct shape *shape = &plan->slots[slot].shape;
@@ -204,15 +205,16 @@ static gsync_status give_range(struct range range, size_t *first, size_t *count)
     return GSYNC_OK;
 }
 
-gsync_status gsync_reducer_shard(const gsync_reducer *reducer, size_t index, size_t *first, size_t *count) {
+gsync_status gsync_reducer_get_shard(const gsync_reducer *reducer, size_t index, size_t *first,
+                                     size_t *count) {
     TRY(check_shard_only(reducer));
     TRY(check_index(reducer, index));
     int rank = gsync_rank(reducer->group), ranks = gsync_world_size(reducer->group);
     return give_range(plan_shard(&reducer->list.plan, index, rank, ranks), first, count);
 }
 
-gsync_status gsync_reducer_flat_shard(const gsync_reducer *reducer, size_t total, size_t *first,
-                                      size_t *count) {
+gsync_status gsync_reducer_get_flat_shard(const gsync_reducer *reducer, size_t total, size_t *first,
+                                          size_t *count) {
     TRY(check_shard_only(reducer));
     return give_range(shard_of(total, gsync_rank(reducer->group), gsync_world_size(reducer->group)), first,
                       count);
@@ -235,9 +237,6 @@ static gsync_status check_parameter(const struct layout *list, size_t index) {
     if (dtype != wanted)
         return FAIL(GSYNC_ERR_ARGUMENT, "parameter %zu is %s, but travels with parameter %zu, which is %s",
                     index, gsync_dtype_name(dtype), first, gsync_dtype_name(wanted));
-    if (dtype_size(dtype) > plan->limits.element_size)
-        return FAIL(GSYNC_ERR_ARGUMENT, "parameter %zu is %s, wider than the reducer's max_element_size",
-                    index, gsync_dtype_name(dtype));
     return GSYNC_OK;
 }
 
@@ -248,12 +247,16 @@ gsync_status gsync_reducer_gather_tensors(gsync_reducer *reducer, const gsync_te
     TRY(check_registered(reducer));
     struct layout *list = &reducer->list;
     TRY(plan_adopt_tensors(&list->plan, reducer->space, parameters, count, TYPES_ANY));
+    size_t largest_bytes = 0;
     for (size_t i = 0; i < count; i++) {
         struct view view;
         TRY(plan_view(&list->plan, reducer->space, &parameters[i], i, TYPES_ANY, &view));
         point_at(&list->bindings[i], &view);
         TRY(check_parameter(list, i));
+        const struct bucket *bucket = &list->plan.buckets[list->plan.slots[i].bucket];
+        largest_bytes = max_size(largest_bytes, bucket->count * dtype_size(view.dtype));
     }
+    TRY(reducer_fail_all(reducer, slab_reserve(reducer->space, largest_bytes, &reducer->staging)));
     return run(reducer, (struct pass){list, .gathers = true});
 }
 

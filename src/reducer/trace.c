@@ -14,6 +14,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/file_limit.h"
 #include "base/log.h"
 #include "base/settings.h"
 
@@ -34,10 +35,10 @@ static atomic_int traces_begun;
 gsync_status trace_open(struct trace **trace) {
     char path[SETTING_TEXT_MAX];
     *trace = NULL;
-    TRY(setting_text(SETTING_TRACE, path));
+    TRY(setting_text(SETTING_TRACE_FILE, path));
     if (!path[0]) return GSYNC_OK;
     int fd = FD_OPEN(open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666));
-    if (fd < 0) return FAIL_ERRNO("GRADSYNC_TRACE: cannot open %s", path);
+    if (fd < 0) return FAIL_ERRNO("GRADSYNC_TRACE_FILE: cannot open %s", path);
     *trace = calloc(1, sizeof **trace);
     if (!*trace) {
         fd_close(&fd);
@@ -59,15 +60,20 @@ static bool lock(int fd) {
     return false;
 }
 
+static bool write_at(int fd, const char *data, size_t bytes, off_t offset) {
+    errno = EFBIG;
+    if (is_past_file_limit((uint64_t)offset + bytes)) return false;
+    return pwrite(fd, data, bytes, offset) == (ssize_t)bytes;
+}
+
 /* Writes over the file's ending. A trace that cannot be written is no reason to fail a step. */
 static void flush(struct trace *trace) {
     struct stat file;
     size_t bytes = trace->length + strlen(ENDING);
     memcpy(trace->buffer + trace->length, ENDING, sizeof ENDING);
-    bool written =
-        lock(trace->fd) && fstat(trace->fd, &file) == 0 &&
-        pwrite(trace->fd, trace->buffer, bytes, file.st_size - (off_t)strlen(ENDING)) == (ssize_t)bytes;
-    if (!written) log_line(LOG_INFO, "GRADSYNC_TRACE: events were lost: %s", strerror(errno));
+    bool written = lock(trace->fd) && fstat(trace->fd, &file) == 0 &&
+                   write_at(trace->fd, trace->buffer, bytes, file.st_size - (off_t)strlen(ENDING));
+    if (!written) log_line(LOG_INFO, "GRADSYNC_TRACE_FILE: events were lost: %s", strerror(errno));
     flock(trace->fd, LOCK_UN);
     trace->length = 0;
     trace->written_at = clock_ns();
@@ -91,8 +97,8 @@ static void claim_file(int fd, uint64_t job, bool continuing) {
     size_t own = (size_t)length - strlen(ENDING);
     if (!lock(fd)) return;
     bool keep = pread(fd, found, own, 0) == (ssize_t)own && (continuing || memcmp(found, opening, own) == 0);
-    if (!keep && (ftruncate(fd, 0) != 0 || pwrite(fd, opening, (size_t)length, 0) != length))
-        log_line(LOG_INFO, "GRADSYNC_TRACE: cannot start the file: %s", strerror(errno));
+    if (!keep && (ftruncate(fd, 0) != 0 || !write_at(fd, opening, (size_t)length, 0)))
+        log_line(LOG_INFO, "GRADSYNC_TRACE_FILE: cannot start the file: %s", strerror(errno));
     flock(fd, LOCK_UN);
 }
 

@@ -1,5 +1,5 @@
-/* The timeline that GRADSYNC_TRACE asks for, in the JSON format that Perfetto and Chrome open. All ranks and
- * reducers of a job that name one file share it, and it is complete JSON after every write. */
+/* The timeline that GRADSYNC_TRACE_FILE asks for, in the JSON format that Perfetto and Chrome open. All ranks
+ * and reducers of a job that name one file share it, and it is complete JSON after every write. */
 #ifndef REDUCER_TRACE_H
 #define REDUCER_TRACE_H
 

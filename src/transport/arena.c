@@ -67,13 +67,7 @@ void arena_release(void) {
 
 /* How many allocations start at or before `address`. */
 static size_t count_up_to(const void *address) {
-    size_t low = 0, high = arena.count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if ((uintptr_t)arena.allocations[middle].address <= (uintptr_t)address) low = middle + 1;
-        else high = middle;
-    }
-    return low;
+    return ARRAY_COUNT_BELOW(arena.allocations, arena.count, (uintptr_t)address + 1);
 }
 
 static struct allocation *holder_of(const void *buffer, size_t bytes) {

@@ -11,6 +11,9 @@ struct frame_header {
     uint32_t bytes;           /* of the payload, modulo 2^32 */
     uint32_t header_checksum; /* of every other field; like the next, zero unless checksums are on */
     uint64_t payload_checksum;
+    /* Zero. On AMD cores the kernel copies ten times slower to 16 bytes past its source, as it would from
+     * behind a header of 48 bytes into a PyTorch tensor. */
+    char padding[16];
 };
 
 /* One frame on its way out or in. */

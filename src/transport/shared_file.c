@@ -4,11 +4,11 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/file_limit.h"
 #include "base/process_lock.h"
 #include "base/types.h"
 
@@ -86,11 +86,14 @@ void shared_file_release(struct shared_file *file) {
 int shared_file_descriptor(const struct shared_file *file) { return file->fd; }
 
 gsync_status shared_file_grow(struct shared_file *file, uint64_t bytes) {
-    struct rlimit limit; /* past it, the kernel would raise SIGXFSZ */
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
+    if (is_past_file_limit(bytes))
         return FAIL(GSYNC_ERR_MEMORY,
                     "shared memory would pass the limit on file size: raise it with ulimit -f");
     return ftruncate(file->fd, (off_t)bytes) == 0 ? GSYNC_OK : FAIL_ERRNO("cannot grow shared memory");
+}
+
+static gsync_status fail_to_map(size_t bytes) {
+    return FAIL_ERRNO("cannot map %zu bytes of shared memory, within ulimit -v and vm.max_map_count", bytes);
 }
 
 gsync_status shared_file_map_range(const struct shared_file *file, uint64_t offset, size_t bytes,
@@ -100,11 +103,11 @@ gsync_status shared_file_map_range(const struct shared_file *file, uint64_t offs
         return FAIL(GSYNC_ERR_CORRUPT, "shared memory is shorter than its owner says");
     size_t slack = bytes >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : 0;
     char *room = mmap(NULL, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (room == MAP_FAILED) return FAIL_ERRNO("cannot map %zu bytes of shared memory", bytes);
+    if (room == MAP_FAILED) return fail_to_map(bytes);
     size_t before = slack ? -(uintptr_t)room % HUGE_PAGE_BYTES : 0;
     if (mmap(room + before, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file->fd, (off_t)offset) ==
         MAP_FAILED) {
-        gsync_status status = FAIL_ERRNO("cannot map %zu bytes of shared memory", bytes);
+        gsync_status status = fail_to_map(bytes);
         munmap(room, bytes + slack);
         return status;
     }

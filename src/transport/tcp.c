@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 
 #include "base/error.h"
@@ -12,6 +13,8 @@
 /* With several connections, the stream is dealt out to them in stripes, so each has its own window and
  * may take its own path through the network. */
 enum { STRIPE_BYTES = 64 << 10, STRIPE_PARTS = 32 };
+
+enum { SMALL_BYTES = 4096 + 64 };
 
 struct tcp_link {
     struct link link;
@@ -34,6 +37,29 @@ static int clip(const struct iovec *parts, int count, size_t bytes, struct iovec
     return kept;
 }
 
+/* The kernel takes longer over a list of parts than it takes to copy a few small ones. */
+static ssize_t move_small(int socket, enum direction direction, const struct iovec *parts, int count,
+                          size_t bytes) {
+    char joined[SMALL_BYTES];
+    if (direction == OUTGOING) {
+        for (size_t at = 0; at < bytes; at += parts++->iov_len)
+            memcpy(joined + at, parts->iov_base, parts->iov_len);
+        return send(socket, joined, bytes, MSG_NOSIGNAL);
+    }
+    ssize_t moved = recv(socket, joined, bytes, 0);
+    for (ssize_t at = 0; at < moved && count-- > 0; at += (ssize_t)parts++->iov_len)
+        memcpy(parts->iov_base, joined + at, min_size(parts->iov_len, moved - at));
+    return moved;
+}
+
+static ssize_t move_parts(int socket, enum direction direction, const struct iovec *parts, int count) {
+    size_t bytes = 0;
+    for (int i = 0; i < count && bytes <= SMALL_BYTES; i++) bytes += parts[i].iov_len;
+    if (bytes <= SMALL_BYTES) return move_small(socket, direction, parts, count, bytes);
+    struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = min_size(count, IOV_MAX)};
+    return direction == OUTGOING ? sendmsg(socket, &message, MSG_NOSIGNAL) : recvmsg(socket, &message, 0);
+}
+
 static ssize_t tcp_move(struct link *link, enum direction direction, const struct iovec *parts, int count) {
     struct tcp_link *tcp = (struct tcp_link *)link;
     struct iovec stripe[STRIPE_PARTS];
@@ -41,9 +67,7 @@ static ssize_t tcp_move(struct link *link, enum direction direction, const struc
         count = clip(parts, count, STRIPE_BYTES - tcp->moved[direction] % STRIPE_BYTES, stripe);
         parts = stripe;
     }
-    struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = min_size(count, IOV_MAX)};
-    int fd = tcp_descriptor(link, direction);
-    ssize_t moved = direction == OUTGOING ? sendmsg(fd, &message, MSG_NOSIGNAL) : recvmsg(fd, &message, 0);
+    ssize_t moved = move_parts(tcp_descriptor(link, direction), direction, parts, count);
     if (moved < 0) return errno == EAGAIN || errno == EINTR ? 0 : -errno;
     if (moved == 0) return -ENODATA;
     tcp->moved[direction] += moved;

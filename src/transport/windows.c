@@ -15,16 +15,6 @@ struct window {
     char *address;
 };
 
-static size_t count_below(const struct windows *windows, uint64_t range) {
-    size_t low = 0, high = windows->count;
-    while (low < high) {
-        size_t middle = (low + high) / 2;
-        if (windows->open[middle].range < range) low = middle + 1;
-        else high = middle;
-    }
-    return low;
-}
-
 /* Freeing is a local call, so nobody tells us. But it leaves a hole in the file. */
 static bool was_freed(const struct windows *windows, const struct window *window) {
     off_t data = lseek(shared_file_descriptor(windows->file), (off_t)window->range, SEEK_DATA);
@@ -48,7 +38,7 @@ static gsync_status open_window(struct windows *windows, const struct exposure *
     void *address;
     TRY(shared_file_map_range(windows->file, exposure->range, exposure->length, &address));
     madvise(address, exposure->length, MADV_DONTFORK);
-    *index = count_below(windows, exposure->range);
+    *index = ARRAY_COUNT_BELOW(windows->open, windows->count, exposure->range);
     struct window *window = &windows->open[*index];
     memmove(window + 1, window, (windows->count++ - *index) * sizeof *window);
     *window = (struct window){exposure->range, exposure->length, address};
@@ -61,7 +51,7 @@ gsync_status windows_find(struct windows *windows, const struct exposure *exposu
         *address = exposure->address;
         return GSYNC_OK;
     }
-    size_t index = count_below(windows, exposure->range);
+    size_t index = ARRAY_COUNT_BELOW(windows->open, windows->count, exposure->range);
     if (index == windows->count || windows->open[index].range != exposure->range)
         TRY(open_window(windows, exposure, &index));
     const struct window *window = &windows->open[index];

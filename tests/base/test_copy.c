@@ -4,23 +4,29 @@
 
 enum { ROOM = 40000 };
 
-TEST(both_copies_move_exactly_their_bytes_at_any_alignment) {
+TEST(the_copies_move_exactly_their_bytes_at_any_alignment) {
     static char from[ROOM], got[ROOM], expected[ROOM];
     uint64_t seed = 1;
     for (size_t i = 0; i < ROOM; i++) from[i] = (char)random_next(&seed);
     for (int trial = 0; trial < 2000; trial++) {
         size_t bytes = ((size_t)1 << random_below(&seed, 16)) - 1 + random_below(&seed, 130);
         size_t source = random_below(&seed, 130), target = random_below(&seed, 130);
+        if (trial % 4 == 3) bytes -= bytes % 2;
         memcpy(expected + target, from + source, bytes);
-        if (trial % 3 == 2) copy_bytes(got + target, from + source, bytes);
-        else copy_bytes_away(got + target, from + source, bytes, &(unsigned){trial % 3});
+        size_t half = bytes / 2;
+        if (trial % 4 == 3)
+            copy_both(&(struct copy_pair){{from + source, from + source + half},
+                                          {got + target, got + target + half}},
+                      half);
+        else if (trial % 4 == 2) copy_bytes(got + target, from + source, bytes);
+        else copy_bytes_away(got + target, from + source, bytes, &(unsigned){trial % 4});
         assert_int_equal(memcmp(got, expected, ROOM), 0);
     }
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(both_copies_move_exactly_their_bytes_at_any_alignment),
+        cmocka_unit_test(the_copies_move_exactly_their_bytes_at_any_alignment),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

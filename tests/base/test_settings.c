@@ -50,7 +50,7 @@ TEST(a_config_field_wins_over_the_environment) {
     assert_int_equal(value, 70);
     assert_ok(setting_resolve(SETTING_TIMEOUT_MS, "timeout_ms", 5, &value));
     assert_int_equal(value, 5);
-    assert_error(setting_resolve(SETTING_TIMEOUT_MS, "timeout_ms", -1, &value), GSYNC_ERR_ARGUMENT,
+    assert_error(setting_resolve(SETTING_TIMEOUT_MS, "config.timeout_ms", -1, &value), GSYNC_ERR_ARGUMENT,
                  "config.timeout_ms");
     setenv("GRADSYNC_TIMEOUT_MS", " ", 1);
     assert_ok(setting_number(SETTING_TIMEOUT_MS, &value));

@@ -153,7 +153,7 @@ static void read_secret_from_file(struct rank *self) {
 TEST(only_an_owner_only_file_can_hold_the_secret) {
     char path[] = "/tmp/gradsync-XXXXXX";
     int fd = mkstemp(path);
-    assert_true(dprintf(fd, "from a file\r\n") > 0);
+    assert_true(dprintf(fd, "\xEF\xBB\xBF from a file\r\n") > 0);
     close(fd);
     run_ungrouped((struct ranks){.size = 2, .context = path}, read_secret_from_file);
     unlink(path);

@@ -1,4 +1,5 @@
 /* What is made of the variables that launchers and users set. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "bootstrap/plan.h"
@@ -57,6 +58,25 @@ TEST(bad_or_missing_values_are_named) {
                  "with an address: lo");
 }
 
+TEST(names_and_secrets_past_their_limits_are_refused) {
+    static const struct {
+        const char *name;
+        int longest;
+    } LIMITS[] = {{"MASTER_ADDR", 255},
+                  {"GRADSYNC_JOB_ID", 4095},
+                  {"GRADSYNC_SECRET", 4095},
+                  {"GRADSYNC_STORE_FILE", 4095}};
+    struct plan plan;
+    for (size_t i = 0; i < sizeof LIMITS / sizeof *LIMITS; i++) {
+        char entry[4200], words[64];
+        snprintf(entry, sizeof entry, "%s=%0*d", LIMITS[i].name, LIMITS[i].longest, 0);
+        assert_ok(PLAN(&plan, SLURM_STEP, entry));
+        snprintf(entry, sizeof entry, "%s=%0*d", LIMITS[i].name, LIMITS[i].longest + 1, 0);
+        snprintf(words, sizeof words, "%s is longer than %d characters", LIMITS[i].name, LIMITS[i].longest);
+        assert_error(PLAN(&plan, SLURM_STEP, entry), GSYNC_ERR_ARGUMENT, words);
+    }
+}
+
 TEST(slurm_steps_get_the_first_node_and_ports_of_their_own) {
     struct plan first, second;
     assert_ok(PLAN(&first, SLURM_STEP, "SLURM_STEP_ID=0", "WORLD_SIZE=8"));
@@ -101,6 +121,7 @@ int main(void) {
         cmocka_unit_test(with_no_launcher_or_in_a_batch_script_the_group_is_of_one),
         cmocka_unit_test(values_may_have_spaces_quotes_and_carriage_returns),
         cmocka_unit_test(bad_or_missing_values_are_named),
+        cmocka_unit_test(names_and_secrets_past_their_limits_are_refused),
         cmocka_unit_test(slurm_steps_get_the_first_node_and_ports_of_their_own),
         cmocka_unit_test(the_innermost_launcher_counts),
         cmocka_unit_test(node_lists_give_their_first_name),

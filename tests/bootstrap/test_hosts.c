@@ -54,18 +54,20 @@ TEST(ipv6_works_alone_and_beside_ipv4) {
     run_uneven((gsync_group_config){0}, mix_families);
 }
 
+/* For this process alone. Returns a descriptor of the new file. */
+static int replace_file(const char *name, const char *text) {
+    char path[] = "/tmp/gradsync-XXXXXX";
+    int fd = mkstemp(path);
+    CHECK(unshare(CLONE_NEWNS) == 0 && mount("none", "/", "", MS_REC | MS_PRIVATE, NULL) == 0);
+    CHECK(dprintf(fd, "%s", text) >= 0 && mount(path, name, "", MS_BIND, NULL) == 0);
+    unlink(path);
+    return fd;
+}
+
 /* Gives this process an /etc/hosts of its own, and no other source of names. */
 static int own_hosts_file(void) {
-    static const char *const FILES[][2] = {{"/etc/nsswitch.conf", "hosts: files\n"}, {"/etc/hosts", ""}};
-    int fd = -1;
-    CHECK(unshare(CLONE_NEWNS) == 0 && mount("none", "/", "", MS_REC | MS_PRIVATE, NULL) == 0);
-    for (int i = 0; i < 2; i++) {
-        char path[] = "/tmp/gradsync-XXXXXX";
-        fd = mkstemp(path);
-        CHECK(dprintf(fd, "%s", FILES[i][1]) >= 0 && mount(path, FILES[i][0], "", MS_BIND, NULL) == 0);
-        unlink(path);
-    }
-    return fd;
+    replace_file("/etc/nsswitch.conf", "hosts: files\n");
+    return replace_file("/etc/hosts", "");
 }
 
 static void resolve_to_loopback_at_home(struct rank *self) {
@@ -123,6 +125,49 @@ static void resolve_late(struct rank *self) {
 
 TEST(a_name_that_does_not_resolve_yet_is_retried) {
     run_uneven((gsync_group_config){.master_addr = "master"}, resolve_late);
+}
+
+/* A name server on this host's own loopback, which the C library will wait a minute for. */
+static int start_silent_name_server(void) {
+    struct address address = loopback(53);
+    struct sockaddr_storage raw;
+    socklen_t length = address_to_raw(&address, &raw);
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    CHECK(bind(fd, (struct sockaddr *)&raw, length) == 0);
+    replace_file("/etc/nsswitch.conf", "hosts: dns\n");
+    replace_file("/etc/resolv.conf", "nameserver 127.0.0.1\noptions timeout:30 attempts:2\n");
+    /* A caching daemon would be asked first, and lives outside these namespaces. */
+    CHECK(access("/var/run/nscd", F_OK) != 0 || mount("none", "/var/run/nscd", "tmpfs", 0, NULL) == 0);
+    return fd;
+}
+
+static bool was_asked(void *server) { return recv(*(int *)server, &(char){0}, 1, MSG_DONTWAIT) >= 0; }
+
+static void ask_a_silent_name_server(struct rank *self) {
+    int server = start_silent_name_server();
+    int64_t start = clock_ns();
+    self->config.secret = self->rank == 0 ? NULL : self->config.secret; /* with one, it needs no address */
+    gsync_set_interrupt_check(was_asked, &server);
+    CHECK_NO_GROUP(&self->config, GSYNC_ERR_ABORTED, "interrupted");
+    gsync_set_interrupt_check(NULL, NULL);
+
+    self->config.timeout_ms = 100;
+    CHECK_NO_GROUP(&self->config, GSYNC_ERR_TIMEOUT, "the name server has not answered");
+    CHECK_ERROR(gsync_group_join(&self->config, &self->group), GSYNC_ERR_TIMEOUT, "has not answered");
+
+    setenv("RANK", self->rank ? "1" : "0", 1), setenv("WORLD_SIZE", "2", 1),
+        setenv("MASTER_PORT", "29500", 1);
+    setenv("TORCHELASTIC_USE_AGENT_STORE", "True", 1);
+    self->config.master_port = 0;
+    CHECK_NO_GROUP(&self->config, GSYNC_ERR_TIMEOUT, "torchrun's store");
+    CHECK(strstr(gsync_last_error(), "has not answered") && clock_ns() - start < 20 * NS_PER_S);
+}
+
+TEST(a_silent_name_server_outlasts_neither_the_timeout_nor_an_interrupt) {
+    if (access("/etc/resolv.conf", F_OK) != 0) skip();
+    run_ranks_on_hosts(hosts, (int[]){1, 1, 0},
+                       (struct ranks){.no_group = true, .config.master_addr = "master.test"},
+                       ask_a_silent_name_server);
 }
 
 static void lack_the_secret(struct rank *self) {
@@ -218,27 +263,23 @@ TEST(lost_packets_cost_only_time) {
     run_uneven((gsync_group_config){0}, work_through_loss);
 }
 
+#define ON_HOSTS(test) cmocka_unit_test_setup_teardown(test, make_hosts, destroy_hosts)
+
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(hosts_that_share_a_name_but_not_memory_use_tcp, make_hosts,
-                                        destroy_hosts),
-        cmocka_unit_test_setup_teardown(ipv6_works_alone_and_beside_ipv4, make_hosts, destroy_hosts),
-        cmocka_unit_test_setup_teardown(a_name_may_mean_loopback_on_its_own_host, make_hosts, destroy_hosts),
-        cmocka_unit_test_setup_teardown(the_first_of_several_nodes_may_call_itself_localhost, make_hosts,
-                                        destroy_hosts),
-        cmocka_unit_test_setup_teardown(a_derived_port_that_is_taken_gives_way_to_the_next, make_hosts,
-                                        destroy_hosts),
-        cmocka_unit_test_setup_teardown(a_name_that_does_not_resolve_yet_is_retried, make_hosts,
-                                        destroy_hosts),
-        cmocka_unit_test_setup_teardown(off_loopback_a_secret_is_required_unless_waived, make_hosts,
-                                        destroy_hosts),
-        cmocka_unit_test_setup_teardown(a_store_finds_the_network_behind_other_interfaces, make_hosts,
-                                        destroy_hosts),
-        cmocka_unit_test_setup_teardown(the_interface_can_be_chosen, make_hosts, destroy_hosts),
-        cmocka_unit_test_setup_teardown(a_blocked_port_is_reported_and_a_range_gets_through, make_hosts,
-                                        destroy_hosts),
-        cmocka_unit_test_setup_teardown(a_host_that_is_cut_off_is_named, make_hosts, destroy_hosts),
-        cmocka_unit_test_setup_teardown(lost_packets_cost_only_time, make_hosts, destroy_hosts),
+        ON_HOSTS(hosts_that_share_a_name_but_not_memory_use_tcp),
+        ON_HOSTS(ipv6_works_alone_and_beside_ipv4),
+        ON_HOSTS(a_name_may_mean_loopback_on_its_own_host),
+        ON_HOSTS(the_first_of_several_nodes_may_call_itself_localhost),
+        ON_HOSTS(a_derived_port_that_is_taken_gives_way_to_the_next),
+        ON_HOSTS(a_name_that_does_not_resolve_yet_is_retried),
+        ON_HOSTS(a_silent_name_server_outlasts_neither_the_timeout_nor_an_interrupt),
+        ON_HOSTS(off_loopback_a_secret_is_required_unless_waived),
+        ON_HOSTS(a_store_finds_the_network_behind_other_interfaces),
+        ON_HOSTS(the_interface_can_be_chosen),
+        ON_HOSTS(a_blocked_port_is_reported_and_a_range_gets_through),
+        ON_HOSTS(a_host_that_is_cut_off_is_named),
+        ON_HOSTS(lost_packets_cost_only_time),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

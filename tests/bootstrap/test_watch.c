@@ -93,6 +93,8 @@ static void fail_after_finishing(struct rank *self) {
     while (watch_error(watch) == GSYNC_OK) clock_sleep(NS_PER_MS);
     if (self->rank == 1) CHECK_OK(watch_stalled(watch, &finished, 0, &(struct stall){0}));
     CHECK_ERROR(watch_stalled(watch, &next, 0, &(struct stall){0}), GSYNC_ERR_ABORTED, "enough");
+    struct stall starved = {.last = clock_ns() - NS_PER_S}; /* as if kept from running since its last look */
+    if (self->rank == 1) CHECK_OK(watch_stalled(watch, &finished, 0, &starved));
     CHECK_ERROR(wait_in(watch, finished, 0), GSYNC_ERR_ABORTED, "enough");
     watch_destroy(watch);
 }
@@ -101,15 +103,18 @@ TEST(a_call_that_the_failing_rank_had_finished_gets_time_to_end) {
     run_ungrouped((struct ranks){.size = 2}, fail_after_finishing);
 }
 
+/* For longer than the grace after a death. */
+static void keep_waiting(struct watch *watch, struct call_id call, int rank, struct stall stall) {
+    for (int i = 0; i < 35; i++, clock_sleep(20 * NS_PER_MS))
+        CHECK_OK(watch_stalled(watch, &call, rank, &stall));
+}
+
 static void leave_early(struct rank *self) {
     struct watch *watch = open_world(self);
     atomic_store(&watch->finished, 5);
     if (self->rank != 2) {
         while (!watch_is_gone(watch, 2)) clock_sleep(NS_PER_MS);
-        struct stall stall = {0};
-        struct call_id done = barrier_call(5);
-        for (int i = 0; i < 35; i++, clock_sleep(20 * NS_PER_MS))
-            CHECK_OK(watch_stalled(watch, &done, 2, &stall));
+        keep_waiting(watch, barrier_call(5), 2, (struct stall){0});
         meet_some(self, self->size - 1);
         CHECK_ERROR(wait_in(watch, barrier_call(6), NO_RANK), GSYNC_ERR_PEER, "left the group after #5");
     }
@@ -118,6 +123,68 @@ static void leave_early(struct rank *self) {
 
 TEST(leaving_fails_only_calls_that_the_rank_did_not_make) {
     run_ungrouped((struct ranks){.size = 4, .threads = true}, leave_early);
+}
+
+/* Member 0 of a job with no thread finds member 2 gone by its closed port, with no word of how far it came.
+ */
+static void miss_a_farewell(struct rank *self) {
+    enum fate fate = self->rank == 0 ? FATE_LEFT : FATE_UNREACHABLE;
+    struct job *job;
+    CHECK_OK(job_allocate(&(struct plan){.size = 3, .seats = 3}, &job));
+    struct watch *watch = watch_all(job, WORLD_ID, 60000, NULL);
+    gossip_declare(job, 2, fate);
+    keep_waiting(watch, barrier_call(1), 1, (struct stall){0});
+    if (fate == FATE_UNREACHABLE)
+        CHECK_ERROR(wait_in(watch, barrier_call(1), 2), GSYNC_ERR_PEER, "cannot be reached");
+    watch_destroy(watch), job_release(job);
+}
+
+TEST(a_rank_found_gone_is_blamed_only_by_those_who_wait_for_it) {
+    run_ungrouped((struct ranks){.size = 2}, miss_a_farewell);
+}
+
+static void await_last_data(struct rank *self) {
+    struct watch *watch = open_world(self);
+    struct call_id receive = {.kind = CALL_RECV};
+    if (self->rank == 0) {
+        while (!watch_is_gone(watch, 1)) clock_sleep(NS_PER_MS);
+        keep_waiting(watch, receive, 1, (struct stall){.answered = true});
+        CHECK_ERROR(wait_in(watch, receive, 1), GSYNC_ERR_PEER, "left the group");
+    }
+    watch_destroy(watch);
+}
+
+TEST(a_sender_that_has_left_gets_time_to_resend_its_data) {
+    run_ungrouped((struct ranks){.size = 2}, await_last_data);
+}
+
+static void *resume_later(void *pid) {
+    clock_sleep(800 * NS_PER_MS);
+    kill(*(const int *)pid, SIGCONT);
+    return NULL;
+}
+
+/* Rank 0 has more to say than a socket holds, as when a thousand ranks leave at once. */
+static void leave_beside_a_slow_rank(struct rank *self) {
+    struct watch *watch = open_world(self);
+    meet_outside(self);
+    if (self->rank == 1) {
+        while (!watch_is_gone(watch, 0)) clock_sleep(NS_PER_MS);
+        CHECK_OK(watch_error(watch));
+        watch_destroy(watch);
+        return;
+    }
+    int slow = job_member(watch->job, 1)->pid;
+    pthread_t thread;
+    kill(slow, SIGSTOP);
+    for (int id = 2; id < 5000; id++) watch_destroy(watch_all(watch->job, id, 60000, NULL));
+    pthread_create(&thread, NULL, resume_later, &slow);
+    watch_destroy(watch);
+    pthread_join(thread, NULL);
+}
+
+TEST(a_rank_that_leaves_is_not_taken_for_dead_by_one_that_is_slow_to_listen) {
+    run_ungrouped((struct ranks){.size = 2}, leave_beside_a_slow_rank);
 }
 
 static void receive_from_one_who_left(struct rank *self) {
@@ -242,6 +309,39 @@ TEST(a_link_that_closes_after_a_long_gap_proves_no_death) {
     assert_int_equal(fate_after_link_closes(false, 2 * NS_PER_S), FATE_SILENT);
 }
 
+TEST(last_words_count_even_if_news_of_the_leaving_came_first) {
+    struct job *job;
+    struct watch *watch;
+    int ends[2];
+    assert_ok(job_allocate(&(struct plan){.size = 2, .seats = 2}, &job));
+    assert_ok(watch_create(job, WORLD_ID, (int[]){0, 1}, 2, 60000, NULL, &watch));
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+    link_add(job, 1, &ends[0]);
+    gossip_declare(job, 1, FATE_LEFT);
+    struct notice last = {NOTICE_LEFT, .origin = 1, .to = TO_ALL, .number = 1, .group = WORLD_ID, .value = 5};
+    assert_int_equal(write(ends[1], &last, sizeof last), sizeof last);
+    link_read(job, job->links[0]);
+    assert_error(
+        watch_stalled(watch, &(struct call_id){.number = 6}, 1, &(struct stall){.waited = NS_PER_MS}),
+        GSYNC_ERR_PEER, "left the group after #5");
+    watch_destroy(watch), job_release(job), close(ends[1]);
+}
+
+static void count_links_by_member(struct rank *self) {
+    struct watch *watch = open_world(self);
+    pthread_mutex_lock(&watch->job->lock);
+    for (int member = 0; member < self->size; member++)
+        CHECK(watch->job->contacts[member].links == (member != self->rank));
+    CHECK(watch->job->lobby.dials == 0);
+    pthread_mutex_unlock(&watch->job->lock);
+    meet_outside(self);
+    watch_destroy(watch);
+}
+
+TEST(a_job_has_all_its_links_once_it_has_formed_and_none_twice) {
+    for (int size = 2; size <= 5; size++) run_ungrouped((struct ranks){.size = size}, count_links_by_member);
+}
+
 static bool always(__attribute__((unused)) void *context) { return true; }
 
 static void interrupt_one(struct rank *self) {
@@ -262,6 +362,9 @@ int main(void) {
         cmocka_unit_test(the_first_failure_sticks_and_reaches_twins_not_yet_watched),
         cmocka_unit_test(a_call_that_the_failing_rank_had_finished_gets_time_to_end),
         cmocka_unit_test(leaving_fails_only_calls_that_the_rank_did_not_make),
+        cmocka_unit_test(a_rank_found_gone_is_blamed_only_by_those_who_wait_for_it),
+        cmocka_unit_test(a_sender_that_has_left_gets_time_to_resend_its_data),
+        cmocka_unit_test(a_rank_that_leaves_is_not_taken_for_dead_by_one_that_is_slow_to_listen),
         cmocka_unit_test(a_receive_fails_when_no_sender_is_left),
         cmocka_unit_test(calls_that_never_meet_are_compared),
         cmocka_unit_test(a_timeout_names_the_rank_that_did_not_call),
@@ -270,6 +373,8 @@ int main(void) {
         cmocka_unit_test(links_are_mended_when_every_neighbour_has_left),
         cmocka_unit_test(a_member_that_is_leaving_takes_nobody_for_dead),
         cmocka_unit_test(a_link_that_closes_after_a_long_gap_proves_no_death),
+        cmocka_unit_test(last_words_count_even_if_news_of_the_leaving_came_first),
+        cmocka_unit_test(a_job_has_all_its_links_once_it_has_formed_and_none_twice),
         cmocka_unit_test(an_interrupt_ends_the_wait_on_every_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -47,7 +47,7 @@ static gsync_status pass_message(gsync_group *group, uint64_t seed) {
     TRY(gsync_isend(group, sent, count, GSYNC_U64, (rank + 1) % size, 0, &request));
     gsync_status status = gsync_recv(group, received, count, GSYNC_U64, before, 0, NULL);
     for (size_t i = 0; status == GSYNC_OK && i < count; i++) CHECK(received[i] == seed + i * size + before);
-    gsync_status sending = gsync_wait(request);
+    gsync_status sending = gsync_request_wait(request);
     return status == GSYNC_OK ? sending : status;
 }
 

@@ -88,7 +88,7 @@ static void export_number(const char *name, int value) {
     setenv(name, text, 1);
 }
 
-/* Each MPI is made to use TCP between all ranks. What it prints when it is struck is of no interest. */
+/* Each MPI is made to use TCP over IPv4, where faults strike. What it prints then is of no interest. */
 static void exec_mpirun(const struct site *site) {
     char size[16];
     snprintf(size, sizeof size, "%d", site->script->size);
@@ -99,9 +99,10 @@ static void exec_mpirun(const struct site *site) {
                "-n", size, RANK_PROGRAM, site->board_path, (char *)NULL);
     else
         execlp("env", "env", "OMPI_MCA_pml=ob1", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl_tcp_if_include=eth0",
-               "OMPI_MCA_odls_base_sigkill_timeout=0", MPIRUN_OPENMPI, "--allow-run-as-root",
-               "--oversubscribe", "--bind-to", "none", "-n", size, RANK_PROGRAM, site->board_path,
-               (char *)NULL);
+
+               "OMPI_MCA_btl_tcp_disable_family=6", "OMPI_MCA_odls_base_sigkill_timeout=0", MPIRUN_OPENMPI,
+               "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", size, RANK_PROGRAM,
+               site->board_path, (char *)NULL);
 }
 
 /* Each run has a port of its own, since a cut can leave the last one's connections half closed. */

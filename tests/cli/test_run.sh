@@ -34,6 +34,13 @@ test_a_job_shares_a_port_an_id_and_a_secret_that_the_next_lacks() {
     expect_equal "$(cut -d' ' -f2,3 first second | xargs -n1 | sort -u | wc -l)" 4
 }
 
+test_the_port_is_kept_from_others_until_rank_0_listens() {
+    need_program perl
+    local bind='use Socket; socket(S, PF_INET, SOCK_STREAM, 0); bind(S, sockaddr_in($ENV{MASTER_PORT}, INADDR_LOOPBACK)) or die "$!\n"'
+    LC_ALL=C expect_status 98 gradsync run -n 1 -- perl -e "$bind"
+    expect_text err 'Address already in use'
+}
+
 test_the_users_own_secret_and_thread_count_are_kept() {
     expect_equal "$(GRADSYNC_SECRET=mine OMP_NUM_THREADS=7 ranks 1 'echo $GRADSYNC_SECRET $OMP_NUM_THREADS')" "mine 7"
     expect_equal "$(GRADSYNC_SECRET_FILE=./secret ranks 1 'echo ${GRADSYNC_SECRET-unset}')" 'unset'

@@ -34,7 +34,7 @@ TEST(any_mix_of_steps_matches_a_plain_array) {
         memcpy(next, kept, sizeof next);
         for (size_t first = 0, count; first < COUNT; first += count) {
             count = min_size(random_below(&seed, 3000), COUNT - first);
-            size_t action = random_below(&seed, 3);
+            size_t action = random_below(&seed, step % 2 ? 3 : 8);
             if (action == 0) sync_range(residual, first, count, &seed);
             if (action == 1) flush_range(residual, first, count);
         }

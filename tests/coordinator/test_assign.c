@@ -14,8 +14,8 @@ static void count_memory(struct rank *self) {
     gsync_array *array;
     CHECK_OK(gsync_array_create(coordinator, GSYNC_F32, 1000, 1, NULL, &array));
     gsync_memory_stats ours = GSYNC_INIT(gsync_memory_stats), all = ours;
-    CHECK_OK(gsync_coordinator_get_memory(coordinator, NULL, &ours));
-    CHECK_OK(gsync_coordinator_get_memory(coordinator, self->group, &all));
+    CHECK_OK(gsync_coordinator_get_memory_stats(coordinator, NULL, &ours));
+    CHECK_OK(gsync_coordinator_get_memory_stats(coordinator, self->group, &all));
     uint64_t total = device_info(gsync_coordinator_device(coordinator, 0))->memory_total;
     CHECK(ours.memories == 1 && ours.total == total && ours.allocated == 4000 * (uint64_t)(self->rank + 1));
     CHECK(all.memories == 1 && all.total == total && all.allocated == 4000 * (1 + 2 + 3));
@@ -114,7 +114,7 @@ TEST(measured_shares_start_from_compute_and_then_follow_the_runs) {
     for (int run = 0; run < 5; run++) {
         assign(coordinator, workload, shares);
         assert_in_range(shares[0].count, run ? 79990 : 24990, run ? 80010 : 25010);
-        gsync_result result = {.device_count = 2};
+        gsync_operation_result result = {.device_count = 2};
         for (int d = 0; d < 2; d++)
             result.devices[d] = (gsync_device_result){.count = shares[d].count,
                                                       .seconds = (double)shares[d].count * (d ? 4 : 1)};

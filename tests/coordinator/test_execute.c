@@ -23,7 +23,7 @@ static gsync_operation own(const char *kernel, gsync_operation operation) {
 
 #define OWN(kernel, count, ...) ((gsync_operation[]){own(kernel, OPERATION(KERNEL, count, __VA_ARGS__))})
 
-static gsync_result mix_and_check(gsync_coordinator *coordinator, size_t count) {
+static gsync_operation_result mix_and_check(gsync_coordinator *coordinator, size_t count) {
     int64_t *rows = allocate(count * 16), table[256], bias = -7;
     uint8_t *keys = random_elements(count, GSYNC_U8, count, false);
     uint32_t counts[256];
@@ -35,7 +35,7 @@ static gsync_result mix_and_check(gsync_coordinator *coordinator, size_t count) 
             REDUCED(GSYNC_U32, counts, 256, GSYNC_SUM), REDUCED(GSYNC_I16, &least, 1, GSYNC_MIN),
             SCALAR(GSYNC_I64, &bias));
     operation->policy = GSYNC_POLICY_ROUND_ROBIN;
-    gsync_result result = GSYNC_INIT(gsync_result);
+    gsync_operation_result result = GSYNC_INIT(gsync_operation_result);
     assert_ok(gsync_coordinator_execute(coordinator, operation, &result));
     for (size_t i = 0; i < count; i++) {
         assert_int_equal(rows[2 * i], (int64_t)i * 3 + keys[i] * keys[i] - 7);
@@ -73,7 +73,7 @@ TEST(split_replicated_and_reduced_arguments_work_at_any_count) {
 
 TEST(work_larger_than_the_memory_streams_and_is_accounted_for) {
     gsync_coordinator *coordinator = open_coordinator(2, 0, (uint64_t[]){100000, 300000});
-    gsync_result result = mix_and_check(coordinator, 100001);
+    gsync_operation_result result = mix_and_check(coordinator, 100001);
     assert_int_equal(result.device_count, 2);
     assert_true(result.devices[0].count == 50001 && result.devices[1].first == 50001 &&
                 result.devices[1].count == 50000);
@@ -108,7 +108,7 @@ TEST(arrays_stay_on_the_devices_while_tasks_run_in_order) {
     assert_ok(gsync_coordinator_start(
         coordinator, &OPERATION(REDUCE, COUNT, ARRAY(REDUCED, total), ARRAY(SPLIT, x)), &tasks[STEPS]));
     assert_ok(gsync_coordinator_synchronize(coordinator));
-    gsync_result result = GSYNC_INIT(gsync_result);
+    gsync_operation_result result = GSYNC_INIT(gsync_operation_result);
     for (int s = STEPS; s > 0; s--) { /* the first is left to the coordinator */
         assert_true(gsync_task_test(tasks[s]));
         assert_ok(gsync_task_wait(tasks[s], &result));
@@ -188,13 +188,18 @@ TEST(a_forked_child_is_refused_rather_than_left_waiting) {
     gsync_coordinator *coordinator = open_coordinator(2, 0, NULL);
     gsync_array *x;
     assert_ok(gsync_array_create(coordinator, GSYNC_F32, 5, 1, NULL, &x));
+    gsync_task *task;
+    assert_ok(
+        gsync_coordinator_start(coordinator, &OPERATION(RELU, 5, ARRAY(SPLIT, x), ARRAY(SPLIT, x)), &task));
     pid_t child = fork();
     if (child == 0) {
         alarm(60);
+        CHECK(gsync_task_test(task));
+        CHECK_ERROR(gsync_task_wait(task, NULL), GSYNC_ERR_STATE, "forked");
         CHECK_ERROR(gsync_coordinator_execute(coordinator,
                                               &OPERATION(RELU, 5, ARRAY(SPLIT, x), ARRAY(SPLIT, x)), NULL),
                     GSYNC_ERR_STATE, "forked");
-        CHECK_ERROR(gsync_queue_finish(gsync_coordinator_device(coordinator, 0), NULL), GSYNC_ERR_DEVICE,
+        CHECK_ERROR(gsync_queue_synchronize(gsync_coordinator_device(coordinator, 0), NULL), GSYNC_ERR_DEVICE,
                     "forked");
         gsync_array_destroy(x);
         gsync_coordinator_destroy(coordinator);

@@ -44,7 +44,7 @@ static inline gsync_device_config device_config(int index) {
 static inline gsync_device *open_device(int index) {
     gsync_device *device;
     gsync_device_config config = device_config(index);
-    CHECK_OK(gsync_device_open(&config, &device));
+    CHECK_OK(gsync_device_create(&config, &device));
     return device;
 }
 
@@ -76,7 +76,7 @@ static inline bool holds(gsync_device *device, gsync_queue *queue, gsync_memory 
 
 static inline uint64_t allocated_on(gsync_device *device) {
     gsync_memory_stats stats = GSYNC_INIT(gsync_memory_stats);
-    CHECK_OK(gsync_device_get_memory(device, &stats));
+    CHECK_OK(gsync_device_get_memory_stats(device, &stats));
     return stats.allocated;
 }
 
@@ -116,5 +116,7 @@ static inline void *function_of(const char *library, const char *name) {
     void *handle = dlopen(library, RTLD_NOW);
     return handle ? dlsym(handle, name) : NULL;
 }
+
+#define CALL(library, name, result, parameters) ((result(*) parameters)function_of(library, #name))
 
 #endif

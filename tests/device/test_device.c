@@ -31,6 +31,24 @@ TEST(properties_are_real) {
         assert_int_equal(info.memory_total, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
 }
 
+TEST(the_context_is_the_drivers_own) {
+    void *context = gsync_device_context(device), *found = NULL;
+    if (backend == GSYNC_DEVICE_OPENCL) {
+        enum { QUEUE_CONTEXT = 0x1090 };
+        gsync_queue *queue;
+        assert_ok(gsync_queue_create(device, &queue));
+        CALL("libOpenCL.so.1", clGetCommandQueueInfo, int, (void *, uint32_t, size_t, void *, void *))
+        (queue, QUEUE_CONTEXT, sizeof found, &found, NULL);
+        gsync_queue_destroy(device, queue);
+    } else if (backend == GSYNC_DEVICE_CUDA) {
+        CALL("libcuda.so.1", cuDevicePrimaryCtxRetain, int, (void **, int))(&found, 0);
+        CALL("libcuda.so.1", cuDevicePrimaryCtxRelease_v2, int, (int))(0);
+    }
+    assert_ptr_equal(context, found);
+    assert_int_equal(context == NULL, backend == GSYNC_DEVICE_HOST);
+    assert_null(gsync_device_context(NULL));
+}
+
 TEST(no_gpu_is_listed_twice_and_the_host_comes_last) {
     if (backend == GSYNC_DEVICE_HOST) skip(); /* listing starts the drivers, which sanitizers report */
     static gsync_device_info infos[200];
@@ -49,11 +67,11 @@ TEST(bad_configs_are_refused) {
     gsync_device *none = NULL;
     gsync_device_config config = device_config(0);
     config.ordinal = 99;
-    assert_error(gsync_device_open(&config, &none), GSYNC_ERR_ARGUMENT, ":99");
+    assert_error(gsync_device_create(&config, &none), GSYNC_ERR_ARGUMENT, ":99");
     config = (gsync_device_config){sizeof config, .backend = 7};
-    assert_error(gsync_device_open(&config, &none), GSYNC_ERR_ARGUMENT, "not a device backend");
+    assert_error(gsync_device_create(&config, &none), GSYNC_ERR_ARGUMENT, "not a device backend");
     config = (gsync_device_config){sizeof config, .threads = 2, .cpus = (int[]){1023, 1023}};
-    assert_error(gsync_device_open(&config, &none), GSYNC_ERR_ARGUMENT, "core 1023");
+    assert_error(gsync_device_create(&config, &none), GSYNC_ERR_ARGUMENT, "core 1023");
     assert_null(none);
 }
 
@@ -70,6 +88,8 @@ TEST(copies_touch_exactly_their_range) {
     assert_true(holds(other, NULL, b, expected, BYTES));
     assert_error(gsync_device_write(device, NULL, memory_at(a, BYTES - 1), data, 2), GSYNC_ERR_ARGUMENT,
                  "past the end");
+    assert_error(gsync_device_read(device, NULL, data, memory_at(a, BYTES), 1), GSYNC_ERR_ARGUMENT,
+                 "past the end");
     assert_error(gsync_device_zero(device, NULL, (gsync_memory){0}, 2), GSYNC_ERR_ARGUMENT, "NULL");
     gsync_device_free(device, a.handle);
     gsync_device_free(other, b.handle);
@@ -82,7 +102,7 @@ TEST(copies_cross_backends_through_pinned_and_plain_memory) {
     gsync_device *host;
     void *pinned;
     gsync_memory here, there;
-    assert_ok(gsync_device_open(NULL, &host));
+    assert_ok(gsync_device_create(NULL, &host));
     assert_ok(gsync_device_alloc_pinned(device, BYTES, &pinned));
     assert_ok(gsync_device_alloc(device, BYTES, &here));
     assert_ok(gsync_device_alloc(host, BYTES, &there));
@@ -103,7 +123,7 @@ TEST(too_little_memory_names_the_device_and_loses_nothing) {
     config.memory_limit = 1000;
     gsync_device *small;
     gsync_memory first, second;
-    assert_ok(gsync_device_open(&config, &small));
+    assert_ok(gsync_device_create(&config, &small));
     assert_ok(gsync_device_alloc(small, 600, &first));
     assert_error(gsync_device_alloc(small, 600, &second), GSYNC_ERR_MEMORY, device_info(small)->name);
     assert_int_equal(allocated_on(small), 600);
@@ -126,13 +146,13 @@ TEST(an_event_orders_another_queue_and_times_the_work) {
     assert_ok(gsync_event_record(device, queue, &start));
     fill_slowly(program, queue, memory, COUNT_OF(values), 3);
     assert_ok(gsync_event_record(device, queue, &end));
-    assert_ok(gsync_queue_wait(device, NULL, end));
-    assert_ok(gsync_queue_wait(other, NULL, end));
+    assert_ok(gsync_queue_wait_event(device, NULL, end));
+    assert_ok(gsync_queue_wait_event(other, NULL, end));
     assert_ok(gsync_device_copy(other, NULL, copy, device, memory, sizeof values));
     assert_true(holds(device, NULL, memory, expected, sizeof values) &&
                 holds(other, NULL, copy, expected, sizeof values));
     double seconds;
-    assert_ok(gsync_event_seconds(start, end, &seconds));
+    assert_ok(gsync_event_get_seconds(start, end, &seconds));
     assert_true(seconds > 1e-4 && seconds < 100);
     gsync_event_destroy(start);
     gsync_event_destroy(end);
@@ -233,6 +253,7 @@ TEST(a_malformed_signature_is_refused_wherever_it_is_cut) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(properties_are_real),
+        cmocka_unit_test(the_context_is_the_drivers_own),
         cmocka_unit_test(no_gpu_is_listed_twice_and_the_host_comes_last),
         cmocka_unit_test(bad_configs_are_refused),
         cmocka_unit_test(copies_touch_exactly_their_range),

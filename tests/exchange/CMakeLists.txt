@@ -4,3 +4,15 @@ gradsync_backend_test(collectives LABELS threads)
 gradsync_backend_test(vector)
 gradsync_backend_test(reducer LABELS threads)
 gradsync_test(hosts LABELS release-only)
+gradsync_backend_test(deadlines LABELS threads)
+
+gradsync_test(limits)
+gradsync_ration_allocations(test_exchange_limits)
+
+# The loader prefers a library that the program has linked.
+add_library(scripted_nccl SHARED scripted_nccl.c)
+set_target_properties(scripted_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY scripted)
+target_include_directories(scripted_nccl PRIVATE $<TARGET_PROPERTY:gradsync_testing,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_definitions(scripted_nccl PRIVATE $<TARGET_PROPERTY:gradsync_testing,INTERFACE_COMPILE_DEFINITIONS>)
+gradsync_test(nccl LABELS threads)
+target_link_libraries(test_exchange_nccl PRIVATE scripted_nccl)

@@ -17,7 +17,7 @@ struct node {
 static inline struct node open_node(gsync_group *group, int count, bool mixed, gsync_exchange_config config) {
     struct node node = {.count = count};
     for (int d = 0; d < count; d++) {
-        if (mixed && d == count - 1) CHECK_OK(gsync_device_open(NULL, &node.devices[d]));
+        if (mixed && d == count - 1) CHECK_OK(gsync_device_create(NULL, &node.devices[d]));
         else node.devices[d] = open_device((group ? gsync_rank(group) : 0) * count + d);
         CHECK_OK(gsync_queue_create(node.devices[d], &node.queues[d]));
     }
@@ -39,6 +39,31 @@ static inline gsync_exchange_stats stats_of(const gsync_exchange *exchange) {
     gsync_exchange_stats stats = GSYNC_INIT(gsync_exchange_stats);
     CHECK_OK(gsync_exchange_get_stats(exchange, &stats));
     return stats;
+}
+
+/* A kernel that holds up a queue of a host device until the test lets it end. */
+struct gate {
+    gsync_device *device;
+    gsync_queue *queue;
+    gsync_program *program;
+    uint32_t open;
+};
+
+static inline void close_gate(struct gate *gate, gsync_device *device, gsync_queue *queue) {
+    static const char SOURCE[] = "KERNEL(gate, GLOBAL u32 *open) {\n"
+                                 "    while (!__atomic_load_n(open, __ATOMIC_ACQUIRE)) continue;\n"
+                                 "}\n";
+    *gate = (struct gate){.device = device, .queue = queue};
+    CHECK_OK(gsync_program_create(device, SOURCE, &gate->program));
+    CHECK_OK(gsync_program_launch(gate->program, queue,
+                                  &(gsync_launch){sizeof(gsync_launch), .kernel = "gate", .count = 1,
+                                                  ARGUMENTS(&(gsync_memory){&gate->open, 0})}));
+}
+
+static inline void open_gate(struct gate *gate) {
+    __atomic_store_n(&gate->open, 1, __ATOMIC_RELEASE);
+    CHECK_OK(gsync_queue_synchronize(gate->device, gate->queue));
+    gsync_program_destroy(gate->program);
 }
 
 #define OWN_PATH ((gsync_exchange_config){.path = GSYNC_DEVICE_PATH_OWN})

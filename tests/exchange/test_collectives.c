@@ -47,8 +47,23 @@ static struct trial draw_trial(uint64_t *seed, const struct layout *layout) {
     return trial;
 }
 
+static void average_narrow_integers(const struct trial *trial, size_t first, void *out) {
+    int all = trial->ranks * trial->devices, bits = 8 * (int)dtype_size(trial->dtype);
+    int64_t sign = gsync_dtype_name(trial->dtype)[0] == 'i' ? INT64_C(1) << (bits - 1) : 0;
+    for (size_t i = 0; i < trial->count; i++) {
+        int64_t sum = 0;
+        for (int p = 0; p < all; p++)
+            sum += ((int64_t)get_bits(trial->inputs[p], trial->dtype, first + i) ^ sign) - sign;
+        put_bits(out, trial->dtype, i, (uint64_t)(sum / all));
+    }
+}
+
 /* Within each rank, and then over the ranks. */
 static void reduce_reference(const struct trial *trial, size_t first, void *out) {
+    if (is_narrow_mean(trial->dtype, trial->op)) {
+        average_narrow_integers(trial, first, out);
+        return;
+    }
     const void *partials[ALL_MAX], *inputs[ALL_MAX];
     bool wide[ALL_MAX];
     for (int r = 0; r < trial->ranks; r++) {
@@ -202,8 +217,6 @@ TEST(a_reduction_waits_for_a_kernel_still_writing_on_the_callers_queue) {
         run_ranks((struct ranks){.size = ranks}, order_after_a_slow_kernel);
 }
 
-#define CALL(library, name, result, parameters) ((result(*) parameters)function_of(library, #name))
-
 /* Memory and a queue made as a program would make them, with no help from us. */
 static gsync_device *bring_own(gsync_memory *memory, gsync_queue **queue) {
     gsync_device_config config = device_config(0);
@@ -232,7 +245,7 @@ static gsync_device *bring_own(gsync_memory *memory, gsync_queue **queue) {
         memory->handle = plain;
     }
     gsync_device *device;
-    CHECK_OK(gsync_device_open(&config, &device));
+    CHECK_OK(gsync_device_create(&config, &device));
     return device;
 }
 
@@ -314,6 +327,12 @@ static void bring_different_counts(struct rank *self) {
 
 TEST(ranks_must_bring_as_many_devices) { run_ranks((struct ranks){.size = 2}, bring_different_counts); }
 
+TEST(paths_have_the_names_of_the_setting) {
+    static const char *const NAMES[] = {"auto", "nccl", "own", "unknown"};
+    for (size_t path = 0; path < COUNT_OF(NAMES); path++)
+        assert_string_equal(gsync_device_path_name(path), NAMES[path]);
+}
+
 static void lose_a_rank(struct rank *self) {
     struct node node = open_node(self->group, 1, false, (gsync_exchange_config){0});
     gsync_memory memory = upload(node.devices[0], (float[64]){0}, 256);
@@ -341,18 +360,11 @@ static void *abort_once_copies_are_queued(void *argument) {
 
 /* A gate holds up device 0, and so the copy that will read the buffer of device 1. */
 static void fail_behind_a_gate(struct rank *self) {
-    static const char GATE[] = "KERNEL(gate, GLOBAL u32 *open) {\n"
-                               "    while (!__atomic_load_n(open, __ATOMIC_ACQUIRE)) continue;\n"
-                               "}\n";
     struct node node = open_node(self->group, 2, false, OWN_PATH);
     float values[2] = {0};
-    uint32_t open = 0;
     gsync_memory memory[] = {{&values[0], 0}, {&values[1], 0}};
-    gsync_program *program;
-    CHECK_OK(gsync_program_create(node.devices[0], GATE, &program));
-    CHECK_OK(gsync_program_launch(program, node.queues[0],
-                                  &(gsync_launch){sizeof(gsync_launch), .kernel = "gate", .count = 1,
-                                                  ARGUMENTS(&(gsync_memory){&open, 0})}));
+    struct gate gate;
+    close_gate(&gate, node.devices[0], node.queues[0]);
     meet_outside(self);
     pthread_t thread;
     struct interruption target = {self->group, node.exchange};
@@ -366,11 +378,9 @@ static void fail_behind_a_gate(struct rank *self) {
     clock_sleep(50 * NS_PER_MS);
     CHECK_OK(event_is_done(later, &done));
     if (aborts) CHECK(!done && pthread_join(thread, NULL) == 0);
-    __atomic_store_n(&open, 1, __ATOMIC_RELEASE);
-    CHECK_OK(gsync_event_finish(later));
+    open_gate(&gate);
+    CHECK_OK(gsync_event_synchronize(later));
     gsync_event_destroy(later);
-    CHECK_OK(gsync_queue_finish(node.devices[0], node.queues[0]));
-    gsync_program_destroy(program);
     close_node(&node);
 }
 
@@ -423,6 +433,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_callers_own_memory_and_queue_sum_256_1_and_1_to_258),
         cmocka_unit_test(bad_arguments_are_refused_and_differing_calls_fail_every_rank),
         cmocka_unit_test(ranks_must_bring_as_many_devices),
+        cmocka_unit_test(paths_have_the_names_of_the_setting),
         cmocka_unit_test(a_killed_rank_is_named),
         cmocka_unit_test(the_callers_queues_follow_what_a_failed_call_left_queued),
         cmocka_unit_test(nccl_carries_calls_and_is_aborted_with_the_group),

@@ -12,7 +12,7 @@ static void sync_each_way(struct rank *self) {
         float *values = random_elements(self->rank, GSYNC_F32, COUNT, false);
         gsync_memory memory = upload(node.devices[0], values, COUNT * sizeof *values);
         CHECK_OK(gsync_reducer_create(self->group, &config, COUNT, &reducer));
-        CHECK_OK(gsync_reducer_sync_devices(reducer, &memory, COUNT, GSYNC_F32, NULL));
+        CHECK_OK(gsync_reducer_sync_devices(reducer, &memory, COUNT, GSYNC_F32));
         CHECK_OK(gsync_allreduce(self->group, values, values, COUNT, GSYNC_F32, GSYNC_AVG));
         CHECK(holds(node.devices[0], NULL, memory, values, COUNT * sizeof *values));
         gsync_reducer_destroy(reducer);

@@ -35,7 +35,8 @@ static void step_both(struct pair pair, const struct node *node, gsync_dtype dty
     for (int d = 0; d < node->count; d++) memory[d] = upload(node->devices[d], values, bytes);
     for (size_t i = 0; i < COUNT; i++) put_real(values, dtype, i, get_real(values, dtype, i) * node->count);
     CHECK_OK(gsync_reducer_sync(pair.host, values, COUNT, dtype));
-    CHECK_OK(gsync_reducer_sync_devices(pair.device, memory, COUNT, dtype, node->queues));
+    CHECK_OK(gsync_reducer_set_queues(pair.device, node->queues));
+    CHECK_OK(gsync_reducer_sync_devices(pair.device, memory, COUNT, dtype));
     for (size_t i = 0; i < COUNT; i++) put_real(values, dtype, i, get_real(values, dtype, i)); /* one NaN */
     for (int d = 0; d < node->count; d++) {
         CHECK(holds(node->devices[d], node->queues[d], memory[d], values, bytes));
@@ -75,7 +76,7 @@ static void sync_flat_buffers(struct rank *self) {
         gsync_reducer_stats host = GSYNC_INIT(gsync_reducer_stats), device = host;
         CHECK_OK(gsync_reducer_get_stats(pair.host, &host));
         CHECK_OK(gsync_reducer_get_stats(pair.device, &device));
-        CHECK(strcmp(device.device_path, "own") == 0);
+        CHECK(device.device_path == GSYNC_DEVICE_PATH_OWN);
         CHECK(config.async_updates || device.bytes_after == host.bytes_after);
         close_pair(pair);
     }
@@ -157,10 +158,10 @@ TEST(marked_strided_tensors_wait_for_the_callers_queue) {
 
 static gsync_sync_result optimize(gsync_reducer *reducer, double clip_norm, const gsync_tensor *first,
                                   const gsync_tensor *second, int rank) {
-    gsync_backend table = GSYNC_INIT(gsync_backend);
+    gsync_optimizer_backend table = GSYNC_INIT(gsync_optimizer_backend);
     gsync_optimizer *optimizer;
     gsync_sync_result result = GSYNC_INIT(gsync_sync_result);
-    CHECK_OK(gsync_backend_reducer(reducer, &table));
+    CHECK_OK(gsync_optimizer_backend_from_reducer(reducer, &table));
     CHECK_OK(gsync_optimizer_create(
         &table, &(gsync_optimizer_config){sizeof(gsync_optimizer_config), .clip_norm = clip_norm},
         &optimizer));
@@ -189,6 +190,36 @@ static void accumulate_and_clip(struct rank *self) {
 
 TEST(the_optimizer_weighs_and_clips_on_the_device) {
     run_ranks((struct ranks){.size = 2}, accumulate_and_clip);
+}
+
+static void meet_extremes(struct rank *self) {
+    static const int64_t TWO = 2;
+    struct node node = open_node(self->group, 1, false, OWN_PATH);
+    struct pair pair =
+        open_pair(self->group, &node, (gsync_reducer_config){.strategy = GSYNC_STRATEGY_ALLGATHER});
+    const uint16_t nan = 0xfffd;
+    gsync_memory memory = upload(node.devices[0], &nan, sizeof nan);
+    CHECK_OK(gsync_reducer_sync(pair.device, memory.handle, 1, GSYNC_F16));
+    CHECK(holds(node.devices[0], node.queues[0], memory, &nan, sizeof nan));
+    gsync_device_free(node.devices[0], memory.handle);
+
+    const double values[] = {0x3p600, 0x4p600};
+    memory = upload(node.devices[0], values, sizeof values);
+    gsync_tensor tensors[TENSORS];
+    for (int t = 0; t < TENSORS; t++) {
+        CHECK_OK(gsync_tensor_wrap(t == 1 ? memory.handle : NULL, GSYNC_F64, 1, &TWO, &tensors[t]));
+        tensors[t].device = dlpack_device(node.devices[0]);
+    }
+    gsync_sync_result result = optimize(pair.device, 0, tensors, tensors, self->rank);
+    CHECK(!result.non_finite && result.norm == 0x5p600);
+    CHECK(holds(node.devices[0], node.queues[0], memory, values, sizeof values));
+    gsync_device_free(node.devices[0], memory.handle);
+    close_pair(pair);
+    close_node(&node);
+}
+
+TEST(a_lone_rank_keeps_its_nan_and_a_huge_norm_is_finite) {
+    run_ranks((struct ranks){.size = 1}, meet_extremes);
 }
 
 static void check_copies(void *context, const gsync_gathered *gathered) {
@@ -245,11 +276,11 @@ static void lose_a_rank(struct rank *self) {
     struct node node = open_node(self->group, 2, false, OWN_PATH);
     gsync_reducer *reducer;
     gsync_optimizer *optimizer;
-    gsync_backend table = GSYNC_INIT(gsync_backend);
+    gsync_optimizer_backend table = GSYNC_INIT(gsync_optimizer_backend);
     CHECK_OK(gsync_reducer_create(
         self->group, &(gsync_reducer_config){sizeof(gsync_reducer_config), .exchange = node.exchange}, 1,
         &reducer));
-    CHECK_OK(gsync_backend_reducer(reducer, &table));
+    CHECK_OK(gsync_optimizer_backend_from_reducer(reducer, &table));
     CHECK_OK(gsync_optimizer_create(&table, NULL, &optimizer));
     gsync_tensor tensors[2];
     for (int d = 0; d < 2; d++) {
@@ -287,6 +318,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(they_do_so_with_two_devices_on_each_rank),
         cmocka_unit_test(marked_strided_tensors_wait_for_the_callers_queue),
         cmocka_unit_test(the_optimizer_weighs_and_clips_on_the_device),
+        cmocka_unit_test(a_lone_rank_keeps_its_nan_and_a_huge_norm_is_finite),
         cmocka_unit_test(gathered_copies_top_k_and_shards_are_the_hosts),
         cmocka_unit_test(what_survivors_accumulated_on_their_devices_outlives_a_rank),
     };

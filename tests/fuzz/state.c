@@ -21,13 +21,13 @@ static struct trainer make_trainer(uint8_t choice) {
     if (!group) ENSURE(gsync_group_create(&alone, &group) == GSYNC_OK);
     gsync_reducer_config config = {sizeof config, .compression = choice & 1 ? "topk:0.25" : "none",
                                    .no_overlap = true};
-    gsync_backend backend = GSYNC_INIT(gsync_backend);
+    gsync_optimizer_backend backend = GSYNC_INIT(gsync_optimizer_backend);
     struct trainer trainer = {0};
     bool single = choice & 4;
     if (!single) ENSURE(gsync_reducer_create(group, &config, VALUES, &trainer.reducer) == GSYNC_OK);
     if (!single && choice & 2) return trainer;
-    ENSURE((single ? gsync_backend_single(&backend) : gsync_backend_reducer(trainer.reducer, &backend)) ==
-           GSYNC_OK);
+    ENSURE((single ? gsync_optimizer_backend_single(&backend)
+                   : gsync_optimizer_backend_from_reducer(trainer.reducer, &backend)) == GSYNC_OK);
     ENSURE(gsync_optimizer_create(&backend, NULL, &trainer.optimizer) == GSYNC_OK);
     return trainer;
 }

@@ -34,7 +34,7 @@ static void pass_bad_arguments(struct rank *self) {
         REFUSED(gsync_recv(group, buffer, 1, GSYNC_F32, 2, 0, NULL), "source is 2");
         REFUSED(gsync_group_set_timeout(group, -1), "timeout_ms");
         REFUSED(gsync_barrier(NULL), "group is NULL");
-        REFUSED(gsync_wait(NULL), "request is NULL");
+        REFUSED(gsync_request_wait(NULL), "request is NULL");
         void *memory;
         CHECK_ERROR(gsync_alloc(group, SIZE_MAX, &memory), GSYNC_ERR_MEMORY, "cannot allocate");
         gsync_free(group, buffer);

@@ -28,6 +28,12 @@ TEST(direct_collectives_match_the_reference) {
     for (int size = 1; size <= 11; size++) run(size, (gsync_group_config){.chunk_bytes = TINY_CHUNK}, SHORT);
 }
 
+/* They take turns at each other's memory, offer trays and fuse rounds, each according to its own buffers. */
+TEST(two_ranks_match_the_reference_whatever_each_passes) {
+    run(2, (gsync_group_config){.chunk_bytes = 2 * TINY_CHUNK}, (struct workload){1500, 3000});
+    run(2, (gsync_group_config){0}, (struct workload){1500, 12000});
+}
+
 TEST(automatic_schedules_match_the_reference) {
     for (int size = 2; size <= 9; size++)
         run(size, (gsync_group_config){.transport = GSYNC_TRANSPORT_TCP, .chunk_bytes = TINY_CHUNK}, SHORT);
@@ -71,6 +77,7 @@ TEST(checksums_and_several_connections_change_nothing) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(direct_collectives_match_the_reference),
+        cmocka_unit_test(two_ranks_match_the_reference_whatever_each_passes),
         cmocka_unit_test(automatic_schedules_match_the_reference),
         cmocka_unit_test(each_named_algorithm_matches_the_reference_on_each_transport),
         cmocka_unit_test(local_groups_that_follow_the_tree_keep_the_bits_and_others_the_sum),

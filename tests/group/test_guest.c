@@ -27,7 +27,7 @@ static void use_a_group_once(struct rank *self, struct calls *calls) {
     int32_t received;
     CHECK_OK(gsync_isend(group, &self->rank, 1, GSYNC_I32, (self->rank + 1) % self->size, 0, &request));
     CHECK_OK(gsync_recv(group, &received, 1, GSYNC_I32, GSYNC_ANY_SOURCE, 0, NULL));
-    CHECK_OK(gsync_wait(request));
+    CHECK_OK(gsync_request_wait(request));
     gsync_group_destroy(group);
     gsync_group_destroy(part);
 }
@@ -149,7 +149,7 @@ static void open_too_many_requests(struct rank *self) {
     CHECK(requests);
     for (int i = 0; i < LIMIT; i++) CHECK_OK(gsync_ibarrier(self->group, &requests[i]));
     CHECK_ERROR(gsync_ibarrier(self->group, &requests[LIMIT]), GSYNC_ERR_STATE, "which is the limit");
-    for (int i = 0; i < LIMIT; i++) CHECK_OK(gsync_wait(requests[i]));
+    for (int i = 0; i < LIMIT; i++) CHECK_OK(gsync_request_wait(requests[i]));
     CHECK_OK(gsync_barrier(self->group));
     free(requests);
 }

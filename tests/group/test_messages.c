@@ -39,8 +39,8 @@ static void exchange_with_all(struct rank *self) {
     }
     for (int m = 0; m < MESSAGES; m++) {
         int peer = m % RANKS, tag = TAGS - 1 - m / RANKS % TAGS, nth = m / (RANKS * TAGS);
-        CHECK_OK(gsync_wait(sends[m]));
-        CHECK_OK(gsync_wait(receives[m]));
+        CHECK_OK(gsync_request_wait(sends[m]));
+        CHECK_OK(gsync_request_wait(receives[m]));
         for (size_t i = 0, count = length_of(peer, self->rank, tag, nth); i < count; i++)
             CHECK(in[m][i] == element_of(peer, tag, nth, i));
         free(out[m]);
@@ -71,13 +71,63 @@ TEST(a_receive_from_any_source_names_the_sender) {
     for (int i = 0; i < 5; i++) run_on_each_transport(5, receive_from_anybody);
 }
 
+enum { MANY = 3000, MANY_TAGS = 1000 };
+
+/* Each tag has three messages, and one side has posted all its requests before the other begins. */
+static void match_many(struct rank *self) {
+    int values[MANY];
+    gsync_request *requests[MANY];
+    for (int first = 0; first < 2; first++) {
+        if (self->rank != first) CHECK_OK(gsync_barrier(self->group));
+        for (int i = 0; i < MANY; i++) {
+            int tag = self->rank == 0 ? i % MANY_TAGS : MANY_TAGS - 1 - i % MANY_TAGS;
+            values[i] = self->rank == 0 ? i : -1;
+            if (self->rank == 0)
+                CHECK_OK(gsync_isend(self->group, &values[i], 1, GSYNC_I32, 1, -tag, &requests[i]));
+            else
+                CHECK_OK(gsync_irecv(self->group, &values[i], 1, GSYNC_I32, i % 3 ? 0 : GSYNC_ANY_SOURCE,
+                                     -tag, NULL, &requests[i]));
+        }
+        if (self->rank == first) CHECK_OK(gsync_barrier(self->group));
+        for (int i = 0; i < MANY; i++) CHECK_OK(gsync_request_wait(requests[i]));
+        for (int i = 0; self->rank == 1 && i < MANY; i++)
+            CHECK(values[i] == i / MANY_TAGS * MANY_TAGS + MANY_TAGS - 1 - i % MANY_TAGS);
+    }
+}
+
+TEST(thousands_of_open_messages_match_in_order_with_or_without_a_source) {
+    run_on_each_transport(2, match_many);
+}
+
+static void pass_beside_a_pending_receive(struct rank *self) {
+    int late = -1, value = 0, other = !self->rank;
+    gsync_request *request;
+    CHECK_OK(gsync_irecv(self->group, &late, 1, GSYNC_I32, other, 1, NULL, &request));
+    for (int i = 0; i < 200; i++, value++) {
+        if (i % 50 == 0) clock_sleep(NS_PER_MS); /* the group's thread takes over */
+        if (i % 2 == self->rank) CHECK_OK(gsync_send(self->group, &value, 1, GSYNC_I32, other, 0));
+        else CHECK_OK(gsync_recv(self->group, &value, 1, GSYNC_I32, other, 0, NULL));
+        CHECK(value == i);
+    }
+    for (int sender = 0; sender < 2; sender++) {
+        if (self->rank == sender) CHECK_OK(gsync_send(self->group, &value, 1, GSYNC_I32, other, 1));
+        else
+            while (!gsync_request_test(request)) clock_sleep(NS_PER_MS);
+    }
+    CHECK(gsync_request_wait(request) == GSYNC_OK && late == 200);
+}
+
+TEST(a_pending_receive_goes_on_by_itself_after_blocking_messages) {
+    run_on_each_transport(2, pass_beside_a_pending_receive);
+}
+
 static void send_across_a_barrier(struct rank *self) {
     int value = self->rank + 5;
     gsync_request *request = NULL;
     if (self->rank == 0) CHECK_OK(gsync_isend(self->group, &value, 1, GSYNC_I32, 1, 0, &request));
     else CHECK_OK(gsync_recv(self->group, &value, 1, GSYNC_I32, 0, 0, NULL));
     CHECK_OK(gsync_barrier(self->group));
-    if (request) CHECK_OK(gsync_wait(request));
+    if (request) CHECK_OK(gsync_request_wait(request));
     CHECK(value == 5);
 }
 
@@ -109,6 +159,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(messages_match_by_tag_and_keep_their_order),
         cmocka_unit_test(a_receive_from_any_source_names_the_sender),
+        cmocka_unit_test(thousands_of_open_messages_match_in_order_with_or_without_a_source),
+        cmocka_unit_test(a_pending_receive_goes_on_by_itself_after_blocking_messages),
         cmocka_unit_test(a_message_proceeds_while_its_sender_is_in_a_collective),
         cmocka_unit_test(a_message_of_another_length_fails_both_sides),
         cmocka_unit_test(a_receive_from_a_rank_that_left_names_it),

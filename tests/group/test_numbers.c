@@ -35,6 +35,22 @@ TEST(every_algorithm_rounds_once_and_keeps_nan_and_subnormals) {
         run_ranks((struct ranks){.size = 3, .config.algorithm = algorithm}, check_edge_cases);
 }
 
+static void average_large_integers(struct rank *self) {
+    enum { PART = 50001 };
+    static int8_t values[3 * PART], part[PART];
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = (int8_t)(i % 7 ? -128 + self->rank / 2 : 127 - self->rank);
+    CHECK_OK(gsync_reduce_scatter(self->group, values, part, PART, GSYNC_I8, GSYNC_AVG));
+    for (size_t i = 0; i < PART; i++) CHECK(part[i] == (((size_t)self->rank * PART + i) % 7 ? -127 : 126));
+    uint32_t word = UINT32_MAX - self->rank;
+    CHECK_OK(gsync_allreduce(self->group, &word, &word, 1, GSYNC_U32, GSYNC_AVG));
+    CHECK(word == UINT32_MAX - 1);
+}
+
+TEST(a_mean_of_integers_is_right_where_their_sum_would_wrap) {
+    run_each_way((struct ranks){.size = 3}, average_large_integers);
+}
+
 static void reduce_inside_other_lengths(struct rank *self) {
     enum { LONG = 300000 };
     float *values = malloc(3 * sizeof(float) * LONG), *whole = values + LONG, *part = whole + LONG;
@@ -57,6 +73,7 @@ TEST(values_reduce_to_the_same_bits_inside_any_length) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_algorithm_rounds_once_and_keeps_nan_and_subnormals),
+        cmocka_unit_test(a_mean_of_integers_is_right_where_their_sum_would_wrap),
         cmocka_unit_test(values_reduce_to_the_same_bits_inside_any_length),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,4 +1,5 @@
 #include "base/clock.h"
+#include "group/state.h"
 #include "support/ways.h"
 
 static void mix_blocking_and_not(struct rank *self) {
@@ -16,10 +17,10 @@ static void mix_blocking_and_not(struct rank *self) {
     CHECK_OK(gsync_allreduce(self->group, &value, &value, 1, GSYNC_I64, GSYNC_SUM));
     CHECK(value == INT64_C(10460353203)); /* 3^21 */
     for (int i = CALLS; i-- > 0;) {
-        CHECK(gsync_test(requests[i]));
-        CHECK_OK(gsync_wait(requests[i]));
+        CHECK(gsync_request_test(requests[i]));
+        CHECK_OK(gsync_request_wait(requests[i]));
     }
-    CHECK_OK(gsync_wait(gathering));
+    CHECK_OK(gsync_request_wait(gathering));
     CHECK(parts[0] == 1 && parts[1] == 2 && parts[2] == 3);
 }
 
@@ -32,11 +33,11 @@ static void only_test(struct rank *self) {
     if (self->rank == 1) meet_outside(self);
     CHECK_OK(gsync_ibarrier(self->group, &request));
     if (self->rank == 0) {
-        CHECK(!gsync_test(request));
+        CHECK(!gsync_request_test(request));
         meet_outside(self);
     }
-    while (!gsync_test(request)) clock_sleep(NS_PER_MS);
-    CHECK_OK(gsync_wait(request));
+    while (!gsync_request_test(request)) clock_sleep(NS_PER_MS);
+    CHECK_OK(gsync_request_wait(request));
 }
 
 TEST(a_request_proceeds_with_nobody_waiting_for_it) {
@@ -54,7 +55,8 @@ static void destroy_with_requests(struct rank *self) {
         gsync_group_destroy(self->group);
         self->group = NULL;
         for (int i = 0; i < 3; i++)
-            CHECK_ERROR(gsync_wait(requests[i]), GSYNC_ERR_ABORTED, "destroyed with requests pending");
+            CHECK_ERROR(gsync_request_wait(requests[i]), GSYNC_ERR_ABORTED,
+                        "destroyed with requests pending");
     }
     meet_outside(self);
 }
@@ -63,11 +65,46 @@ TEST(requests_can_be_waited_for_after_their_group_is_destroyed) {
     run_each_way((struct ranks){.size = 2, .threads = true}, destroy_with_requests);
 }
 
+static atomic_bool kicking, destroyed;
+
+/* As if the waiter lost its core just as it went to wake the worker's thread. */
+static void kick_late(gsync_group *group) {
+    bool first = !atomic_exchange(&kicking, true);
+    for (int i = 0; first && i < 100 && !atomic_load(&destroyed); i++) clock_sleep(NS_PER_MS);
+    CHECK(!atomic_load(&destroyed));
+    messages_kick(group);
+}
+
+static void *wait_in_vain(void *request) {
+    CHECK_ERROR(gsync_request_wait(request), GSYNC_ERR_ABORTED, "destroyed with requests pending");
+    return NULL;
+}
+
+static void destroy_under_a_waiter(struct rank *self) {
+    gsync_request *request;
+    pthread_t waiter;
+    float value;
+    self->group->messenger.kick = kick_late;
+    CHECK_OK(gsync_irecv(self->group, &value, 1, GSYNC_F32, 0, 0, NULL, &request));
+    while (!atomic_load(&self->group->messenger.in_background)) clock_sleep(NS_PER_MS);
+    CHECK(pthread_create(&waiter, NULL, wait_in_vain, request) == 0);
+    while (!atomic_load(&kicking)) clock_sleep(NS_PER_MS);
+    gsync_group_destroy(self->group);
+    self->group = NULL;
+    atomic_store(&destroyed, true);
+    pthread_join(waiter, NULL);
+}
+
+TEST(a_group_can_be_destroyed_while_another_thread_waits_for_its_request) {
+    run_ranks((struct ranks){.size = 1}, destroy_under_a_waiter);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(calls_run_in_the_order_that_they_were_made),
         cmocka_unit_test(a_request_proceeds_with_nobody_waiting_for_it),
         cmocka_unit_test(requests_can_be_waited_for_after_their_group_is_destroyed),
+        cmocka_unit_test(a_group_can_be_destroyed_while_another_thread_waits_for_its_request),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -94,7 +94,7 @@ static void send_to_everybody(struct rank *self) {
         for (int i = 0; i < COUNT; i++) CHECK(received[i] == i * self->size + sender);
     }
     CHECK(heard == (1U << self->size) - 1);
-    for (int peer = 0; peer < self->size; peer++) CHECK_OK(gsync_wait(requests[peer]));
+    for (int peer = 0; peer < self->size; peer++) CHECK_OK(gsync_request_wait(requests[peer]));
 }
 
 TEST(messages_come_from_near_and_far_at_once) {

@@ -12,6 +12,7 @@ struct trial {
     size_t count;
     bool in_place; /* the first output is the last input */
     bool wild;     /* values are any bits, or special, rather than near 1 */
+    bool copies;   /* by kernel_reduce_and_copy */
     float_mode mode;
 };
 
@@ -88,6 +89,23 @@ static void free_array(void *array, gsync_dtype dtype, size_t count) {
     free(bytes - dtype_size(dtype));
 }
 
+static void reduce_and_check_copies(const struct reduction *reduction, size_t count, uint64_t *seed) {
+    gsync_dtype dtype = reduction->dtype;
+    void *from[2];
+    struct copy_pair copies;
+    for (int c = 0; c < 2; c++) {
+        copies.from[c] = from[c] = new_array(dtype, count);
+        copies.to[c] = new_array(dtype, count);
+        for (size_t i = 0; i < count; i++) put_bits(from[c], dtype, i, random_element(seed, dtype, true));
+    }
+    kernel_reduce_and_copy(reduction, &copies, count);
+    for (int c = 0; c < 2; c++) {
+        assert_true(memcmp(copies.to[c], from[c], count * dtype_size(dtype)) == 0);
+        free_array(from[c], dtype, count);
+        free_array(copies.to[c], dtype, count);
+    }
+}
+
 static void check(struct trial trial, uint64_t *seed) {
     struct reduction *reduction = &trial.reduction;
     int last = reduction->input_count - 1;
@@ -111,7 +129,8 @@ static void check(struct trial trial, uint64_t *seed) {
                  dtype_is_float(dtype) ? expected_real(reduction, i) : expected_integer(reduction, i));
 
     float_mode_set(trial.mode);
-    kernel_reduce(reduction, trial.count);
+    if (trial.copies) reduce_and_check_copies(reduction, trial.count, seed);
+    else kernel_reduce(reduction, trial.count);
     float_mode afterwards = float_mode_get();
     float_mode_set(FLOAT_MODE_STANDARD);
     assert_int_equal(afterwards | FLOAT_MODE_FLAGS, trial.mode | FLOAT_MODE_FLAGS);
@@ -135,7 +154,8 @@ static void check_random(gsync_dtype dtype, gsync_op op, int inputs, size_t coun
     for (int i = 0; i < inputs; i++) wide[i] = random_below(seed, 2);
     struct trial trial = {
         .reduction = {.dtype = dtype, .op = op, .input_count = inputs}, .count = count, .mode = mode};
-    trial.reduction.divisor = DIVISORS[random_below(seed, op == GSYNC_AVG ? COUNT_OF(DIVISORS) : 2)];
+    trial.reduction.divisor =
+        DIVISORS[random_below(seed, op == GSYNC_AVG && !is_narrow_mean(dtype, op) ? COUNT_OF(DIVISORS) : 2)];
     trial.reduction.wide_output = random_below(seed, 3) == 0;
     trial.reduction.wide_inputs = random_below(seed, 2) ? wide : NULL;
     trial.reduction.output_count = 1 + (int)random_below(seed, OUTPUTS_MAX);
@@ -160,6 +180,19 @@ TEST(every_short_count_is_covered_exactly) {
     for (gsync_dtype dtype = 0; dtype <= GSYNC_U8; dtype++)
         for (size_t count = 0; count <= 100; count++)
             check_random(dtype, GSYNC_AVG, 2, count, FLOAT_MODE_STANDARD, &seed);
+}
+
+TEST(side_copies_are_exact_and_leave_the_sum_alone) {
+    uint64_t seed = 6;
+    for (gsync_dtype dtype = 0; dtype <= GSYNC_I8; dtype++)
+        for (size_t count = 0; count <= 140; count++) {
+            struct reduction pair = {
+                .dtype = dtype, .op = count % 5 ? GSYNC_SUM : GSYNC_MAX, .input_count = 2, .output_count = 2};
+            if (count % 5 == 1 && dtype_is_float(dtype)) pair.divisor = 2;
+            check((struct trial){pair, count, .in_place = count % 2, .wild = true, .copies = true,
+                                 .mode = FLOAT_MODE_STANDARD},
+                  &seed);
+        }
 }
 
 TEST(many_inputs_follow_the_sum_tree_across_tiles) {
@@ -238,6 +271,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_and_operation_matches_the_reference),
         cmocka_unit_test(every_short_count_is_covered_exactly),
+        cmocka_unit_test(side_copies_are_exact_and_leave_the_sum_alone),
         cmocka_unit_test(many_inputs_follow_the_sum_tree_across_tiles),
         cmocka_unit_test(the_callers_rounding_and_flush_to_zero_change_nothing_and_are_kept),
         cmocka_unit_test(halves_are_rounded_once_and_after_the_division),

@@ -67,6 +67,13 @@ test_open_mpi_still_works_for_the_program_itself() {
     expect_sums 2 2 out
 }
 
+test_open_mpi_can_carry_the_data_of_ranks_that_met_through_it() {
+    need_program "$OPEN_MPIRUN"
+    make_cluster
+    open_mpirun --mca pml ob1 --mca btl self,tcp -x GRADSYNC_TRANSPORT=mpi --host host0,host1 -n 2 "$SUM"
+    expect_sums 2 2 out
+}
+
 test_mpich_still_works_for_the_program_itself() {
     build_with_mpi mpicc.mpich
     make_cluster

@@ -57,7 +57,7 @@ static void at_once_with_own_calls(void) {
         data[COUNT_OF(data) - 1] = round;
         CHECK_OK(gsync_iallreduce(group, data, data, COUNT_OF(data), GSYNC_I32, GSYNC_SUM, &request));
         MPI_Allreduce(&round, &total, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-        CHECK_OK(gsync_wait(request));
+        CHECK_OK(gsync_request_wait(request));
         CHECK(data[COUNT_OF(data) - 1] == total);
     }
     gsync_group_destroy(group);

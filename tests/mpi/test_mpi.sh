@@ -25,7 +25,7 @@ test_collectives_and_messages_match_the_reference_in_a_program_without_mpi() {
 test_mpis_own_network_path_works_and_needs_no_call_after_ours_returns() {
     export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo
     export MPIR_CVAR_NOLOCAL=1 UCX_TLS=self,tcp UCX_NET_DEVICES=lo
-    expect_status 0 unaware root_stops_calling messages buffers_after_failure
+    expect_status 0 unaware root_stops_calling messages buffers_after_failure leave_mpi_together
 }
 
 test_groups_of_the_same_processes_never_mix_and_may_be_left_open() {
@@ -33,6 +33,7 @@ test_groups_of_the_same_processes_never_mix_and_may_be_left_open() {
 }
 
 test_mpi_keeps_no_buffer_of_a_failed_call_and_still_finalizes() {
+    export UCX_RCACHE_ENABLE=n # or UCX 1.18 asserts, on finalizing, that no send is left over
     expect_status 0 unaware mismatch buffers_after_failure
 }
 

@@ -42,7 +42,7 @@ static void messages(void) {
         CHECK_OK(gsync_isend(group, sent, count, GSYNC_I32, (rank + 1) % size, 7, &request));
         CHECK_OK(gsync_barrier(group));
         CHECK_OK(gsync_recv(group, received, count, GSYNC_I32, GSYNC_ANY_SOURCE, 7, &sender));
-        CHECK_OK(gsync_wait(request));
+        CHECK_OK(gsync_request_wait(request));
         CHECK((sender + 1) % size == rank);
         for (size_t i = 0; i < count; i++) CHECK(received[i] == (int32_t)(i * size + sender));
     }
@@ -61,7 +61,7 @@ static void several_groups(void) {
         CHECK_OK(gsync_iallreduce(groups[i], &values[i], &values[i], 1, GSYNC_I32, GSYNC_SUM, &requests[i]));
         clock_sleep(5 * NS_PER_MS);
     }
-    for (int i = 0; i < 3; i++) CHECK_OK(gsync_wait(requests[i]));
+    for (int i = 0; i < 3; i++) CHECK_OK(gsync_request_wait(requests[i]));
     CHECK(values[0] == size && values[1] == 10 * size && values[2] == 100 * size);
     for (int i = 0; i < 3; i++) gsync_group_destroy(groups[i]);
 }
@@ -102,7 +102,7 @@ static void buffers_after_failure(void) {
         while (status == GSYNC_OK && (status = gsync_iallreduce(group, data, data, 16 * LARGE, GSYNC_U8,
                                                                 GSYNC_SUM, &request)) == GSYNC_OK) {
             if (aborts) clock_sleep((round + 1) * 3 * NS_PER_MS), gsync_group_abort(group, "on purpose");
-            status = gsync_wait(request);
+            status = gsync_request_wait(request);
         }
         CHECK_ERROR(status, GSYNC_ERR_ABORTED, "on purpose");
         CHECK(mprotect(data, 16 * LARGE, PROT_NONE) == 0);
@@ -142,12 +142,28 @@ static void stopped_rank(void) {
 
 static void group_left_open(void) { CHECK_OK(gsync_barrier(create())); }
 
+/* MPICH 4.0 over UCX's TCP hangs in MPI_Finalize if a rank enters it while another is still in MPI. */
+static void leave_mpi_together(void) {
+    gsync_group *group = create(), *apart;
+    gsync_group_config config = {sizeof config, .transport = GSYNC_TRANSPORT_TCP};
+    CHECK_OK(gsync_group_duplicate(group, &config, &apart));
+    gsync_group_destroy(group);
+    CHECK_OK(gsync_barrier(apart));
+    gsync_group_destroy(apart);
+}
+
 int main(__attribute__((unused)) int argc, char **argv) {
-    static const struct scenario SCENARIOS[] = {SCENARIO(collectives),     SCENARIO(messages),
-                                                SCENARIO(several_groups),  SCENARIO(root_stops_calling),
-                                                SCENARIO(mismatch),        SCENARIO(buffers_after_failure),
-                                                SCENARIO(late_rank),       SCENARIO(stopped_rank),
-                                                SCENARIO(group_left_open), {0}};
+    static const struct scenario SCENARIOS[] = {SCENARIO(collectives),
+                                                SCENARIO(messages),
+                                                SCENARIO(several_groups),
+                                                SCENARIO(root_stops_calling),
+                                                SCENARIO(mismatch),
+                                                SCENARIO(buffers_after_failure),
+                                                SCENARIO(late_rank),
+                                                SCENARIO(stopped_rank),
+                                                SCENARIO(group_left_open),
+                                                SCENARIO(leave_mpi_together),
+                                                {0}};
     run_scenarios(SCENARIOS, argv + 1);
     return 0;
 }

@@ -63,8 +63,8 @@ static gsync_status own_scatter(void *member, const void *send, void *recv, size
 }
 
 static gsync_optimizer *optimizer_of(struct member *member) {
-    gsync_backend backend = {sizeof backend, member,     own_rank,    own_size,    own_allreduce,
-                             own_broadcast,  own_gather, own_scatter, own_barrier, NULL};
+    gsync_optimizer_backend backend = {sizeof backend, member,     own_rank,    own_size,    own_allreduce,
+                                       own_broadcast,  own_gather, own_scatter, own_barrier, NULL};
     gsync_optimizer *optimizer = NULL;
     CHECK_OK(gsync_optimizer_create(&backend, NULL, &optimizer));
     return optimizer;
@@ -147,10 +147,10 @@ static void checkpoint_through_the_table(struct rank *self) {
 TEST(a_checkpoint_travels_by_the_tables_gather_and_scatter) { run_members(checkpoint_through_the_table); }
 
 TEST(the_single_process_backend_needs_no_group) {
-    gsync_backend backend = GSYNC_INIT(gsync_backend);
+    gsync_optimizer_backend backend = GSYNC_INIT(gsync_optimizer_backend);
     gsync_optimizer *optimizer;
     assert_error(gsync_optimizer_create(&backend, NULL, &optimizer), GSYNC_ERR_ARGUMENT, "rank is NULL");
-    assert_ok(gsync_backend_single(&backend));
+    assert_ok(gsync_optimizer_backend_single(&backend));
     assert_ok(gsync_optimizer_create(&backend, &OPTIONS(2, 100), &optimizer));
     gsync_optimizer_config config = GSYNC_INIT(gsync_optimizer_config);
     assert_ok(gsync_optimizer_get_config(optimizer, &config));

@@ -183,6 +183,37 @@ TEST(format_version_1_still_loads) {
     for (int size = 1; size <= 3; size++) run_ranks((struct ranks){.size = size}, load_version_1);
 }
 
+static void check_written_as(const char *sample, size_t bytes, int rank, const char *written, size_t length) {
+    CHECK(2 * length == bytes && memcmp(sample + rank * length, written, length) == 0);
+}
+
+static void save_version_1(struct rank *self) {
+    size_t bytes, length;
+    char *sample = read_file(SAMPLES "optimizer-1.bin", &bytes), written[4096];
+    gsync_reducer_config config = {.compression = "int8", .async_updates = true};
+    struct trainer trainer = trainer_create(self, config, OPTIONS(0, 0), 66);
+    CHECK_OK(gsync_optimizer_load(trainer.optimizer, sample, bytes));
+    CHECK_OK(gsync_optimizer_save(trainer.optimizer, written, sizeof written, &length));
+    check_written_as(sample, bytes, self->rank, written, length);
+    trainer_destroy(&trainer);
+    free(sample);
+
+    sample = read_file(SAMPLES "reducer-1.bin", &bytes);
+    gsync_reducer *reducer = reducer_for(self, config, 64);
+    CHECK_OK(gsync_reducer_load(reducer, sample, bytes));
+    CHECK_OK(gsync_reducer_save(reducer, written, sizeof written, &length));
+    check_written_as(sample, bytes, self->rank, written, length);
+    gsync_reducer_destroy(reducer);
+
+    reducer = reducer_for(self, config, 64);
+    CHECK_OK(gsync_reducer_sync(reducer, &(float){0}, 1, GSYNC_F32));
+    CHECK_ERROR(gsync_reducer_load(reducer, sample, bytes), GSYNC_ERR_ARGUMENT, "f32[64], but was f32[1]");
+    gsync_reducer_destroy(reducer);
+    free(sample);
+}
+
+TEST(format_version_1_is_written_as_in_the_samples) { run_ranks((struct ranks){.size = 2}, save_version_1); }
+
 static void refuse_damage(struct rank *self) {
     size_t bytes, half, before_bytes, after_bytes;
     char *good = read_file(SAMPLES "optimizer-1.bin", &bytes), *bad = malloc(2 * bytes), before[4096],
@@ -236,6 +267,7 @@ int main(void) {
         cmocka_unit_test(nothing_is_lost_when_state_is_loaded_at_another_number_of_ranks),
         cmocka_unit_test(a_file_that_fails_on_rank_0_is_the_same_error_everywhere),
         cmocka_unit_test(format_version_1_still_loads),
+        cmocka_unit_test(format_version_1_is_written_as_in_the_samples),
         cmocka_unit_test(damaged_or_unfitting_state_is_refused_and_changes_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -53,7 +53,7 @@ static struct {
     struct scenario scenario;
     struct rank *self;
     struct progress progress;
-    gsync_backend backend;
+    gsync_optimizer_backend backend;
     bool struck;
     int moves, late_commits;
 } run;
@@ -136,9 +136,9 @@ static void arm_timer(void) {
 static void train(bool is_victim) {
     struct rank *self = run.self;
     gsync_reducer *reducer = reducer_for(self, *run.scenario.config, COUNT);
-    run.backend = GSYNC_INIT(gsync_backend);
-    CHECK_OK(gsync_backend_reducer(reducer, &run.backend));
-    gsync_backend backend = run.backend;
+    run.backend = GSYNC_INIT(gsync_optimizer_backend);
+    CHECK_OK(gsync_optimizer_backend_from_reducer(reducer, &run.backend));
+    gsync_optimizer_backend backend = run.backend;
     backend.barrier = fateful_barrier;
     gsync_optimizer *optimizer;
     CHECK_OK(gsync_optimizer_create(&backend, NULL, &optimizer));
@@ -245,7 +245,7 @@ static void move_shards_and_residuals(struct rank *self) {
     size_t first, count;
     for (int i = 0; i < COUNT; i++) parameters[i] = (float)(i + self->rank);
     CHECK_OK(gsync_reducer_sync(sharded, parameters, COUNT, GSYNC_F32));
-    CHECK_OK(gsync_reducer_flat_shard(sharded, COUNT, &first, &count));
+    CHECK_OK(gsync_reducer_get_flat_shard(sharded, COUNT, &first, &count));
     CHECK(count == COUNT / 2 && first == count * (size_t)(self->rank - 1));
     CHECK_OK(gsync_reducer_gather(sharded, parameters, COUNT, GSYNC_F32));
     for (int i = 0; i < COUNT; i++) CHECK(parameters[i] == (float)i + 1.5f);

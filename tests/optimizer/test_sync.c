@@ -178,6 +178,30 @@ TEST(clipping_and_the_non_finite_flag_are_global_even_with_shards) {
     run_ranks((struct ranks){.size = 2}, clip_and_flag);
 }
 
+static void measure_extremes(struct rank *self) {
+    const double SCALES[] = {0x1p-1070, 0x1p-600, 0x1p-452, 1, 0x1p448, 0x1p600, 0x1p1019};
+    struct trainer trainer = trainer_create(self, CONFIG(0), OPTIONS(1, 2.5), 2);
+    for (size_t i = 0; i < sizeof SCALES / sizeof *SCALES; i++) {
+        double scale = SCALES[i], values[] = {3 * scale, 4 * scale};
+        gsync_tensor tensor;
+        gsync_sync_result result = GSYNC_INIT(gsync_sync_result);
+        CHECK_OK(gsync_tensor_wrap(values, GSYNC_F64, 1, &TWO, &tensor));
+        CHECK_OK(gsync_optimizer_accumulate(trainer.optimizer, &tensor, 1));
+        CHECK_OK(gsync_optimizer_sync(trainer.optimizer, &tensor, 1, &result));
+        CHECK(!result.non_finite && result.norm == 5 * scale && values[1] == (scale < 1 ? 4 * scale : 2));
+
+        values[0] = self->rank == 1 ? INFINITY : 0;
+        CHECK_OK(gsync_optimizer_accumulate(trainer.optimizer, &tensor, 1));
+        CHECK_OK(gsync_optimizer_sync(trainer.optimizer, &tensor, 1, &result));
+        CHECK(result.non_finite);
+    }
+    trainer_destroy(&trainer);
+}
+
+TEST(a_float64_norm_is_right_where_its_squares_leave_the_range) {
+    run_ranks((struct ranks){.size = 2}, measure_extremes);
+}
+
 static void overflow_a_dense_tensor(struct rank *self) {
     struct model *model = model_create(3, GSYNC_F32, 52, 0);
     gsync_reducer_config config = {.compression = "topk:0.02", .dense_below = 2999};
@@ -204,24 +228,24 @@ TEST(a_non_finite_step_leaves_every_residual_as_it_was) {
     run_ranks((struct ranks){.size = 2}, overflow_a_dense_tensor);
 }
 
-static void overflow_float16(struct rank *self) {
-    uint16_t narrow[2];
-    gsync_tensor out;
-    CHECK_OK(gsync_tensor_wrap(narrow, GSYNC_F16, 1, &TWO, &out));
+static void overflow_16_bits(struct rank *self) {
+    const float MEANS[] = {65000, 66000, 3.38e38f, 3.4e38f};
     struct trainer trainer = trainer_create(self, CONFIG(0), OPTIONS(0, 0), 2);
-    for (int step = 0; step < 2; step++) {
-        float values[] = {65000, step ? 66000 : 65000};
-        gsync_tensor in = floats(values, &TWO);
+    for (int step = 0; step < 4; step++) {
+        uint16_t narrow[2];
+        float values[] = {MEANS[step & 2], MEANS[step]};
+        gsync_tensor in = floats(values, &TWO), out;
         gsync_sync_result result = GSYNC_INIT(gsync_sync_result);
-        CHECK_OK(gsync_optimizer_accumulate(trainer.optimizer, &in, 1));
+        CHECK_OK(gsync_tensor_wrap(narrow, step < 2 ? GSYNC_F16 : GSYNC_BF16, 1, &TWO, &out));
+        CHECK_OK(gsync_optimizer_accumulate_weighted(trainer.optimizer, &in, 1, 0.25));
         CHECK_OK(gsync_optimizer_sync(trainer.optimizer, self->rank == 1 ? &out : &in, 1, &result));
-        CHECK(result.non_finite == step);
+        CHECK(result.non_finite == step % 2);
     }
     trainer_destroy(&trainer);
 }
 
-TEST(a_mean_that_overflows_one_ranks_float16_is_non_finite_on_all) {
-    run_ranks((struct ranks){.size = 2}, overflow_float16);
+TEST(a_mean_that_overflows_one_ranks_16_bits_is_non_finite_on_all) {
+    run_ranks((struct ranks){.size = 2}, overflow_16_bits);
 }
 
 static void end_on_a_light_batch(struct rank *self) {
@@ -351,8 +375,9 @@ int main(void) {
         cmocka_unit_test(weights_count_and_a_rank_may_have_nothing_but_not_all),
         cmocka_unit_test(sixteen_bit_gradients_are_summed_in_float32),
         cmocka_unit_test(clipping_and_the_non_finite_flag_are_global_even_with_shards),
+        cmocka_unit_test(a_float64_norm_is_right_where_its_squares_leave_the_range),
         cmocka_unit_test(a_non_finite_step_leaves_every_residual_as_it_was),
-        cmocka_unit_test(a_mean_that_overflows_one_ranks_float16_is_non_finite_on_all),
+        cmocka_unit_test(a_mean_that_overflows_one_ranks_16_bits_is_non_finite_on_all),
         cmocka_unit_test(a_light_batch_does_not_magnify_the_residual),
         cmocka_unit_test(an_asynchronous_sync_returns_the_previous_step),
         cmocka_unit_test(threads_accumulate_while_another_syncs_and_nothing_is_lost),

@@ -6,7 +6,7 @@
 
 struct trainer {
     gsync_reducer *reducer;
-    gsync_backend backend;
+    gsync_optimizer_backend backend;
     gsync_optimizer *optimizer;
 };
 
@@ -14,8 +14,9 @@ struct trainer {
 
 static inline struct trainer trainer_create(struct rank *self, gsync_reducer_config config,
                                             gsync_optimizer_config options, size_t max_count) {
-    struct trainer trainer = {reducer_for(self, config, max_count), GSYNC_INIT(gsync_backend), NULL};
-    CHECK_OK(gsync_backend_reducer(trainer.reducer, &trainer.backend));
+    struct trainer trainer = {reducer_for(self, config, max_count), GSYNC_INIT(gsync_optimizer_backend),
+                              NULL};
+    CHECK_OK(gsync_optimizer_backend_from_reducer(trainer.reducer, &trainer.backend));
     CHECK_OK(gsync_optimizer_create(&trainer.backend, &options, &trainer.optimizer));
     return trainer;
 }

@@ -1,5 +1,6 @@
 """Runs a test's body in several real processes. They are forked, so PyTorch is imported only once."""
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -26,9 +27,12 @@ _SET_SIGNAL_ON_PARENTS_DEATH, _NEW_USERS, _NEW_NETWORK = 1, 0x10000000, 0x400000
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The port stays bound, so that nothing else is given it. A listener with SO_REUSEADDR can share it."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 def forget_launcher():

@@ -125,8 +125,10 @@ def test_memory_is_summed_over_ranks():
     def body(group):
         coordinator = gradsync.Coordinator("host")
         held = coordinator.array(np.zeros(1 << 18, np.float32))
-        assert coordinator.memory(group).allocated == 2 * coordinator.memory().allocated >= 2 << 20
+        assert (
+            coordinator.memory_stats(group).allocated == 2 * coordinator.memory_stats().allocated >= 2 << 20
+        )
         held.close()
-        assert coordinator.memory().allocated < 1 << 20
+        assert coordinator.memory_stats().allocated < 1 << 20
 
     in_group(2, body)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gradsync
-from gradsync.request import poll
+from gradsync._request import poll
 from ranks import FORK, die, in_group, run_ranks
 
 

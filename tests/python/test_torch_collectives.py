@@ -1,7 +1,6 @@
 """The backend's collectives against Gloo's, and against the right answer where Gloo has none."""
 
 import random
-import time
 from datetime import timedelta
 
 import pytest
@@ -11,8 +10,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
 import gradsync.torch
-from gradsync.request import poll
-from ranks import FORK
+from gradsync._request import poll
 from torch_ranks import gloo_group, in_process_group, needs
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Sparse invariant")
@@ -317,65 +315,6 @@ def test_work_proceeds_on_its_own_and_says_when_it_is_done():
         return doubled.wait()[0].item()
 
     assert in_process_group(2, body) == [4, 2]
-
-
-def test_a_futures_callback_can_make_a_collective_and_wait_for_it():
-    def body(rank):
-        def again(future):
-            return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
-
-        futures = []
-        for length in range(1, 200):
-            futures.append(dist.all_reduce(torch.ones(length), async_op=True).get_future().then(again))
-            time.sleep(0.0002 * (length % 3 == rank))
-        assert all(torch.all(future.wait() == 4) for future in futures)
-
-    in_process_group(2, body)
-
-
-@pytest.mark.parametrize("late", [0, 1, None])
-@pytest.mark.parametrize("asked", ["at once", "later"])
-@pytest.mark.parametrize("asynchronous", [False, True])
-def test_a_callbacks_collective_takes_its_turn_where_it_was_attached(late, asked, asynchronous):
-    """The late rank finds its futures done, and the other finds them pending."""
-
-    def body(rank):
-        values = [torch.full((4,), 10.0**power) for power in range(6)]
-        time.sleep(0.1 * (rank == late))
-        works = []
-        for tensor in values[:3]:
-            work = dist.all_reduce(tensor, async_op=True)
-            works.append((work, work.get_future() if asked == "at once" else None))
-        if rank == late:
-            works[-1][0].wait()
-        for (work, future), tensor in zip(works[:2], values[3:5], strict=True):
-            (future or work.get_future()).then(
-                lambda _, own=tensor: dist.all_reduce(own, async_op=asynchronous)
-            )
-        dist.all_reduce(values[5], async_op=True)
-        dist.barrier()
-        return [tensor[0].item() for tensor in values]
-
-    assert in_process_group(2, body) == [[2, 20, 200, 2000, 20000, 200000]] * 2
-
-
-def test_a_callbacks_collective_whose_turn_is_unknown_is_refused():
-    attached = FORK.Barrier(2)
-
-    def body(rank):
-        if rank == 1:
-            attached.wait()
-            with pytest.raises(gradsync.AbortedError, match="order is unknown"):
-                for _ in range(2):
-                    dist.barrier()
-            return
-        futures = [dist.barrier(async_op=True).get_future() for _ in range(66)]
-        chained = futures[0].then(lambda _: dist.barrier())
-        attached.wait()
-        with pytest.raises(RuntimeError, match="over 64 calls"):
-            chained.wait()
-
-    in_process_group(2, body)
 
 
 @pytest.mark.parametrize("start", [0, 1, 4])

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+import gradsync
 from gradsync.torch import CompressionState, compression_hook
 from ranks import die
 from torch_ranks import gloo_group, in_process_group, needs
@@ -125,6 +126,36 @@ def test_ddp_joins_ranks_that_run_out_of_data(wrap, find_unused_parameters):
         assert_same(model, train(Network(), of_the_rest))
 
     in_process_group(3, body)
+
+
+def test_torch_compile_traces_the_model_and_none_of_the_backend():
+    traced = set()
+
+    def backend(graph, _inputs):
+        traced.update(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    def body(_rank):
+        model = DistributedDataParallel(Network())
+        model.register_comm_hook(CompressionState(model, "none"), compression_hook)
+
+        @torch.compile(backend=backend)
+        def step(tokens):
+            loss = model(tokens)
+            loss.backward()
+            total = torch.ones(2, 2).t()
+            return dist.all_reduce(total, async_op=True).get_future().then(lambda _: total).wait()
+
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+        for index in range(4):
+            optimizer.zero_grad()
+            assert step(batch(dist.get_rank(), index)).eq(2).all()
+            optimizer.step()
+        assert_same(model, train(Network(), mean_loss))
+        assert any("cross_entropy" in trace for trace in traced)
+        assert not any(str(Path(gradsync.__file__).parent) in trace for trace in traced)
+
+    in_process_group(2, body)
 
 
 def test_pytorchs_own_hooks_and_batch_norm_buffers_work():

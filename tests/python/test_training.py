@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradsync
-from gradsync.request import poll
+from gradsync._request import poll
 from ranks import in_group
 from test_collectives import OnlyDLPack
 

@@ -1,4 +1,5 @@
 #include <pthread.h>
+#include <stdlib.h>
 
 #include "support/hosts.h"
 #include "trainer.h"
@@ -153,6 +154,33 @@ TEST(survivors_that_are_a_step_apart_do_not_miss_each_other) {
     run_alone((struct ranks){3, .killed = 1 << 2}, survive_a_step_apart);
 }
 
+/* Two jobs of two, alike but for MASTER_PORT, whose doors all lie in four ports. Rank 1 of the first dies,
+ * while rank 1 of the second waits for a rank 0 that never comes. */
+static void wait_beside_another_job(struct rank *self) {
+    struct board *board = self->shared;
+    setenv("GRADSYNC_LISTEN_PORTS", "7000-7003", 1);
+
+    if (self->rank == 1) {
+        live_once(self, train_and_die);
+        await_count(&board->shrunk, 1);
+        self->config.master_port++, self->config.timeout_ms = 700;
+        CHECK_ERROR(gsync_group_join(&self->config, &self->group), GSYNC_ERR_TIMEOUT,
+                    "no running job has admitted");
+        atomic_fetch_add(&board->shrunk, 1);
+        return;
+    }
+    start_trainer(&trainer, &self->config);
+    train_until_size(&trainer, 1);
+    atomic_fetch_add(&board->shrunk, 1);
+    while (atomic_load(&board->shrunk) < 2)
+        CHECK(train_once(&trainer) == GSYNC_OK && gsync_world_size(trainer.group) == 1);
+    gsync_group_destroy(trainer.group);
+}
+
+TEST(a_job_does_not_take_in_a_rank_of_another_with_the_same_secret) {
+    run_alone((struct ranks){2, .no_group = true}, wait_beside_another_job);
+}
+
 static void register_state(struct rank *self) {
     int values[2] = {self->rank + 5, self->rank};
     gsync_region regions[] = {{values, sizeof *values}, {NULL, 0}, {NULL, 1}};
@@ -179,6 +207,7 @@ int main(void) {
         cmocka_unit_test(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on),
         cmocka_unit_test(with_no_secret_only_the_same_user_rejoins),
         cmocka_unit_test(survivors_that_are_a_step_apart_do_not_miss_each_other),
+        cmocka_unit_test(a_job_does_not_take_in_a_rank_of_another_with_the_same_secret),
         cmocka_unit_test(catching_up_copies_once_and_checks_the_sizes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

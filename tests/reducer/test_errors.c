@@ -18,7 +18,7 @@ static void refuse_configs(struct rank *self) {
     refuse_config(self, CONFIG(.timeout_ms = -1), "timeout_ms");
     refuse_config(self, CONFIG(.adapt_interval = -1), "adapt_interval");
     refuse_config(self, CONFIG(.warmup_steps = -1), "warmup_steps");
-    refuse_config(self, CONFIG(.max_element_size = 1), "max_element_size");
+    refuse_config(self, CONFIG(.element_size = 1), "element_size");
     refuse_config(self, CONFIG(.max_tensors = SIZE_MAX), "max_tensors");
     refuse_config(self, CONFIG(.compression = "topk:1.5"), "topk:1.5");
     refuse_config(self, CONFIG(.shard_only = true), "reduce-scatter");
@@ -64,14 +64,12 @@ static void refuse_arguments(struct rank *self) {
     const int64_t shape[] = {2, 3}, other[] = {3, 2}, large[] = {3, 3};
     for (int i = 0; i < 3; i++)
         CHECK_OK(gsync_tensor_wrap(values + 6 * (i % 2), GSYNC_F32, 2, shape, &tensors[i]));
-    gsync_reducer *reducer = reducer_for(self, CONFIG(.max_tensors = 2, .max_element_size = 4), 12);
+    gsync_reducer *reducer = reducer_for(self, CONFIG(.max_tensors = 2), 12);
     CHECK_ERROR(gsync_reducer_sync(reducer, values, 13, GSYNC_F32), GSYNC_ERR_ARGUMENT, "max_count of 12");
     CHECK_ERROR(gsync_reducer_sync_part(reducer, values, SIZE_MAX, 2, GSYNC_F32), GSYNC_ERR_ARGUMENT,
                 "max_count");
     CHECK_ERROR(gsync_reducer_sync(reducer, NULL, 1, GSYNC_F32), GSYNC_ERR_ARGUMENT, "NULL");
     CHECK_ERROR(gsync_reducer_sync(reducer, values, 1, GSYNC_I32), GSYNC_ERR_ARGUMENT, "i32");
-    CHECK_ERROR(gsync_reducer_sync(reducer, &(double){0}, 1, GSYNC_F64), GSYNC_ERR_ARGUMENT,
-                "max_element_size");
     CHECK_ERROR(gsync_reducer_sync(NULL, values, 1, GSYNC_F32), GSYNC_ERR_ARGUMENT, "NULL");
     CHECK_ERROR(gsync_reducer_mark_ready(reducer, 0, NULL), GSYNC_ERR_STATE, "gsync_reducer_register");
     CHECK_ERROR(gsync_reducer_drain(reducer), GSYNC_ERR_STATE, "async_updates");
@@ -91,7 +89,7 @@ static void refuse_arguments(struct rank *self) {
     CHECK_ERROR(gsync_reducer_sync_tensors(reducer, tensors, 1), GSYNC_ERR_ARGUMENT, "had 2 before");
     CHECK_ERROR(gsync_reducer_mark_ready(reducer, 1, &tensors[2]), GSYNC_ERR_ARGUMENT,
                 "tensor 1 is f32[3, 2]");
-    CHECK_ERROR(gsync_reducer_bucket_view(reducer, 2, &view), GSYNC_ERR_ARGUMENT, "no tensor 2");
+    CHECK_ERROR(gsync_reducer_get_bucket_view(reducer, 2, &view), GSYNC_ERR_ARGUMENT, "no tensor 2");
 
     values[0] = (float)self->rank;
     CHECK_OK(gsync_reducer_mark_ready(reducer, 0, NULL));

@@ -71,7 +71,7 @@ static void watch_buckets_leave(struct rank *self) {
         CHECK_OK(gsync_reducer_synchronize_all(reducer));
         gsync_reducer_stats stats = stats_of(reducer);
         CHECK(early[0] == 1 && late[0] == 1 && stats.pending_operations == 0 && stats.steps == 1);
-        CHECK(no_overlap ? stats.hidden_s == 0 : stats.hidden_s <= stats.communication_s);
+        CHECK(no_overlap ? stats.hidden_seconds == 0 : stats.hidden_seconds <= stats.communication_seconds);
         gsync_reducer_destroy(reducer);
     }
 }
@@ -116,7 +116,7 @@ static void write_into_buckets(struct rank *self) {
     /* Rank 0 uses the buckets for all tensors, rank 1 for some and rank 2 for none. */
     for (size_t t = 0; t < model->count; t++)
         if (self->rank == 0 || (self->rank == 1 && t % 3)) {
-            CHECK_OK(gsync_reducer_bucket_view(reducer, t, &model->tensors[t]));
+            CHECK_OK(gsync_reducer_get_bucket_view(reducer, t, &model->tensors[t]));
             CHECK(!model->tensors[t].strides && (model->items[t].count == 0 || model_get(model, t, 0) == 0));
         }
     for (int step = 0; step < 2; step++) {
@@ -146,7 +146,7 @@ static void taper(struct rank *self) {
     CHECK_OK(gsync_reducer_register(reducer, tensors, TENSORS));
     /* 8 MiB leave as 4, 2, 1 and 1. */
     for (size_t t = TENSORS; t-- > 0;) {
-        CHECK_OK(gsync_reducer_bucket_view(reducer, t, &view));
+        CHECK_OK(gsync_reducer_get_bucket_view(reducer, t, &view));
         ((float *)view.data)[t] = (float)(2 * self->rank);
         CHECK_OK(gsync_reducer_mark_ready(reducer, t, NULL));
         CHECK(stats_of(reducer).pending_operations == (uint64_t)((t <= 16) + (t <= 8) + (t <= 4) + (t == 0)));
@@ -246,7 +246,7 @@ static void run_ahead(struct rank *self) {
     }
     wait_until_nothing_is_pending(reducer);
     CHECK_OK(gsync_reducer_drain(reducer));
-    CHECK(value == 0.5f && stats_of(reducer).hidden_s > 0);
+    CHECK(value == 0.5f && stats_of(reducer).hidden_seconds > 0);
     gsync_reducer_destroy(reducer);
 }
 

@@ -157,7 +157,7 @@ static void update_shards_of_tensors(struct rank *self) {
     uint64_t owned = 0;
     for (size_t t = 0; t < gradients->count; t++) {
         size_t first, count;
-        CHECK_OK(gsync_reducer_shard(reducer, t, &first, &count));
+        CHECK_OK(gsync_reducer_get_shard(reducer, t, &first, &count));
         for (size_t i = first; i < first + count; i++)
             model_set(parameters, t, i, -2 * model_get(gradients, t, i));
         owned += count;
@@ -187,7 +187,7 @@ static void update_flat_shards(struct rank *self) {
         for (size_t i = 0; i < total; i++) gradients[i] = (double)i + self->rank;
         size_t first, count;
         CHECK_OK(gsync_reducer_sync(reducer, gradients, total, GSYNC_F64));
-        CHECK_OK(gsync_reducer_flat_shard(reducer, total, &first, &count));
+        CHECK_OK(gsync_reducer_get_flat_shard(reducer, total, &first, &count));
         for (size_t i = first; i < first + count; i++) parameters[i] = -gradients[i];
         CHECK_OK(gsync_reducer_gather(reducer, parameters, total, GSYNC_F64));
         for (size_t i = 0; i < total; i++) CHECK(parameters[i] == -((double)i + 1));
@@ -236,6 +236,20 @@ TEST(strategies_convert_to_and_from_their_names) {
     assert_error(gsync_strategy_from_name(NULL, &strategy), GSYNC_ERR_ARGUMENT, "NULL");
 }
 
+static void keep_nan_payloads(struct rank *self) {
+    for (int strategy = 0; strategy < 3; strategy++) {
+        gsync_reducer *reducer = reducer_for(self, CONFIG(.strategy = (gsync_strategy)strategy), 1);
+        for (gsync_dtype dtype = GSYNC_F32; dtype <= GSYNC_BF16; dtype++) {
+            uint64_t bits = ~UINT64_C(2); /* a negative NaN in every type */
+            CHECK_OK(gsync_reducer_sync(reducer, &bits, 1, dtype));
+            CHECK(bits == ~UINT64_C(2));
+        }
+        gsync_reducer_destroy(reducer);
+    }
+}
+
+TEST(on_one_rank_no_strategy_rewrites_a_nan) { run_ranks((struct ranks){.size = 1}, keep_nan_payloads); }
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_strategy_gives_the_sum_trees_mean_and_sum_for_any_type_strides_and_bucket),
@@ -247,6 +261,7 @@ int main(void) {
         cmocka_unit_test(each_rank_updates_its_shard_of_a_flat_buffer),
         cmocka_unit_test(adaptive_ranks_switch_together_at_each_interval_and_keep_the_bits),
         cmocka_unit_test(strategies_convert_to_and_from_their_names),
+        cmocka_unit_test(on_one_rank_no_strategy_rewrites_a_nan),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

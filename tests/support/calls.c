@@ -108,6 +108,7 @@ static uint64_t reduced_bits(const struct trial *trial, size_t index) {
         for (int rank = first; rank < trial->size && !(count == 0 && counted[first]); rank++) {
             if (hosts && hosts[rank] != hosts[first]) continue;
             uint64_t bits = input_bits(trial, rank, index);
+            if (trial->op == GSYNC_AVG && is_signed(dtype)) bits = (uint64_t)integer_of(bits, dtype);
             values[count++] = wide == dtype ? bits : bits_of(real_of(bits, dtype), wide);
             counted[rank] = true;
         }
@@ -117,8 +118,7 @@ static uint64_t reduced_bits(const struct trial *trial, size_t index) {
     int divisor = trial->op == GSYNC_AVG ? trial->size : 1;
     if (dtype_is_float(dtype))
         return bits_of(real_of(bits_of(real_of(sum, wide) / divisor, wide), wide), dtype);
-    sum = is_signed(dtype) ? (uint64_t)(integer_of(sum, dtype) / divisor)
-                           : get_bits(&sum, dtype, 0) / (uint64_t)divisor;
+    sum = is_signed(dtype) ? (uint64_t)((int64_t)sum / divisor) : sum / (uint64_t)divisor;
     return get_bits(&sum, dtype, 0);
 }
 
@@ -275,7 +275,7 @@ gsync_status random_call(gsync_group *group, struct calls *calls) {
     gsync_request *request = NULL;
     gsync_status status =
         make_call(group, &trial, &arguments, random_below(&choices, 4) == 0 ? &request : NULL);
-    if (request) status = gsync_wait(request);
+    if (request) status = gsync_request_wait(request);
     if (status == GSYNC_OK) check_result(&trial, &arguments);
     for (size_t i = 0; !in_place && i < arguments.send_count; i++)
         check_bits(&trial, input, i, input_bits(&trial, trial.rank, i));

@@ -14,7 +14,7 @@
 
 #include "base/clock.h"
 
-enum { RANKS_MAX = 256, LIMIT_S = 120, FIRST_PORT = 12000, PORTS = 16000 };
+enum { RANKS_MAX = 256, LIMIT_S = 120, FIRST_PORT = 12000, PORTS = 8000 };
 
 struct runner {
     struct rank self;
@@ -44,15 +44,23 @@ void meet_outside(struct rank *self) {
     while (atomic_load(arrivals) < everybody) clock_sleep(NS_PER_MS / 4);
 }
 
+/* Tests that run at once must not pick the same port, so the last one stays bound. */
 int free_port(void) {
+    static int held = -1;
     uint64_t seed = (uint64_t)clock_ns() ^ (uint64_t)getpid() << 32;
     for (int attempt = 0; attempt < 1000; attempt++) {
-        int port = FIRST_PORT + (int)random_below(&seed, PORTS), fd = socket(AF_INET, SOCK_STREAM, 0);
+        int port = FIRST_PORT + (int)random_below(&seed, PORTS),
+            fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
         struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
         address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-        bool unused = bind(fd, (struct sockaddr *)&address, sizeof address) == 0;
-        close(fd);
-        if (unused) return port;
+        if (bind(fd, (struct sockaddr *)&address, sizeof address) != 0) {
+            close(fd);
+            continue;
+        }
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+        if (held >= 0) close(held);
+        held = fd;
+        return port;
     }
     return -1;
 }

@@ -29,7 +29,8 @@ void *run_ranks(struct ranks ranks, void (*body)(struct rank *self));
 /* A barrier that does not use the group, for tests that go on to fail it. It uses the end of `shared`. */
 void meet_outside(struct rank *self);
 
-/* A loopback port that nothing listens on, below the range that the kernel hands out. */
+/* A loopback port that nothing listens on, below those that the library derives or the kernel hands out.
+ * Until the next call, only a socket with SO_REUSEADDR can have it. */
 int free_port(void);
 
 /* cmocka's assertions cannot leave a rank; these print the place and end the rank's process. */

@@ -1,5 +1,6 @@
 """The two forms in which PyTorch takes a backend written in Python, and the choice between them."""
 
+import math
 import os
 from datetime import timedelta
 from typing import Any
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from ..errors import Error, TimedOutError
+from .._errors import ArgumentError, Error, TimedOutError
 from ._operations import Operations, Pending
 from ._session import Session
 
@@ -17,6 +18,9 @@ NAME = "gradsync"
 DEVICES = ["cpu", "cuda"]
 
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+if RELEASE < (2, 11):
+    raise ImportError(f"gradsync.torch needs PyTorch 2.11 or later, not {torch.__version__}")
+
 _BACKENDS_IN_PYTHON = RELEASE >= (2, 14)
 # Before this, PyTorch wraps a Backend's Work in one that forgets is_completed and source_rank.
 _WORK_IS_FORWARDED = RELEASE >= (2, 16)
@@ -142,6 +146,14 @@ def session_of(group: dist.ProcessGroup) -> Session | None:
     backend = group._get_backend(host) if host in group._device_types else None
     backend = getattr(backend, "wrapped_pg", backend)
     return backend._session if isinstance(backend, Backend) else None
+
+
+def zeros(*shape: int, dtype: torch.dtype | None = None, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Local. A CPU tensor that ranks on this host reduce where it lies, with no copy."""
+    session = session_of(group or dist.distributed_c10d._get_default_group())
+    if session is None:
+        raise ArgumentError("the process group's backend for CPU tensors is not gradsync")
+    return shared_tensor(session, math.prod(shape), dtype or torch.get_default_dtype()).view(shape)
 
 
 def register() -> None:

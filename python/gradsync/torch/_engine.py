@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._collectives import Collectives
+from .._errors import ArgumentError, MismatchError
 from .._exchange import Exchange
-from ..collectives import Collectives
-from ..errors import ArgumentError, MismatchError
-from ..group import Group
+from .._group import Group
 from ._staging import HOST, buffer, counts, dense, pack, room_for, sizes, store, unpack
 
 # Tensors below this size are cheaper to copy into one buffer than to reduce one by one.

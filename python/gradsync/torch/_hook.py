@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from .._errors import ArgumentError
+from .._reducer import Reducer
 from .._tensors import Absent
-from ..errors import ArgumentError
-from ..reducer import Reducer
 from ._backend import session_of
 from ._meeting import meet, seconds
 

@@ -7,9 +7,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from ..errors import TimedOutError
-from ..group import Group
-from ..request import poll
+from .._errors import TimedOutError
+from .._group import Group
+from .._request import poll
 
 _NO_HOST = "-"
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import ArgumentError
+from .._errors import ArgumentError
 from ._engine import Reduction
 from ._session import Session
 from ._staging import HOST, buffer, dense, store

@@ -11,16 +11,18 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import StateError
-from ..request import poll
+from .._errors import StateError
+from .._request import poll
 from ._engine import Engine
+from ._lane import Lane
 from ._meeting import meet, seconds
-from ._work import Action, DeviceWork, Lane
+from ._work import Action, DeviceWork
 
 _UNSET = timedelta(0)
 _EXIT_WAIT_SECONDS = 10
 
-_open: set["Session"] = set()
+# In the order of their making, so that all ranks end their NCCL communicators in one order.
+_open: dict["Session", None] = {}
 
 
 class Session:
@@ -30,7 +32,7 @@ class Session:
         self.engine = Engine(self.group)
         self._lane = Lane(self.abort)
         self.collectives = 0  # made so far
-        _open.add(self)
+        _open[self] = None
 
     def submit(
         self, opts: Any, outputs: list[Tensor], device_of: Tensor | None, action: Action
@@ -68,7 +70,7 @@ class Session:
     def close(self) -> None:
         """Finishes the collectives that were started, and leaves the group."""
         if self in _open:
-            _open.remove(self)
+            del _open[self]
             self._lane.stop()
             self.engine.close()
 
@@ -81,7 +83,7 @@ def _close_all() -> None:
     if not hasattr(sys, "last_value"):
         with contextlib.suppress(KeyboardInterrupt):
             poll(lambda: all(session._lane.is_idle() for session in list(_open)), _EXIT_WAIT_SECONDS)
-    for session in list(_open):
+    for session in reversed(list(_open)):
         if not session._lane.is_idle():
             session.abort("the process is exiting")
         session.close()

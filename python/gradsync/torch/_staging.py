@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._arrays import Buffer
 from .._elements import BY_NAME, OPAQUE_BYTE
+from .._errors import ArgumentError
 from .._native import ffi
-from ..errors import ArgumentError
 
 HOST = torch.device("cpu")
 

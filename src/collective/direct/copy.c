@@ -68,4 +68,17 @@ static void copy_pieces(const struct pass *pass, size_t round) {
     }
 }
 
-const struct movement COPYING = {copy_from_posts, stage_piece, copy_pieces, NULL};
+static void gather_fused(const struct pass *pass, size_t round) {
+    const struct task *task = pass->task;
+    int rank = pass->direct->rank, peer = !rank;
+    size_t bytes = pass->piece * pass->element, at = round * bytes;
+    const char *exposed = pass->direct->views[peer].send;
+    copy(task->recv + task_part(task, 2, rank).start * pass->element + at, task->send + at, bytes);
+    struct copy_pair copies = {
+        .from = {task->send + at + bytes, exposed ? exposed + at : pass_slot(pass, peer, round, peer)},
+        .to = {pass_slot(pass, rank, round + 1, rank),
+               task->recv + task_part(task, 2, peer).start * pass->element + at}};
+    copy_both(&copies, bytes);
+}
+
+const struct movement COPYING = {copy_from_posts, stage_piece, copy_pieces, NULL, gather_fused};

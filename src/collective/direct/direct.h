@@ -3,7 +3,8 @@
  *
  * A small input is copied into the post. A larger one is used in place if it came from gsync_alloc, and
  * else passes through its rank's slots, a piece of each part in every round. A reduction's owner sums its
- * piece from all ranks and writes the result back to all in the same pass.
+ * piece from all ranks and writes the result back to all in the same pass. Two ranks copy in, sum and copy
+ * out in one loop.
  *
  *     cost = one cache-line hand-off when small; else one pass over 1/p of every buffer, plus a copy in and
  *            out of the other (p - 1)/p for a buffer that is not shared */
@@ -20,6 +21,10 @@ void direct_destroy(struct direct *direct);
 
 /* Any kind but an uneven all-to-all. */
 gsync_status direct_run(struct direct *direct, const struct task *task);
+
+/* What direct_run does for an all-reduce of at most direct_small_bytes. */
+size_t direct_small_bytes(const struct direct *direct);
+gsync_status direct_small_allreduce(struct direct *direct, const struct task *task);
 
 /* Returns once all ranks are known to have made `call`. */
 gsync_status direct_check(struct direct *direct, const struct call_id *call);

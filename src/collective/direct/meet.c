@@ -1,26 +1,21 @@
-/* How the ranks of a direct collective keep in step, and part after a failure. */
+#include "collective/direct/meet.h"
+
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/thread.h"
-#include "collective/direct/pass.h"
 
 static const int64_t RETREAT_PATIENCE_NS = 200 * NS_PER_MS;
-
-/* The counters wrap around. The acquire pairs with the release in meet or meet_publish. */
-static bool reached(const _Atomic uint32_t *counter, uint32_t target) {
-    return (int32_t)(atomic_load_explicit(counter, memory_order_acquire) - target) >= 0;
-}
 
 static gsync_status await(struct direct *direct, const struct call_id *call, int peer,
                           const _Atomic uint32_t *counter, uint32_t target) {
     struct backoff backoff = {.pace = direct->team->pace};
     struct stall stall = {0};
     struct bell *bell = &direct->memory->bell;
-    while (!reached(counter, target)) {
+    while (!meet_reached(counter, target)) {
         if (backoff_spin(&backoff)) continue;
         TRY(watch_stalled(direct->team->watch, call, peer, &stall));
         uint32_t ticket = bell_arm(bell);
-        if (!reached(counter, target)) bell_sleep(bell, ticket, CHECK_INTERVAL_NS);
+        if (!meet_reached(counter, target)) bell_sleep(bell, ticket, CHECK_INTERVAL_NS);
         bell_disarm(bell);
         backoff.waited = clock_ns() - backoff.began;
     }
@@ -28,34 +23,15 @@ static gsync_status await(struct direct *direct, const struct call_id *call, int
     return GSYNC_OK;
 }
 
-static const char *after_number(const struct call_id *call) {
-    return (const char *)call + sizeof call->number;
-}
-
-static gsync_status fail_mismatch(const struct direct *direct, const struct call_id *call, int peer) {
+gsync_status meet_mismatch(const struct direct *direct, const struct call_id *call, int peer) {
     struct call_id theirs = *call;
     const struct post *post = post_of(direct, peer);
     memcpy((char *)after_number(&theirs), post->call, sizeof post->call);
     return watch_mismatch(direct->team->watch, call, peer, &theirs);
 }
 
-gsync_status meet(struct direct *direct, const struct call_id *call, uint32_t flags) {
-    struct post *mine = post_of(direct, direct->rank);
-    mine->flags = flags;
-    memcpy(mine->call, after_number(call), sizeof mine->call);
-    atomic_store_explicit(&mine->turn, direct->turn, memory_order_release);
-    /* The fence in bell_ring waits for that store; these fetch meanwhile. */
-    for (int peer = 0; peer < direct->size; peer++) __builtin_prefetch(post_of(direct, peer));
-    bell_ring(&direct->memory->bell);
-
-    for (int peer = 0; peer < direct->size; peer++) {
-        if (peer == direct->rank) continue;
-        const struct post *post = post_of(direct, peer);
-        if (!reached(&post->turn, direct->turn)) TRY(await(direct, call, peer, &post->turn, direct->turn));
-        if (memcmp(post->call, after_number(call), sizeof post->call) != 0)
-            return fail_mismatch(direct, call, peer);
-    }
-    return GSYNC_OK;
+gsync_status meet_await_post(struct direct *direct, const struct call_id *call, int peer) {
+    return await(direct, call, peer, &post_of(direct, peer)->turn, direct->turn);
 }
 
 void meet_publish(struct direct *direct, size_t rounds) {
@@ -82,8 +58,8 @@ gsync_status meet_confirm(struct direct *direct, const struct call_id *call) {
 static bool may_touch(const struct pass *pass, int peer) {
     const struct direct *direct = pass->direct;
     const struct desk *desk = &direct->memory->desks[peer];
-    return reached(&post_of(direct, peer)->turn, direct->turn) &&
-           !reached(&desk->tick, (uint32_t)(direct->tick + pass->rounds)) && !atomic_load(&desk->quit);
+    return meet_reached(&post_of(direct, peer)->turn, direct->turn) &&
+           !meet_reached(&desk->tick, (uint32_t)(direct->tick + pass->rounds)) && !atomic_load(&desk->quit);
 }
 
 /* A stopped process could wake at any time and finish its piece, so the output is taken from under it.
@@ -105,7 +81,7 @@ static bool outwait_peers(const struct pass *pass) {
     return clear;
 }
 
-void meet_retreat(struct direct *direct, const struct pass *pass) {
+static void retreat(struct direct *direct, const struct pass *pass) {
     atomic_store(&direct->memory->failed[direct->turn & 1], true);
     atomic_store(&direct->memory->desks[direct->rank].quit, true);
 
@@ -115,4 +91,10 @@ void meet_retreat(struct direct *direct, const struct pass *pass) {
         return;
     if (arena_detach(pass->task->recv, pass->task->count * pass->element) != GSYNC_OK)
         log_line(LOG_INFO, "a stopped rank may still write to a shared buffer: %s", gsync_last_error());
+}
+
+gsync_status meet_fail(struct direct *direct, const struct pass *pass, gsync_status status) {
+    watch_fail(direct->team->watch, status);
+    retreat(direct, pass);
+    return watch_error(direct->team->watch);
 }

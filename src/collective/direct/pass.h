@@ -3,11 +3,18 @@
 #define COLLECTIVE_DIRECT_PASS_H
 
 #include "collective/direct/direct.h"
+#include "kernels/reduce.h"
 
 /* A rank's buffers as this one reaches them; NULL for one that passes through that rank's slots. */
 struct view {
     const char *send;
     char *recv;
+};
+
+/* Where a rank writes, by turn and by trays used; see desk_of. */
+struct places {
+    struct post *posts[2];
+    char *trays[4];
 };
 
 struct direct {
@@ -22,13 +29,14 @@ struct direct {
     unsigned distance; /* for copy_bytes_away */
 
     /* By rank. */
+    struct places *places;
     struct view *views;
     const void **inputs;
     void **outputs;
 };
 
 /* In a post's flags. exposures[0] is the first buffer that is exposed, and [1] a second. */
-enum { SEND_EXPOSED = 1, RECV_EXPOSED = 2, RECV_IS_SEND = 4 };
+enum { SEND_EXPOSED = 1, RECV_EXPOSED = 2, RECV_IS_SEND = 4, TRAY_OFFERED = 8 };
 
 /* One call that takes rounds. */
 struct pass {
@@ -52,6 +60,9 @@ struct movement {
     void (*work)(const struct pass *pass, size_t round);
     /* Once all have worked on it, takes results from this rank's slot. NULL if none come that way. */
     void (*collect)(const struct pass *pass, size_t round);
+    /* In an all-reduce or all-gather of two ranks: stages round + 1, works on `round` and collects round - 1,
+     * in one loop. All those pieces must be whole. */
+    void (*fused)(const struct pass *pass, size_t round);
 };
 
 extern const struct movement REDUCING, COPYING;
@@ -75,6 +86,23 @@ static inline struct range pass_piece(const struct pass *pass, struct range part
     return range_clip(part, round * pass->piece, pass->piece);
 }
 
+/* Of all the ranks' `inputs`, into the first `outputs`. */
+static inline struct reduction reduction_of(const struct direct *direct, const struct task *task,
+                                            int outputs) {
+    return (struct reduction){.dtype = task->dtype,
+                              .op = task->op,
+                              .divisor = task_divisor(task, direct->size),
+                              .input_count = direct->size,
+                              .output_count = outputs,
+                              .inputs = direct->inputs,
+                              .outputs = direct->outputs};
+}
+
+static inline void sum(const struct direct *direct, const struct task *task, int outputs, size_t count) {
+    struct reduction reduction = reduction_of(direct, task, outputs);
+    kernel_reduce(&reduction, count);
+}
+
 /* Copies some of this rank's input to where its peers read it. */
 void put_out(struct direct *direct, const struct task *task, void *to, const void *from, size_t bytes);
 
@@ -87,28 +115,43 @@ static inline bool task_delivers_to(const struct task *task, int rank) {
                                                                   : task->kind != CALL_REDUCE_SCATTER;
 }
 
-static inline struct post *post_of(const struct direct *direct, int rank) {
-    return &desk_of(direct, rank, direct->turn)->posts[direct->size == 2 ? 0 : direct->turn & 1];
+/* Whether an input holds a part for each rank, rather than the same for all. */
+static inline bool is_dealt_out(const struct task *task) {
+    return task_reduces(task) || task->kind == CALL_SCATTER || task->kind == CALL_ALLTOALL;
 }
 
-/* Starts the next turn, and returns this rank's post for the caller to fill in. */
-static inline struct post *meet_prepare(struct direct *direct) {
-    direct->turn++;
-    return post_of(direct, direct->rank);
+static inline size_t longest_input(const struct task *task, int size) {
+    return is_dealt_out(task) ? task_whole_count(task, size) : task->count;
 }
 
-/* Publishes the post, and waits until all ranks have posted the same call. */
-gsync_status meet(struct direct *direct, const struct call_id *call, uint32_t flags);
+/* Elements of the input of `rank` that others may need. */
+static inline size_t input_count(const struct task *task, int size, int rank) {
+    switch (task->kind) {
+    case CALL_BROADCAST:
+    case CALL_SCATTER: return rank == task->root ? longest_input(task, size) : 0;
+    case CALL_GATHER: return rank == task->root ? 0 : task_part(task, size, rank).count;
+    case CALL_ALLGATHER: return task_part(task, size, rank).count;
+    default: return longest_input(task, size);
+    }
+}
 
-/* Publishes that this rank has finished `rounds` of this call, and waits until `peer` has. */
-void meet_publish(struct direct *direct, size_t rounds);
-gsync_status meet_await(struct direct *direct, const struct call_id *call, int peer, size_t rounds);
+/* Whether ranks only give or only take, so that no lines come back to a giver in exchange. */
+static inline bool is_one_way(const struct task *task) {
+    return task->kind == CALL_BROADCAST || task->kind == CALL_SCATTER || task->kind == CALL_GATHER;
+}
 
-/* Fails if any rank has given up this call, and so may be using its buffers for something else. */
-gsync_status meet_confirm(struct direct *direct, const struct call_id *call);
+static inline size_t within_chunk(const struct direct *direct, size_t bytes) {
+    size_t chunk = direct->team->config.chunk_bytes;
+    return chunk ? min_size(chunk, bytes) : bytes;
+}
 
-/* After a failure: returns once no peer can write to the buffers that this rank exposed in `pass`, which may
- * be NULL. */
-void meet_retreat(struct direct *direct, const struct pass *pass);
+/* `longest_bytes` is the longest input of any rank. */
+gsync_status run_in_posts(struct direct *direct, const struct task *task, const struct movement *movement,
+                          size_t longest_bytes);
+gsync_status run_in_rounds(struct direct *direct, const struct task *task, const struct movement *movement);
+
+/* Posts an all-reduce of two ranks with the input in a tray, and finishes it if the peer did so too. If the
+ * peer exposed a buffer instead, both go on to rounds, and post again. */
+gsync_status offer_tray(struct direct *direct, const struct task *task, bool *finished);
 
 #endif

@@ -1,18 +1,6 @@
 /* All-reduce, reduce and reduce-scatter in shared memory. */
-#include "kernels/reduce.h"
 #include "base/copy.h"
 #include "collective/direct/pass.h"
-
-static void sum(const struct direct *direct, const struct task *task, int outputs, size_t count) {
-    struct reduction reduction = {.dtype = task->dtype,
-                                  .op = task->op,
-                                  .divisor = task_divisor(task, direct->size),
-                                  .input_count = direct->size,
-                                  .output_count = outputs,
-                                  .inputs = direct->inputs,
-                                  .outputs = direct->outputs};
-    kernel_reduce(&reduction, count);
-}
 
 static void reduce_from_posts(struct direct *direct, const struct task *task) {
     struct range range = {0, task->count};
@@ -55,4 +43,25 @@ static void collect_pieces(const struct pass *pass, size_t round) {
     }
 }
 
-const struct movement REDUCING = {reduce_from_posts, pass_stage_parts, reduce_piece, collect_pieces};
+static void reduce_fused(const struct pass *pass, size_t round) {
+    const struct direct *direct = pass->direct;
+    const struct task *task = pass->task;
+    int rank = direct->rank, peer = !rank;
+    size_t piece_bytes = pass->piece * pass->element;
+    size_t mine = task_part(task, 2, rank).start * pass->element + round * piece_bytes;
+    size_t theirs = task_part(task, 2, peer).start * pass->element + round * piece_bytes;
+    char *slot = pass_slot(pass, peer, round, rank);
+    const struct view *view = &direct->views[peer];
+    direct->inputs[rank] = task->send + mine;
+    direct->inputs[peer] = view->send ? view->send + mine : slot;
+    direct->outputs[0] = task->recv + mine;
+    direct->outputs[1] = view->recv ? view->recv + mine : slot;
+    struct copy_pair copies = {
+        .from = {task->send + theirs + piece_bytes, pass_slot(pass, rank, round - 1, peer)},
+        .to = {pass_slot(pass, rank, round + 1, peer), task->recv + theirs - piece_bytes}};
+    struct reduction reduction = reduction_of(direct, task, 2);
+    kernel_reduce_and_copy(&reduction, &copies, pass->piece);
+}
+
+const struct movement REDUCING = {reduce_from_posts, pass_stage_parts, reduce_piece, collect_pieces,
+                                  reduce_fused};

@@ -1,6 +1,8 @@
 /* Recursive doubling: partners at distance 1, 2, 4... swap all they hold. The fewest rounds.
  *
- *     cost = log p (latency + overhead + n per_byte), and one level more if p is not a power of two */
+ *     cost = log p (latency + overhead + n (per_byte + per_sum))
+ *
+ * If p is not a power of two, it takes one level more. */
 #include "collective/schedule/schedule.h"
 
 static struct shape doubling_shape(const struct problem *problem) {
@@ -20,9 +22,8 @@ static double doubling_cost(const struct problem *problem, const struct network 
     int fan = ends & (ends - 1) ? ladder->holder_count / (ends & -ends) : 0;
     double crossings = (log2_up(ends) + fan) * schedule_widening(problem);
     /* Every rank adds up the whole buffer at each level, which the other algorithms share out. */
-    const double summing = 1.25;
     return rounds * network->latency + (rounds + fan) * network->overhead +
-           summing * crossings * schedule_bytes(problem) * network->per_byte;
+           crossings * schedule_bytes(problem) * (network->per_byte + network->per_sum);
 }
 
 const struct schedule DOUBLING = {GSYNC_ALGORITHM_DOUBLING, KIND(ALLREDUCE), doubling_shape, doubling_plan,

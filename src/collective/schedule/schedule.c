@@ -33,7 +33,5 @@ struct shape schedule_climb_shape(const struct problem *problem, enum ladder_kin
 
 double schedule_bytes(const struct problem *problem) {
     const struct task *task = problem->task;
-    int size = problem->topology->size;
-    size_t count = task_is_whole(task) ? task->count : task->starts ? task->starts[size] : task->count * size;
-    return (double)count * (double)dtype_size(task->dtype);
+    return (double)task_whole_count(task, problem->topology->size) * (double)dtype_size(task->dtype);
 }

@@ -28,9 +28,9 @@ struct shape {
 enum { BLOCK_BYTES_MAX = 2 << 20, BLOCK_SCRATCH_BYTES = 8 << 20 };
 
 /* A round takes `latency`, plus `overhead` for each message of a rank and `per_byte` for each byte that
- * leaves a host. In nanoseconds. */
+ * leaves a host. Adding up a byte that need not have been takes `per_sum`. In nanoseconds. */
 struct network {
-    double latency, overhead, per_byte;
+    double latency, overhead, per_byte, per_sum;
 };
 
 struct schedule {

@@ -5,8 +5,8 @@ static const struct schedule *const SCHEDULES[] = {
     &DOUBLING, &HALVING, &TREE, &DISSEMINATION, &BINOMIAL, &RING, &CHAIN, &HIERARCHICAL, &PAIRWISE};
 
 /* Loopback TCP, and 10 Gbit/s Ethernet. Only the ratios matter. */
-static const struct network LOOPBACK = {.latency = 1500, .overhead = 4500, .per_byte = 0.2};
-static const struct network ETHERNET = {.latency = 20000, .overhead = 5000, .per_byte = 0.8};
+static const struct network LOOPBACK = {.latency = 1500, .overhead = 4500, .per_byte = 0.2, .per_sum = 0.011};
+static const struct network ETHERNET = {.latency = 20000, .overhead = 5000, .per_byte = 0.8, .per_sum = 0.2};
 
 /* Past this many ranks, only schedules that need O(log p) connections are chosen, where there is one. */
 enum { ALL_PAIRS_RANKS_MAX = 32 };

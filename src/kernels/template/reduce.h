@@ -6,6 +6,9 @@
 
 enum { UNROLL_MAX = 4 };
 
+/* The hardware's own prefetching starts afresh at each page. */
+enum { AHEAD_BYTES = 1024 };
+
 /* A private copy of the reduction, which stays in registers because no store can alias it. */
 struct pass {
     gsync_op op;
@@ -15,6 +18,8 @@ struct pass {
     const void *const *inputs, *first_inputs[2];
     const bool *wide_inputs;
     void *const *outputs, *first_outputs[2];
+    bool with_copies;
+    struct copy_pair copies;
 };
 
 static const bool NONE_WIDE[FAN_IN_MAX];
@@ -32,13 +37,6 @@ INLINE struct pass plan_pass(const struct reduction *reduction, gsync_op op) {
         .outputs = reduction->outputs,
         .first_outputs = {reduction->outputs[0], reduction->outputs[reduction->output_count > 1]},
     };
-}
-
-/* Most work is a sum of two arrays of one type into one or two, which is worth a loop with no other case. */
-INLINE bool is_plain_pair(const struct reduction *reduction) {
-    if (reduction->op > GSYNC_AVG || reduction->input_count != 2 || reduction->output_count > 2) return false;
-    const bool *wide = reduction->wide_inputs;
-    return !dtype_is_half(reduction->dtype) || !(reduction->wide_output || (wide && (wide[0] || wide[1])));
 }
 
 INLINE struct pass plan_pair(const struct reduction *reduction) {

@@ -11,6 +11,13 @@ typedef VECTOR_OF(BITS, VECTOR_BYTES) NAMED(bits);
 #define lanes NAMED(lanes)
 #define bits NAMED(bits)
 #define LANE_COUNT (sizeof(lanes) / sizeof(LANE))
+#ifdef HALF
+#define ELEMENT uint16_t
+#define elements halves
+#else
+#define ELEMENT LANE
+#define elements bits
+#endif
 
 INLINE lanes NAMED(extreme)(gsync_op op, lanes a, lanes b) {
     bits a_bits = BITS_AS(bits, a), a_wins = op == GSYNC_MIN ? MASK(bits, a < b) : MASK(bits, a > b);
@@ -98,6 +105,17 @@ INLINE void NAMED(finish)(const struct pass *pass, LANE reciprocal, lanes *resul
 }
 #endif
 
+INLINE void NAMED(copy)(const struct pass *pass, int which, size_t at) {
+    elements copied[UNROLL_MAX];
+    UNROLLED(u) LOAD(copied[u], (const ELEMENT *)pass->copies.from[which] + at + u * LANE_COUNT);
+    STORE_AT(ELEMENT, pass->copies.to[which], copied);
+}
+
+INLINE void NAMED(prefetch)(const struct pass *pass, const void *array, size_t at) {
+    for (size_t line = 0; line < pass->unroll * sizeof(elements); line += CACHE_LINE)
+        __builtin_prefetch((const char *)array + at * sizeof(ELEMENT) + AHEAD_BYTES + line);
+}
+
 /* What is constant in `pass` gives each call a loop of its own. The other branches are the same for every
  * vector, and cost little when several share them. */
 INLINE size_t NAMED(run)(struct pass pass, size_t unroll, size_t at, size_t end) {
@@ -112,6 +130,13 @@ INLINE size_t NAMED(run)(struct pass pass, size_t unroll, size_t at, size_t end)
         NAMED(finish)(&pass, reciprocal, result);
 #endif
         NAMED(store)(&pass, at, result);
+        if (!pass.with_copies) continue;
+        NAMED(copy)(&pass, 0, at);
+        NAMED(copy)(&pass, 1, at);
+
+        NAMED(prefetch)(&pass, pass.first_inputs[0], at);
+        NAMED(prefetch)(&pass, pass.first_inputs[1], at);
+        NAMED(prefetch)(&pass, pass.copies.from[0], at);
     }
     return at;
 }
@@ -149,8 +174,21 @@ static size_t NAMED(reduce)(const struct reduction *reduction, size_t first, siz
     return NAMED(reduce_any)(reduction, first, end);
 }
 
+#ifdef QUIET_NAN
+static size_t NAMED(reduce_and_copy)(const struct reduction *reduction, const struct copy_pair *copies,
+                                     size_t first, size_t end) {
+    struct pass pass = plan_pair(reduction);
+    pass.with_copies = true;
+    pass.copies = *copies;
+
+    return NAMED(run_sum)(pass, first, end);
+}
+#endif
+
 #undef lanes
 #undef bits
+#undef ELEMENT
+#undef elements
 #undef LANE_COUNT
 #undef NAME
 #undef LANE

@@ -5,14 +5,14 @@ from dataclasses import astuple, dataclass
 
 from ._arrays import Array, on_host
 from ._calls import CData, check
+from ._device import DeviceInfo
+from ._errors import ArgumentError
+from ._group import Group
 from ._handle import Handle, create
 from ._native import ffi, lib
+from ._operation import Argument, Arguments, DeviceArray, Kernel
+from ._request import Request
 from ._structs import Struct, c_string, read
-from .device import DeviceInfo
-from .errors import ArgumentError
-from .group import Group
-from .operation import Argument, Arguments, DeviceArray, Kernel
-from .request import Request
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class DeviceResult:
 
 
 @dataclass(frozen=True)
-class Execution:
+class OperationResult:
     seconds: float
     communication_seconds: float
     devices: list[DeviceResult]
@@ -120,7 +120,7 @@ class Coordinator(Handle):
         policy: str | None = None,
         assignments: Sequence[Assignment] | None = None,
         everywhere: bool = False,
-    ) -> Execution:
+    ) -> OperationResult:
         """Runs a Kernel, or one of these, over `count` rows, which are by default the split arguments':
 
             "add", "subtract", "multiply", "divide"    out, a, b
@@ -142,7 +142,7 @@ class Coordinator(Handle):
         policy: str | None = None,
         assignments: Sequence[Assignment] | None = None,
         everywhere: bool = False,
-    ) -> Request[Execution]:
+    ) -> Request[OperationResult]:
         """The non-blocking form of `execute`. Operations run in the order of the calls."""
         passed = Arguments(operation, arguments, count)
         own = {}
@@ -165,13 +165,13 @@ class Coordinator(Handle):
             **own,
         )
 
-        def finish(task: CData, _coordinator: CData = self._pointer) -> Execution:
-            filled = Struct("gsync_result")
+        def finish(task: CData, _coordinator: CData = self._pointer) -> OperationResult:
+            filled = Struct("gsync_operation_result")
             result = filled.pointer
             check(lib.gsync_task_wait(task, result))
             passed.finish()
             devices = [read(DeviceResult, device) for device in result.devices[0 : result.device_count]]
-            return read(Execution, result, devices=devices)
+            return read(OperationResult, result, devices=devices)
 
         return Request(
             self._create("gsync_task", lib.gsync_coordinator_start, described.pointer),
@@ -189,7 +189,7 @@ class Coordinator(Handle):
     def synchronize(self) -> None:
         self._call_alone(lib.gsync_coordinator_synchronize)
 
-    def memory(self, group: Group | None = None) -> MemoryStats:
+    def memory_stats(self, group: Group | None = None) -> MemoryStats:
         """The sum over the devices, and with a group collectively over its ranks. Each memory counts once."""
         ranks = ffi.NULL if group is None else group._pointer
-        return self._read(MemoryStats, "gsync_memory_stats", lib.gsync_coordinator_get_memory, ranks)
+        return self._read(MemoryStats, "gsync_memory_stats", lib.gsync_coordinator_get_memory_stats, ranks)

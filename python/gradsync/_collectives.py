@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from ._arrays import Array, Buffer, flat
+from ._errors import ArgumentError
 from ._native import ffi
-from .errors import ArgumentError
 
 Result = TypeVar("Result")
 Data: TypeAlias = Array | Buffer

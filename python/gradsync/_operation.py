@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from ._arrays import Array, Buffer, flat, on_host
 from ._elements import BY_NAME, Element, scalar
+from ._errors import ArgumentError
 from ._handle import Handle
 from ._native import ffi, lib
 from ._structs import Enum
-from .errors import ArgumentError
 
 _KINDS = Enum("gsync_operation_kind")
 _OPS = Enum("gsync_op")
@@ -25,6 +25,7 @@ class Kernel:
 
     source: str
     name: str
+    _: KW_ONLY
     complexity: float = 1.0  # arithmetic operations for each element
     shared_per_thread: int = 0
 
@@ -60,6 +61,7 @@ class Split:
     """Each device gets its rows. A kernel's plain array arguments are split."""
 
     data: Array | DeviceArray
+    _: KW_ONLY
     write_only: bool = False  # the kernel does not read it, so it is not sent
     first_row: int = 0  # of a replicated DeviceArray
 

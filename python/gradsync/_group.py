@@ -13,13 +13,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from ._arrays import Array, Buffer, flat, require_list, view
 from ._calls import CData, answer_signals, check
+from ._collectives import Collectives, Data, Result
+from ._errors import ArgumentError
 from ._handle import Handle, create, owned
 from ._native import ffi, lib
+from ._request import Request
 from ._store import Store, describe_store
 from ._structs import Struct, c_string, milliseconds
-from .collectives import Collectives, Data, Result
-from .errors import ArgumentError
-from .request import Request
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -196,9 +196,9 @@ class Group(Handle, Collectives[None]):
         """The rank that each member had when the job was launched."""
         return [lib.gsync_launch_rank(self._pointer, rank) for rank in range(self.world_size)]
 
-    def set_timeout(self, seconds: float) -> None:
-        """Local. The longest wait without progress, from the next call on."""
-        self._call(lib.gsync_group_set_timeout, milliseconds(seconds))
+    def set_timeout(self, timeout: float | None) -> None:
+        """Local. The longest wait without progress, in seconds. None restores the group's first one."""
+        self._call(lib.gsync_group_set_timeout, milliseconds(timeout) or 0)
 
     def abort(self, reason: str = "") -> None:
         """Fails the group on every rank, and makes waiting calls raise. Any thread may call it."""
@@ -234,7 +234,7 @@ class Nonblocking(Collectives[Request[None]]):
         result: Callable[[], Result],
     ) -> Request[Result]:
         def finish(request: CData, _kept: object = read) -> Result:
-            check(lib.gsync_wait(request))
+            check(lib.gsync_request_wait(request))
             if written is not None:
                 written.finish()
             return result()
@@ -242,4 +242,4 @@ class Nonblocking(Collectives[Request[None]]):
         started = ffi.new("gsync_request **")
         caller = self._group._call if call in _MESSAGES else self._group._call_alone
         caller(_FUNCTIONS["i" + call], *arguments, started)
-        return Request(started[0], lib.gsync_test, finish)
+        return Request(started[0], lib.gsync_request_test, finish)

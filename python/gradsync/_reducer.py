@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 from . import _dlpack, _elements, _saved
 from ._arrays import Array, view
 from ._calls import CData
+from ._compress import selection
+from ._errors import UnsupportedError
 from ._exchange import Exchange
+from ._group import Group
 from ._handle import Handle
 from ._native import ffi, lib
 from ._structs import Struct, milliseconds
 from ._tensors import Gradient, Tensor, TensorList, flat_on
-from .compress import selection
-from .errors import UnsupportedError
-from .group import Group
 
 
 @dataclass(frozen=True)
 class ReducerStats:
-    """Measured on this rank. An operation is the transfer of one bucket; times are in seconds."""
+    """Measured on this rank. An operation is the transfer of one bucket."""
 
     steps: int
     operations: int
@@ -30,16 +30,16 @@ class ReducerStats:
     bytes_before: int
     bytes_after: int
     sent_bytes: int
-    latency_mean_s: float
-    latency_p50_s: float
-    latency_p99_s: float
+    latency_mean_seconds: float
+    latency_p50_seconds: float
+    latency_p99_seconds: float
     algorithm_bandwidth: float
     bus_bandwidth: float
-    communication_s: float
-    hidden_s: float
+    communication_seconds: float
+    hidden_seconds: float
     algorithm: str
     slowest_rank: int
-    slowest_wait_s: float
+    slowest_wait_seconds: float
     compression: str
     device_path: str
 
@@ -67,6 +67,7 @@ class Reducer(Handle):
 
     The keywords are the fields of gsync_reducer_config, with `timeout` in seconds. With a `device` such as
     "cuda:0", gradients lie there, and steps are ordered on its default stream until `set_stream`.
+    `on_gathered` may run on the reducer's thread, so what it raises goes to sys.unraisablehook.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class Reducer(Handle):
         no_overlap: bool = False,
         timeout: float | None = None,
         max_tensors: int | None = None,
-        max_element_size: int | None = None,
+        element_size: int | None = None,
         device: str | None = None,
         on_gathered: Callable[[Gathered], object] | None = None,
     ) -> None:
@@ -115,7 +116,7 @@ class Reducer(Handle):
             no_overlap=no_overlap,
             timeout_ms=milliseconds(timeout),
             max_tensors=max_tensors,
-            max_element_size=max_element_size,
+            element_size=element_size,
             exchange=exchange and exchange._pointer,
             on_gathered=on_gathered and lib.show_gathered,
             gathered_context=on_gathered and ffi.new_handle(on_gathered),
@@ -160,7 +161,7 @@ class Reducer(Handle):
         if self._device[0] != _dlpack.CPU:
             raise UnsupportedError("bucket views are NumPy arrays, so they need a reducer on the host")
         place = ffi.new("gsync_tensor *")
-        self._call_alone(lib.gsync_reducer_bucket_view, index, place)
+        self._call_alone(lib.gsync_reducer_get_bucket_view, index, place)
         tensor = self._registered[index]
         address = ffi.cast("char *", place.data) + place.byte_offset
         return view(address, tensor.storage, tensor.shape, self._pointer)
@@ -190,11 +191,11 @@ class Reducer(Handle):
 
     def shard(self, index: int) -> slice:
         """Local. This rank's run of the row-major elements of registered tensor `index`."""
-        return self._run_of(lib.gsync_reducer_shard, index)
+        return self._run_of(lib.gsync_reducer_get_shard, index)
 
     def flat_shard(self, total: int) -> slice:
         """Local. This rank's run of a flat buffer of `total` elements."""
-        return self._run_of(lib.gsync_reducer_flat_shard, total)
+        return self._run_of(lib.gsync_reducer_get_flat_shard, total)
 
     def _run_of(self, function: Callable[..., int], argument: int) -> slice:
         run = ffi.new("size_t[2]")

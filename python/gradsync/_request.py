@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ._calls import CData
-from .errors import TimedOutError
+from ._errors import TimedOutError
 
 Result = TypeVar("Result")
 

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from ._arrays import Array, Buffer, flat
 from ._calls import check
+from ._errors import ArgumentError
 from ._native import ffi, lib
 from ._tensors import Tensor
-from .errors import ArgumentError
 
 
 def selection(values: Array, k: int) -> tuple[NDArray[Any], NDArray[np.int32]]:

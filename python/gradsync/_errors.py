@@ -55,3 +55,8 @@ class DeniedError(Error):
 
 class StateError(Error):
     """The call makes no sense in the object's present state."""
+
+
+# Tracebacks and pickles then use the public name.
+for _error in (Error, *Error.__subclasses__()):
+    _error.__module__ = "gradsync"

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from . import _saved
 from ._calls import check
+from ._group import Group
 from ._handle import Handle, create
 from ._native import ffi, lib
+from ._reducer import Reducer
 from ._structs import Struct, c_string
 from ._tensors import Gradient, TensorList
-from .group import Group
-from .reducer import Reducer
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Optimizer(Handle):
     def __init__(
         self, reducer: Reducer | None = None, *, accumulation_steps: int = 1, clip_norm: float | None = None
     ) -> None:
-        backend = Struct("gsync_backend")
+        backend = Struct("gsync_optimizer_backend")
         if reducer is None:
-            check(lib.gsync_backend_single(backend.pointer))
+            check(lib.gsync_optimizer_backend_single(backend.pointer))
         else:
-            reducer._call(lib.gsync_backend_reducer, backend.pointer)
+            reducer._call(lib.gsync_optimizer_backend_from_reducer, backend.pointer)
         config = Struct("gsync_optimizer_config", accumulation_steps=accumulation_steps, clip_norm=clip_norm)
         pointer = create("gsync_optimizer", lib.gsync_optimizer_create, backend.pointer, config.pointer)
         super().__init__(pointer, lib.gsync_optimizer_destroy, reducer=reducer and reducer._pointer)

@@ -1,0 +1,22 @@
+/* How the program complains, and gives up. */
+#ifndef CLI_FAILURE_H
+#define CLI_FAILURE_H
+
+#include "base/error.h"
+
+enum { EXIT_USAGE = 2 };
+
+/* Prints "gradsync: " and the message, as a line on standard error. */
+PRINTF_LIKE(1, 2) void complain(const char *format, ...);
+
+/* Complain and exit: with status 1, or with EXIT_USAGE for a bad command line. */
+PRINTF_LIKE(1, 2) _Noreturn void die(const char *format, ...);
+PRINTF_LIKE(1, 2) _Noreturn void die_of_usage(const char *format, ...);
+
+/* Dies with the library's message unless `status` is GSYNC_OK. */
+void check(gsync_status status);
+
+/* Zeroed memory, or death. */
+void *allocate(size_t count, size_t size);
+
+#endif

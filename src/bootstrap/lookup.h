@@ -1,0 +1,22 @@
+/* Finds the addresses of a host. getaddrinfo has no deadline and cannot be interrupted, so a name is asked
+ * for on a thread that is left behind if nobody waits for it any more. */
+#ifndef BOOTSTRAP_LOOKUP_H
+#define BOOTSTRAP_LOOKUP_H
+
+#include "bootstrap/address.h"
+
+struct query;
+
+/* Start from zeroes, and use it for one host. */
+struct lookup {
+    struct query *query; /* NULL unless an answer is due */
+    int failure;         /* of the last query that was answered */
+};
+
+/* Asks, unless an answer is due already, and waits for it at most half of CHECK_INTERVAL_NS.
+ * GSYNC_ERR_PEER means that there is no address yet, and that the caller should try again. */
+gsync_status lookup_try(struct lookup *lookup, const char *host, int port, struct addresses *found);
+
+void lookup_close(struct lookup *lookup);
+
+#endif

@@ -1,0 +1,66 @@
+#include "collective/mean.h"
+
+#include <stdlib.h>
+
+enum { BLOCK_COUNT = 128 << 10 };
+
+#define COPY_AS(to_type, from_type) \
+    for (size_t i = 0; i < count; i++) ((to_type *)to)[i] = (to_type)((const from_type *)from)[i]
+
+static void widen(const void *from, gsync_dtype dtype, size_t count, void *to) {
+    switch (dtype) {
+    case GSYNC_I8: COPY_AS(int64_t, int8_t); break;
+    case GSYNC_U8: COPY_AS(int64_t, uint8_t); break;
+    case GSYNC_I16: COPY_AS(int64_t, int16_t); break;
+    case GSYNC_U16: COPY_AS(int64_t, uint16_t); break;
+    case GSYNC_I32: COPY_AS(int64_t, int32_t); break;
+    default: COPY_AS(int64_t, uint32_t); break;
+    }
+}
+
+/* Every mean fits, so the sign plays no part. */
+static void narrow(const void *from, size_t count, void *to, gsync_dtype dtype) {
+    switch (dtype_size(dtype)) {
+    case 1: COPY_AS(uint8_t, int64_t); break;
+    case 2: COPY_AS(uint16_t, int64_t); break;
+    default: COPY_AS(uint32_t, int64_t); break;
+    }
+}
+
+/* What this rank receives, of the whole buffer. */
+static struct range wanted_of(const struct team *team, const struct task *task) {
+    if (task->kind == CALL_REDUCE_SCATTER) return task_part(task, team->size, team->rank);
+    return (struct range){0, task->kind == CALL_ALLREDUCE || team->rank == task->root ? task->count : 0};
+}
+
+static gsync_status run_blocks(struct communicator *communicator, const struct task *task, size_t total,
+                               int64_t *block) {
+    struct range wanted = wanted_of(&communicator->team, task);
+    size_t size = dtype_size(task->dtype);
+    struct task wide = {.id = task->id,
+                        .kind = CALL_ALLREDUCE,
+                        .dtype = GSYNC_I64,
+                        .op = GSYNC_AVG,
+                        .send = (char *)block,
+                        .recv = (char *)block};
+    for (size_t first = 0; first < total; first += wide.count) {
+        wide.count = min_size(BLOCK_COUNT, total - first);
+        widen(task->send + first * size, task->dtype, wide.count, block);
+        TRY(communicator_run(communicator, &wide));
+        size_t start = max_size(first, wanted.start),
+               end = min_size(first + wide.count, wanted.start + wanted.count);
+        if (start < end)
+            narrow(block + (start - first), end - start, task->recv + (start - wanted.start) * size,
+                   task->dtype);
+    }
+    return GSYNC_OK;
+}
+
+gsync_status mean_run(struct communicator *communicator, const struct task *task) {
+    size_t total = task_whole_count(task, communicator->team.size);
+    int64_t *block = malloc(min_size(total, BLOCK_COUNT) * sizeof *block);
+    if (!block) return watch_fail(communicator->team.watch, FAIL_MEMORY("a mean of integers"));
+    gsync_status status = run_blocks(communicator, task, total, block);
+    free(block);
+    return status;
+}

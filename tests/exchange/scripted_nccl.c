@@ -1,0 +1,75 @@
+#include "exchange/scripted_nccl.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define DECLARE(field, symbol, result, parameters) result symbol parameters;
+NCCL_FUNCTIONS(DECLARE)
+
+enum { NCCL_CONSTANTS(DECLARE_CONSTANT) MISUSE = 4, POLLS = 3 };
+
+struct nccl_script nccl_script;
+
+struct ncclComm {
+    int polls_left;
+};
+
+/* As in NCCL, a call made while another is in progress is refused. */
+static unsigned start(ncclComm_t communicator, struct nccl_record record) {
+    if (communicator->polls_left) return MISUSE;
+    communicator->polls_left = POLLS;
+    nccl_script.last = record;
+    return ncclInProgress;
+}
+
+static unsigned end(ncclComm_t communicator, atomic_int *count) {
+    ++*count;
+    while (nccl_script.stall_end) usleep(1000);
+    free(communicator);
+    return 0;
+}
+
+const char *ncclGetErrorString(unsigned code) { return code == MISUSE ? "misuse" : "as scripted"; }
+
+unsigned ncclGetUniqueId(struct nccl_id *id) {
+    snprintf(id->bytes, sizeof id->bytes, "%127d", getpid());
+    return 0;
+}
+
+unsigned ncclCommInitRankConfig(ncclComm_t *communicator, int ranks, struct nccl_id id, int rank,
+                                struct nccl_config *config) {
+    if (config->blocking || !(*communicator = calloc(1, sizeof **communicator))) return MISUSE;
+    nccl_script.id = id;
+    nccl_script.ranks = ranks;
+    nccl_script.rank = rank;
+    return start(*communicator, (struct nccl_record){0});
+}
+
+unsigned ncclCommGetAsyncError(ncclComm_t communicator, unsigned *state) {
+    if (communicator->polls_left && !nccl_script.stall_calls) communicator->polls_left--;
+    *state = communicator->polls_left ? ncclInProgress : nccl_script.error;
+    return 0;
+}
+
+unsigned ncclCommCount(ncclComm_t communicator, int *count) {
+    *count = nccl_script.ranks;
+    return communicator->polls_left ? MISUSE : 0;
+}
+
+unsigned ncclCommFinalize(ncclComm_t communicator) { return start(communicator, (struct nccl_record){0}); }
+
+unsigned ncclCommDestroy(ncclComm_t communicator) { return end(communicator, &nccl_script.destroyed); }
+
+unsigned ncclCommAbort(ncclComm_t communicator) { return end(communicator, &nccl_script.aborted); }
+
+#define COLLECTIVE(name, op_or_root, ...)                                                                    \
+    unsigned name(const void *send, void *recv, size_t count, unsigned type, __VA_ARGS__, CUstream stream) { \
+        if (!stream) return MISUSE;                                                                          \
+        return start(communicator, (struct nccl_record){send, recv, count, (int)type, (int)(op_or_root)});   \
+    }
+
+COLLECTIVE(ncclBroadcast, root, int root, ncclComm_t communicator)
+COLLECTIVE(ncclAllGather, 0, ncclComm_t communicator)
+COLLECTIVE(ncclAllReduce, op, unsigned op, ncclComm_t communicator)
+COLLECTIVE(ncclReduceScatter, op, unsigned op, ncclComm_t communicator)
