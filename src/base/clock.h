@@ -11,6 +11,8 @@
 /* Nanoseconds on the monotonic clock. */
 int64_t clock_ns(void);
 
+static inline int64_t min_ns(int64_t a, int64_t b) { return a < b ? a : b; }
+
 struct timespec clock_timespec(int64_t ns);
 
 /* Sleeps the whole time, whatever signals arrive. */

@@ -34,7 +34,6 @@ gsync_status deadline_poll(struct deadline *deadline, struct pollfd *fds, size_t
 /* How long to wait before trying again: short at first, so that ranks started together meet at once. */
 int64_t deadline_pause(const struct deadline *deadline);
 
-static inline int64_t min_ns(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline double seconds_of(int64_t ns) { return (double)ns / NS_PER_S; }
 
 #endif

@@ -106,7 +106,7 @@ static void tell_guard(struct nccl *nccl, bool *news) {
 static void let_guard_end(const gsync_exchange *exchange) {
     struct nccl *nccl = exchange->nccl;
     int64_t timeout = exchange->group ? group_watch(exchange->group)->timeout_ns : FAREWELL_NS;
-    if (!nccl->give_up_at) nccl->give_up_at = clock_ns() + (int64_t)min_size(timeout, FAREWELL_NS);
+    if (!nccl->give_up_at) nccl->give_up_at = clock_ns() + min_ns(timeout, FAREWELL_NS);
     while (nccl->stage == GUARDING || (nccl->stage == ENDING && clock_ns() < nccl->give_up_at))
         clock_sleep(NS_PER_MS);
 }
