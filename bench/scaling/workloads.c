@@ -87,6 +87,13 @@ static void pass_messages(struct run *run, bool reversed) {
 static void pending_messages(struct run *run) { pass_messages(run, false); }
 static void reversed_messages(struct run *run) { pass_messages(run, true); }
 
+static void allocate_and_free(struct run *run) {
+    void **buffers = (void **)run->buffers.spare;
+    for (size_t i = 0; i < run->parts; i++)
+        check(gsync_alloc(run->group, MESSAGE_ELEMENTS * sizeof(float), &buffers[i]));
+    for (size_t i = 0; i < run->parts; i++) gsync_free(run->group, buffers[i]);
+}
+
 /* ---- The reducer. */
 
 static void create_reducer(struct run *run) {
@@ -196,6 +203,7 @@ const struct workload WORKLOADS[] = {
     {"Pending all-reduces", MORE_REQUESTS, .step = pending_allreduces},
     {"Pending messages", MORE_REQUESTS, .step = pending_messages},
     {"Pending messages, received in reverse", MORE_REQUESTS, .step = reversed_messages},
+    {"Shared buffers, allocated and freed", .parts = SHARED_BUFFERS, .step = allocate_and_free},
     {"Reducer, flat", FLAT, .prepare = create_reducer, sync_flat},
     {"Reducer, asynchronous", FLAT, .prepare = create_reducer, sync_and_drain, .config.async_updates = true},
     {"Reducer, longer tensors", LONGER_TENSORS, .prepare = register_tensors, sync_tensors},

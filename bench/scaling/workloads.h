@@ -5,7 +5,7 @@
 #include <gradsync.h>
 
 /* The usual sizes, and how many times larger the second run is. */
-enum { ELEMENTS = 10000000, TENSORS = 1600, REQUESTS = 1000, FACTOR = 10 };
+enum { ELEMENTS = 10000000, TENSORS = 1600, REQUESTS = 1000, SHARED_BUFFERS = 5000, FACTOR = 10 };
 
 /* The user's buffers, which are large enough for any run, and resident before it starts. */
 struct buffers {

@@ -21,8 +21,7 @@ static inline bool array_grow(void *items, size_t *capacity, size_t wanted, size
     return true;
 }
 
-/* In an array sorted by the 64-bit number or the address that each item begins with, how many lie below
- * `key`. */
+/* In an array sorted by the 64-bit number that each item begins with, how many lie below `key`. */
 #define ARRAY_COUNT_BELOW(items, count, key) array_count_below(items, count, sizeof *(items), key)
 
 static inline size_t array_count_below(const void *items, size_t count, size_t item_size, uint64_t key) {

@@ -1,11 +1,13 @@
 #include "transport/arena.h"
 
 #include <fcntl.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-#include "base/array.h"
 #include "base/error.h"
 #include "base/process_lock.h"
 #include "base/types.h"
@@ -29,8 +31,8 @@ static struct arena {
     struct shared_file *file;
     size_t references;
     uint64_t end;
-    struct allocation *allocations; /* by address */
-    size_t count, capacity;
+    void *allocations; /* a tree of tsearch, by address */
+    size_t count;
 } arena;
 static _Atomic size_t allocated; /* arena.count, for a look without the lock */
 static _Atomic uint64_t detachments;
@@ -59,23 +61,24 @@ void arena_release(void) {
     lock_arena();
     if (--arena.references == 0) {
         shared_file_release(arena.file);
-        free(arena.allocations);
         arena = (struct arena){0};
     }
     unlock_arena();
 }
 
-/* How many allocations start at or before `address`. */
-static size_t count_up_to(const void *address) {
-    return ARRAY_COUNT_BELOW(arena.allocations, arena.count, (uintptr_t)address + 1);
+/* Allocations never overlap each other, so one that overlaps the key is the one sought. */
+static int by_address(const void *left, const void *right) {
+    const struct allocation *a = left, *b = right;
+    uintptr_t first = (uintptr_t)a->address, second = (uintptr_t)b->address;
+    if (first < second) return second - first < a->length ? 0 : -1;
+    return first - second < b->length ? 0 : 1;
 }
 
 static struct allocation *holder_of(const void *buffer, size_t bytes) {
-    size_t index = count_up_to(buffer);
-    if (index == 0) return NULL;
-    struct allocation *allocation = &arena.allocations[index - 1];
-    size_t offset = (uintptr_t)buffer - (uintptr_t)allocation->address;
-    return offset < allocation->length && bytes <= allocation->length - offset ? allocation : NULL;
+    struct allocation key = {(char *)buffer, .length = 1};
+    struct allocation **node = tfind(&key, &arena.allocations, by_address);
+    if (!node) return NULL;
+    return bytes <= (*node)->length - (size_t)(key.address - (*node)->address) ? *node : NULL;
 }
 
 static gsync_status reserve_range(size_t length, uint64_t *range) {
@@ -110,12 +113,13 @@ static void populate(char *address, size_t length) {
 }
 
 static gsync_status record(struct allocation allocation) {
-    if (!ARRAY_RESERVE(arena.allocations, arena.capacity, arena.count + 1))
+    struct allocation *kept = malloc(sizeof *kept);
+    if (kept) *kept = allocation;
+    if (!kept || !tsearch(kept, &arena.allocations, by_address)) {
+        free(kept);
         return FAIL_MEMORY("the list of shared buffers");
-    size_t index = count_up_to(allocation.address);
-    memmove(&arena.allocations[index + 1], &arena.allocations[index],
-            (arena.count++ - index) * sizeof allocation);
-    arena.allocations[index] = allocation;
+    }
+    arena.count++;
     return GSYNC_OK;
 }
 
@@ -151,14 +155,15 @@ void arena_free(void *buffer) {
     struct allocation *found = holder_of(buffer, 0), freed = {0};
     if (found && found->address == buffer) {
         freed = *found;
-        memmove(found, found + 1, (arena.allocations + --arena.count - found) * sizeof *found);
+        tdelete(found, &arena.allocations, by_address);
+        free(found);
+        arena.count--;
     }
     struct shared_file *file = arena.file;
     unlock_arena();
     if (!freed.address) return;
     munmap(freed.address, freed.length);
     empty_range(file, freed.range, freed.length);
-
     arena_release();
 }
 

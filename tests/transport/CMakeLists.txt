@@ -1,1 +1,2 @@
+gradsync_test(arena)
 gradsync_test(links)
