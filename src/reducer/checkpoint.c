@@ -46,7 +46,6 @@ static gsync_status adopt_flat(gsync_reducer *reducer, const struct state_select
     struct plan saved = {reducer->flat.plan.limits, .slots = &slot, .buckets = &bucket};
     TRY(state_adopt_shapes(selection, &saved));
     pass_give_up(reducer);
-    reducer->flat_extent = slot.shape.count;
     for (int device = 0; device < reducer->space->devices; device++)
         reducer->flat.bindings[device].registered.memory = (gsync_memory){0};
     return plan_flat(&reducer->flat.plan, slot.shape.count, slot.shape.dtype);
@@ -70,6 +69,7 @@ gsync_status gsync_reducer_load(gsync_reducer *reducer, const void *state, size_
     pass_give_up(reducer);
     pass_settle(reducer, false, false);
     reducer->use = use;
+    if (flat) reducer->flat_extent = layout->plan.slots[0].shape.count;
     reducer->flight = owes ? FLIGHT_LANDED : FLIGHT_NONE;
     reducer_set_step(reducer, selection.header.reducer_step);
     struct state_place place = place_of(reducer, layout);

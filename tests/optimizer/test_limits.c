@@ -143,6 +143,40 @@ TEST(a_record_that_claims_huge_sizes_is_refused_and_changes_nothing) {
     run_ranks((struct ranks){.size = 1}, load_huge_sizes);
 }
 
+static size_t save_after_small_step(gsync_reducer *reducer, char *record, size_t capacity) {
+    double values[] = {1, 2, 3};
+    size_t bytes;
+    CHECK_OK(gsync_reducer_sync(reducer, values, COUNT_OF(values), GSYNC_F64));
+    CHECK_OK(gsync_reducer_save(reducer, record, capacity, &bytes));
+    return bytes;
+}
+
+/* The saved buffer is of doubles, for which a new reducer has set too little aside. */
+static void load_flat_under_a_cap(struct rank *self) {
+    enum { COUNT = ROOM_BYTES / 4, RECORD_BYTES = 1024 };
+    gsync_reducer *reducers[2];
+    for (int i = 0; i < 2; i++)
+        reducers[i] = reducer_for(self, CONFIG(.async_updates = true, .element_size = 2), COUNT);
+    struct bare_record record = {{"GSYNCST", 1, STATE_OF_REDUCER, sizeof record, .ranks = 1,
+                                  STATE_HAS_SHAPES | STATE_IS_FLAT, 1, .tensors = 1},
+                                 GSYNC_F64,
+                                 1,
+                                 COUNT,
+                                 0};
+    state_reseal(&record, sizeof record);
+    cap_memory();
+    CHECK_ERROR(gsync_reducer_load(reducers[0], &record, sizeof record), GSYNC_ERR_MEMORY, "memory");
+    char saved[2][RECORD_BYTES];
+    size_t bytes = save_after_small_step(reducers[0], saved[0], RECORD_BYTES);
+    CHECK(save_after_small_step(reducers[1], saved[1], RECORD_BYTES) == bytes);
+    CHECK(memcmp(saved[0], saved[1], bytes) == 0);
+    for (int i = 0; i < 2; i++) gsync_reducer_destroy(reducers[i]);
+}
+
+TEST(a_reducer_that_had_no_memory_for_a_load_goes_on_like_one_that_never_tried) {
+    run_ranks((struct ranks){.size = 1}, load_flat_under_a_cap);
+}
+
 static void sync_under_a_cap(struct rank *self) {
     struct trainer trainer = trainer_create(self, CONFIG(0), OPTIONS(0, 0), HUGE_COUNT);
     gsync_tensor tensor = floats(NULL, self->rank == 1 ? &HUGE_SHAPE : &ONE);
@@ -199,6 +233,7 @@ int main(void) {
         cmocka_unit_test(a_reducer_takes_only_what_its_types_and_tensors_need),
         cmocka_unit_test(top_k_without_room_for_its_candidates_is_refused),
         cmocka_unit_test(a_record_that_claims_huge_sizes_is_refused_and_changes_nothing),
+        cmocka_unit_test(a_reducer_that_had_no_memory_for_a_load_goes_on_like_one_that_never_tried),
         cmocka_unit_test(a_sync_that_one_rank_has_no_memory_for_fails_on_all),
         cmocka_unit_test(a_cap_on_file_size_keeps_the_last_checkpoint_and_raises_no_signal),
     };
