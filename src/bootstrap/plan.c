@@ -1,5 +1,6 @@
 #include "bootstrap/plan.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,8 +20,7 @@ static const enum setting_id TERM_SETTINGS[TERMS] = {
 const struct setting *plan_term(int term) { return setting_get(TERM_SETTINGS[term]); }
 
 uint64_t plan_launch_id(const struct plan *plan) {
-    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->seats,
-                        secret_digest(plan->file, strlen(plan->file))};
+    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->seats, plan->file_id};
     return secret_digest(facts, sizeof facts);
 }
 
@@ -134,6 +134,17 @@ static gsync_status read_store(const gsync_store *store, struct plan *plan) {
     return GSYNC_OK;
 }
 
+/* The file is there only while ranks meet, so it is the folder that is resolved. One that rank 0 has yet to
+ * make is taken as it is written. */
+static uint64_t identify_file(const char *path) {
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    char folder[SETTING_TEXT_MAX] = ".", resolved[PATH_MAX];
+    if (slash) snprintf(folder, sizeof folder, "%.*s", slash == path ? 1 : (int)(slash - path), path);
+    const char *place = realpath(folder, resolved) ? resolved : folder;
+    uint64_t facts[] = {secret_digest(place, strlen(place)), secret_digest(name, strlen(name))};
+    return secret_digest(facts, sizeof facts);
+}
+
 /* What the program says comes before what the user exported, and that before what the launcher offers. */
 static gsync_status choose_way(const gsync_group_config *config, const struct launch *launch,
                                struct plan *plan) {
@@ -145,7 +156,7 @@ static gsync_status choose_way(const gsync_group_config *config, const struct la
     bool port_is_held = launch->store == STORE_TORCHRUN && !config->master_port;
     bool needs_help = !launch->one_host && !addressed && (!*plan->master || !has_secret);
     plan->launcher_store = launch->store;
-    if (*plan->file) plan->way = WAY_FILE;
+    if (*plan->file) plan->way = WAY_FILE, plan->file_id = identify_file(plan->file);
     else if (port_is_held || (launch->store != STORE_NONE && needs_help)) plan->way = WAY_LAUNCHER_STORE;
     if (plan->way != WAY_ADDRESS) return GSYNC_OK;
 

@@ -38,6 +38,7 @@ struct plan {
     gsync_store store;
     enum launcher_store launcher_store;
     char file[SETTING_TEXT_MAX];
+    uint64_t file_id; /* the same however the path is spelt */
     struct sign sign;
 
     struct pass pass;

@@ -1,5 +1,8 @@
+#include <limits.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "support/hosts.h"
 #include "trainer.h"
@@ -51,6 +54,20 @@ TEST(a_restarted_rank_gets_its_place_and_the_state) { run_losing(3, 1 << 1); }
 TEST(the_former_rank_0_rejoins) { run_losing(3, 1 << 0); }
 
 TEST(several_rejoin_a_lone_survivor) { run_losing(4, 1 << 0 | 1 << 1 | 1 << 3); }
+
+static void come_back_by_another_spelling(struct rank *self) {
+    char folder[PATH_MAX], path[2 * PATH_MAX];
+    CHECK(getcwd(folder, sizeof folder));
+    snprintf(path, sizeof path, "%s//./rejoin.store", folder);
+    self->config.store_file = self->rank == 0 ? path : "rejoin.store";
+    self->config.timeout_ms = 5000;
+    die_and_come_back(self);
+}
+
+TEST(ranks_may_spell_the_store_file_differently) {
+    run_alone((struct ranks){2, .no_group = true, .context = &(uint64_t){1 << 1}},
+              come_back_by_another_spelling);
+}
 
 static int64_t lifetime_ns;
 
@@ -203,6 +220,7 @@ int main(void) {
         cmocka_unit_test(a_restarted_rank_gets_its_place_and_the_state),
         cmocka_unit_test(the_former_rank_0_rejoins),
         cmocka_unit_test(several_rejoin_a_lone_survivor),
+        cmocka_unit_test(ranks_may_spell_the_store_file_differently),
         cmocka_unit_test(ranks_may_die_at_any_point_of_rejoining),
         cmocka_unit_test(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on),
         cmocka_unit_test(with_no_secret_only_the_same_user_rejoins),
