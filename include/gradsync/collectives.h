@@ -57,7 +57,8 @@ GSYNC_API gsync_status gsync_alltoallv(gsync_group *group, const void *send, con
 
 /* Messages. A receive takes the oldest message from `source` with its `tag`, which must have the same
  * count and type. A send finishes only once it has been received. Messages are ordered apart from
- * collectives, and any thread may pass them. `sender`, which may be NULL, is set to the sending rank. */
+ * collectives, and any thread may pass them. `sender`, which may be NULL, is set to the sending rank.
+ * The timeout runs only while a thread waits for the message, so one may be started long ahead. */
 #define GSYNC_ANY_SOURCE (-1)
 GSYNC_API gsync_status gsync_send(gsync_group *group, const void *buffer, size_t count, gsync_dtype dtype,
                                   int destination, int tag);

@@ -91,8 +91,9 @@ GSYNC_API gsync_status gsync_group_status(gsync_group *group);
 /* Local. Changes the timeout of this rank's waits; 0 restores the one that the group was made with. */
 GSYNC_API gsync_status gsync_group_set_timeout(gsync_group *group, int64_t timeout_ms);
 
-/* Local. Requests still pending are aborted, but must still be given to gsync_request_wait. No other thread
- * may be inside any other call on the group. In a forked child this does nothing. */
+/* Local. Pending requests are aborted, but must still be given to gsync_request_wait. That fails the group on
+ * the other ranks, unless all are receives that no send has matched. No other thread may be inside any other
+ * call on the group. In a forked child this does nothing. */
 GSYNC_API void gsync_group_destroy(gsync_group *group);
 
 /* These return -1 for a NULL group. Local means among the group's ranks on this host. */

@@ -95,6 +95,7 @@ static void advance(struct stall *stall) {
     int64_t now = clock_ns();
     if (!stall->last) stall->last = now;
     stall->waited += min_ns(now - stall->last, LONGEST_GAP_NS);
+    if (stall->unhurried) stall->excused = stall->waited;
     stall->look = min_ns(now - stall->last, LONGEST_LOOK_NS);
     stall->last = now;
 }
@@ -235,7 +236,7 @@ static gsync_status examine(struct watch *watch, const struct call_id *call, int
     TRY(check_absence(watch, call, rank, stall));
     TRY(check_descriptors(watch, call, stall));
     compare_notes(watch, call, stall);
-    return stall->waited < watch->timeout_ns ? GSYNC_OK : time_out(watch, call, rank);
+    return stall->waited - stall->excused < watch->timeout_ns ? GSYNC_OK : time_out(watch, call, rank);
 }
 
 gsync_status watch_stalled(struct watch *watch, const struct call_id *call, int rank, struct stall *stall) {

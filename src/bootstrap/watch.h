@@ -54,6 +54,8 @@ gsync_status watch_broken(struct watch *watch, const struct call_id *call, int r
 struct stall {
     int64_t last, look, waited, next_note;
     int64_t since_failure, since_absence, since_shortage;
+    int64_t excused; /* the part of `waited` that the timeout does not count */
+    bool unhurried;  /* the waiter's to set: the program is not waiting for this yet */
     bool answered; /* the waiter's to set: the awaited rank has answered this message, so may leave with data
                       on its way */
 };

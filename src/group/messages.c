@@ -30,7 +30,7 @@ struct peer {
     struct requests accepted; /* receives that wait for their data, in the order in which it comes */
     int open;                 /* requests that name this peer or have matched it */
     int unmatched;            /* those of them that it has not answered */
-    struct call_id awaited;   /* the latest of them */
+    struct call_id awaited;   /* one that a thread waits for, or else the latest */
     bool gone;                /* as of the last sleep */
     struct stall stall;
 };
@@ -237,8 +237,24 @@ static gsync_status pass(struct messages *messages) {
     return GSYNC_OK;
 }
 
+/* The timeout runs only for the peers of messages that a thread waits for. */
+static void find_awaited(struct messages *messages) {
+    gsync_group *group = messages->group;
+    for (struct peer *peer = messages->peers; peer <= messages->anybody; peer++) peer->stall.unhurried = true;
+    pthread_mutex_lock(&group->lock);
+    const gsync_request *request;
+    LIST_FOREACH(request, &group->awaited, among_awaited) {
+        if (atomic_load(&request->done)) continue;
+        struct peer *peer = peer_of(messages, request->message.peer);
+        peer->stall.unhurried = false;
+        peer->awaited = request->message.id;
+    }
+    pthread_mutex_unlock(&group->lock);
+}
+
 static gsync_status rest(struct messages *messages) {
     gsync_group *group = messages->group;
+    find_awaited(messages);
     for (int rank = 0; rank <= group->size; rank++) {
         struct peer *peer = &messages->peers[rank];
         int awaited = peer == messages->anybody ? NO_RANK : rank;
@@ -250,19 +266,6 @@ static gsync_status rest(struct messages *messages) {
         if (listens_to(messages, rank)) mesh_await(&messages->mesh, &peer->streams[INCOMING].transfer);
     }
     mesh_sleep(&messages->mesh);
-    return GSYNC_OK;
-}
-
-static gsync_status finish_some(struct messages *messages) {
-    for (messages->finished = false; !messages->finished;) {
-        messages->moved = false;
-        TRY(team_check(messages->mesh.team, &(struct call_id){.kind = CALL_RECV}));
-        TRY(pass(messages));
-        if (messages->moved) mesh_moved(&messages->mesh);
-        else if (worker_is_relieved(&messages->group->messenger)) break;
-        else if (mesh_idle(&messages->mesh)) TRY(rest(messages));
-    }
-    mesh_moved(&messages->mesh);
     return GSYNC_OK;
 }
 
@@ -294,6 +297,30 @@ static void fail_all(struct messages *messages, gsync_status status) {
             stream->data = NULL;
         }
     }
+}
+
+/* No other rank knows of a receive that nothing has matched, so it can go without harm to them. */
+static gsync_status give_up(struct messages *messages) {
+    gsync_group *group = messages->group;
+    TRY(take_posted(messages));
+    fail_index(messages, &messages->receives, GSYNC_ERR_ABORTED);
+    if (atomic_load(&group->messenger.pending) == 0) return GSYNC_OK;
+    gsync_group_abort(group, DESTROYED_WITH_REQUESTS);
+    return watch_error(group->watch);
+}
+
+static gsync_status finish_some(struct messages *messages) {
+    for (messages->finished = false; !messages->finished;) {
+        messages->moved = false;
+        TRY(team_check(messages->mesh.team, &(struct call_id){.kind = CALL_RECV}));
+        if (atomic_load(&messages->group->messenger.stopping)) return give_up(messages);
+        TRY(pass(messages));
+        if (messages->moved) mesh_moved(&messages->mesh);
+        else if (worker_is_relieved(&messages->group->messenger)) break;
+        else if (mesh_idle(&messages->mesh)) TRY(rest(messages));
+    }
+    mesh_moved(&messages->mesh);
+    return GSYNC_OK;
 }
 
 void messages_drive(gsync_group *group) {

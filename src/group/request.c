@@ -59,11 +59,30 @@ bool gsync_request_test(const gsync_request *request) {
     return !request || atomic_load(&request->done) || !group_is_ours(request->group);
 }
 
+/* A receive may be posted hours ahead, so the driver is told when the program comes to need it. */
+static void await_message(gsync_request *request) {
+    gsync_group *group = request->group;
+    pthread_mutex_lock(&group->lock);
+    LIST_INSERT_HEAD(&group->awaited, request, among_awaited);
+    pthread_mutex_unlock(&group->lock);
+    worker_await(request->worker, &request->done);
+    pthread_mutex_lock(&group->lock);
+    LIST_REMOVE(request, among_awaited);
+    pthread_mutex_unlock(&group->lock);
+}
+
+static gsync_status outcome_of(const gsync_request *request) {
+    if (!request->failed) return GSYNC_OK;
+    TRY(gsync_group_status(request->group));
+    return FAIL(GSYNC_ERR_ABORTED, DESTROYED_WITH_REQUESTS);
+}
+
 gsync_status gsync_request_wait(gsync_request *request) {
     if (!request) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_request_wait: request is NULL");
     TRY(group_check(request->group));
-    worker_await(request->worker, &request->done);
-    gsync_status status = request->failed ? gsync_group_status(request->group) : GSYNC_OK;
+    if (request->worker == &request->group->messenger) await_message(request);
+    else worker_await(request->worker, &request->done);
+    gsync_status status = outcome_of(request);
     request_discard(request);
     return status;
 }

@@ -2,6 +2,8 @@
 #ifndef GROUP_REQUEST_H
 #define GROUP_REQUEST_H
 
+#include <sys/queue.h>
+
 #include "group/arguments.h"
 #include "group/index.h"
 #include "group/worker.h"
@@ -23,7 +25,8 @@ struct gsync_request {
     gsync_group *group;
     struct worker *worker;
     _Atomic bool done;
-    bool failed; /* with the group's error */
+    bool failed; /* with the group's error; or, if that has none, dropped as it was destroyed */
+    LIST_ENTRY(gsync_request) among_awaited;
     union {
         struct call call;
         struct message message;
@@ -57,7 +60,7 @@ void request_discard(gsync_request *request);
 /* Appends it to `list`, which the group's lock guards, as pending. */
 void request_submit(gsync_request *request, struct requests *list);
 
-/* By the driver. A failure must be the group's. */
+/* By the driver. */
 void request_finish(gsync_request *request, gsync_status status);
 
 #endif

@@ -26,9 +26,12 @@ struct gsync_group {
     struct requests queued; /* collectives */
     struct requests posted; /* messages that the driver has not seen */
     struct requests spare;
-    struct watch *watch;            /* NULL once destroyed */
-    struct saved_error *last_words; /* its status by then */
+    LIST_HEAD(, gsync_request) awaited; /* messages that a thread waits for */
+    struct watch *watch;                /* NULL once destroyed */
+    struct saved_error *last_words;     /* its status by then */
 };
+
+#define DESTROYED_WITH_REQUESTS "the group was destroyed with requests pending"
 
 void group_release(gsync_group *group);
 

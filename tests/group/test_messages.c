@@ -155,6 +155,81 @@ static void wait_for_one_that_left(struct rank *self) {
 
 TEST(a_receive_from_a_rank_that_left_names_it) { run_on_each_transport(2, wait_for_one_that_left); }
 
+enum { SHORT_TIMEOUT_MS = 100 };
+
+/* Rank 0's requests outlast its timeout, and it only tests them. */
+static void start_long_ahead(struct rank *self) {
+    int values[] = {-1, -1, 7}, value = 8;
+    if (self->rank == 0) {
+        gsync_request *requests[3];
+        CHECK_OK(gsync_group_set_timeout(self->group, SHORT_TIMEOUT_MS));
+        CHECK_OK(gsync_irecv(self->group, &values[0], 1, GSYNC_I32, 1, 0, NULL, &requests[0]));
+        CHECK_OK(gsync_irecv(self->group, &values[1], 1, GSYNC_I32, GSYNC_ANY_SOURCE, 1, NULL, &requests[1]));
+        CHECK_OK(gsync_isend(self->group, &values[2], 1, GSYNC_I32, 1, 2, &requests[2]));
+        for (int i = 0; i < 8; i++) {
+            clock_sleep(SHORT_TIMEOUT_MS * NS_PER_MS);
+            CHECK(!gsync_request_test(requests[0]));
+        }
+        CHECK_OK(gsync_group_set_timeout(self->group, 0));
+        CHECK_OK(gsync_barrier(self->group));
+        for (int i = 0; i < 3; i++) CHECK_OK(gsync_request_wait(requests[i]));
+        CHECK(values[0] == 8 && values[1] == 8);
+        return;
+    }
+    CHECK_OK(gsync_barrier(self->group));
+    for (int tag = 0; tag < 2; tag++) CHECK_OK(gsync_send(self->group, &value, 1, GSYNC_I32, 0, tag));
+    CHECK_OK(gsync_recv(self->group, &value, 1, GSYNC_I32, 0, 2, NULL));
+    CHECK(value == 7);
+}
+
+TEST(a_message_that_nobody_waits_for_does_not_time_out) { run_on_each_transport(2, start_long_ahead); }
+
+static void wait_in_vain(struct rank *self) {
+    int values[2];
+    gsync_request *early, *awaited;
+    if (self->rank == 0) {
+        CHECK_OK(gsync_group_set_timeout(self->group, SHORT_TIMEOUT_MS));
+        CHECK_OK(gsync_irecv(self->group, &values[0], 1, GSYNC_I32, 1, 0, NULL, &early));
+        CHECK_OK(gsync_isend(self->group, &values[1], 0, GSYNC_I32, 2, 0, &awaited));
+        CHECK_ERROR(gsync_request_wait(awaited), GSYNC_ERR_TIMEOUT,
+                    "send: timed out after 0.1 s waiting for rank 2");
+        CHECK(gsync_request_wait(early) == GSYNC_ERR_TIMEOUT);
+    }
+    meet_outside(self);
+}
+
+TEST(a_timeout_names_the_peer_of_the_message_that_is_waited_for) { run_on_each_transport(3, wait_in_vain); }
+
+/* Rank 0 leaves with a receive open, or with a send if there is a context. */
+static void leave_a_message_open(struct rank *self) {
+    int value = self->rank;
+    meet_outside(self);
+    if (self->rank == 0) {
+        gsync_request *request;
+        if (self->context) CHECK_OK(gsync_isend(self->group, &value, 1, GSYNC_I32, 1, 5, &request));
+        else CHECK_OK(gsync_irecv(self->group, &value, 1, GSYNC_I32, 1, 5, NULL, &request));
+        gsync_group_destroy(self->group);
+        self->group = NULL;
+        CHECK_ERROR(gsync_request_wait(request), GSYNC_ERR_ABORTED, "destroyed with requests pending");
+    }
+    meet_outside(self);
+    if (self->rank == 0) return;
+    if (self->context) {
+        CHECK_ERROR(gsync_barrier(self->group), GSYNC_ERR_ABORTED, "aborted by rank 0");
+        return;
+    }
+    clock_sleep(200 * NS_PER_MS); /* for word of a failure to come, if there were one */
+    if (self->rank == 1) CHECK_OK(gsync_send(self->group, &value, 1, GSYNC_I32, 2, 0));
+    else CHECK_OK(gsync_recv(self->group, &value, 1, GSYNC_I32, 1, 0, NULL));
+    CHECK(value == 1 && gsync_group_status(self->group) == GSYNC_OK);
+}
+
+TEST(leaving_with_an_unmatched_receive_harms_nobody) { run_on_each_transport(3, leave_a_message_open); }
+
+TEST(leaving_with_a_message_unsent_fails_the_group) {
+    run_ranks((struct ranks){.size = 3, .context = &(int){0}}, leave_a_message_open);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(messages_match_by_tag_and_keep_their_order),
@@ -164,6 +239,10 @@ int main(void) {
         cmocka_unit_test(a_message_proceeds_while_its_sender_is_in_a_collective),
         cmocka_unit_test(a_message_of_another_length_fails_both_sides),
         cmocka_unit_test(a_receive_from_a_rank_that_left_names_it),
+        cmocka_unit_test(a_message_that_nobody_waits_for_does_not_time_out),
+        cmocka_unit_test(a_timeout_names_the_peer_of_the_message_that_is_waited_for),
+        cmocka_unit_test(leaving_with_an_unmatched_receive_harms_nobody),
+        cmocka_unit_test(leaving_with_a_message_unsent_fails_the_group),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
