@@ -105,8 +105,8 @@ GSYNC_API gsync_status gsync_optimizer_save(gsync_optimizer *optimizer, void *st
 GSYNC_API gsync_status gsync_optimizer_load(gsync_optimizer *optimizer, const void *state, size_t bytes);
 
 /* Collective. The records of all ranks, in one file that only rank 0 opens. Saving replaces the file whole
- * or not at all. A file that cannot be written or read is the same error on all ranks, and changes nothing.
- */
+ * or not at all, follows a link to it and keeps its permissions. A file that cannot be written or read is the
+ * same error on all ranks, and changes nothing. */
 GSYNC_API gsync_status gsync_optimizer_save_file(gsync_optimizer *optimizer, const char *path);
 GSYNC_API gsync_status gsync_optimizer_load_file(gsync_optimizer *optimizer, const char *path);
 

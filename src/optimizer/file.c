@@ -28,7 +28,8 @@ struct courier {
     uint64_t *sizes; /* of each rank's records */
     char *chunks;
     int fd;
-    char *temporary; /* saving: the name until the file is whole */
+    char *target;    /* saving: the file that is replaced, if there is one */
+    char *temporary; /* and the name until the new one is whole */
     size_t mapped_bytes;
     char *mapped;          /* loading: the file */
     struct range *records; /* by the rank that saved them */
@@ -54,6 +55,7 @@ static void courier_release(struct courier *courier) {
     free(courier->mine);
     free(courier->sizes);
     free(courier->chunks);
+    free(courier->target);
     free(courier->temporary);
     free(courier->records);
 }
@@ -83,19 +85,37 @@ static char *chunk_at(const struct courier *courier, size_t offset) {
     return courier->mine + min_size(offset, courier->bytes);
 }
 
+static const char *target_of(const struct courier *courier, const char *path) {
+    return courier->target ? courier->target : path;
+}
+
+/* As if the old file were written over, a link to it is followed, and it keeps its permissions. */
+static gsync_status open_temporary(struct courier *courier, const char *path) {
+    struct stat old;
+    bool replaces = lstat(path, &old) == 0;
+    if (replaces && (!(courier->target = realpath(path, NULL)) || stat(courier->target, &old) != 0))
+        return FAIL_ERRNO("cannot write %s", path);
+    if (replaces && !S_ISREG(old.st_mode))
+        return FAIL(GSYNC_ERR_ARGUMENT, "cannot write %s: it is not a file", path);
+    if (asprintf(&courier->temporary, "%s.%016llx.partial", target_of(courier, path),
+                 (unsigned long long)process_token()) < 0) {
+        courier->temporary = NULL;
+        return FAIL_MEMORY("the saved state");
+    }
+    mode_t mode = replaces ? old.st_mode & 0777 : 0666;
+    courier->fd = FD_OPEN(open(courier->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+    if (courier->fd < 0) return FAIL_ERRNO("cannot write %s", path);
+    if (replaces) fchmod(courier->fd, mode); /* past the umask, where the file system can */
+    return GSYNC_OK;
+}
+
 static gsync_status begin_saving(struct courier *courier, const char *path) {
     size_t bytes;
     TRY(checkpoint_save(courier->optimizer, NULL, 0, &bytes));
     courier->bytes = bytes;
     TRY(make_room(courier));
     TRY(checkpoint_save(courier->optimizer, courier->mine, bytes, &bytes));
-    if (!courier->is_root) return GSYNC_OK;
-    if (asprintf(&courier->temporary, "%s.%016llx.partial", path, (unsigned long long)process_token()) < 0) {
-        courier->temporary = NULL;
-        return FAIL_MEMORY("the saved state");
-    }
-    courier->fd = FD_OPEN(open(courier->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-    return courier->fd >= 0 ? GSYNC_OK : FAIL_ERRNO("cannot write %s", path);
+    return courier->is_root ? open_temporary(courier, path) : GSYNC_OK;
 }
 
 static bool exceeds_file_limit(const struct courier *courier) {
@@ -120,7 +140,7 @@ static int write_chunks(const struct courier *courier, size_t offset, size_t chu
 
 static gsync_status finish_saving(struct courier *courier, const char *path, int write_error) {
     errno = write_error;
-    if (write_error || fsync(courier->fd) != 0 || rename(courier->temporary, path) != 0)
+    if (write_error || fsync(courier->fd) != 0 || rename(courier->temporary, target_of(courier, path)) != 0)
         return FAIL_ERRNO("cannot write %s", path);
     fd_close(&courier->fd);
     /* The new name lasts only once its folder is on the disk. Not every file system can say so. */

@@ -1,6 +1,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "optimizer/trainer.h"
@@ -145,6 +146,34 @@ TEST(a_file_that_fails_on_rank_0_is_the_same_error_everywhere) {
     run_ranks((struct ranks){.size = 2}, fail_together);
 }
 
+static mode_t mode_of(const char *path) {
+    struct stat file;
+    CHECK(lstat(path, &file) == 0);
+    return file.st_mode;
+}
+
+static void save_over_other_files(struct rank *self) {
+    static const char LINK[] = "test.link";
+    struct trainer trainer = trainer_create(self, CONFIG(0), OPTIONS(0, 0), 1);
+    umask(022);
+    FILE *old = fopen(PATH, "we");
+    CHECK(old && fclose(old) == 0 && chmod(PATH, 0660) == 0 && symlink(PATH, LINK) == 0);
+    CHECK_OK(gsync_optimizer_save_file(trainer.optimizer, LINK));
+    CHECK(S_ISLNK(mode_of(LINK)) && mode_of(PATH) == (S_IFREG | 0660));
+    CHECK_OK(gsync_optimizer_load_file(trainer.optimizer, PATH));
+
+    CHECK(unlink(PATH) == 0);
+    CHECK_ERROR(gsync_optimizer_save_file(trainer.optimizer, LINK), GSYNC_ERR_SYSTEM, "No such file");
+    CHECK(unlink(LINK) == 0 && mkfifo(PATH, 0600) == 0);
+    CHECK_ERROR(gsync_optimizer_save_file(trainer.optimizer, PATH), GSYNC_ERR_ARGUMENT, "not a file");
+    CHECK(S_ISFIFO(mode_of(PATH)) && unlink(PATH) == 0);
+    trainer_destroy(&trainer);
+}
+
+TEST(saving_follows_a_link_keeps_the_permissions_and_replaces_only_a_file) {
+    run_ranks((struct ranks){.size = 1}, save_over_other_files);
+}
+
 /* The samples were saved by two ranks, and must load for ever. */
 static void load_version_1(struct rank *self) {
     static const int64_t LENGTH = 64, SHAPE[] = {2, 1};
@@ -266,6 +295,7 @@ int main(void) {
         cmocka_unit_test(training_resumes_with_the_same_bits_in_mid_accumulation_and_mid_flight),
         cmocka_unit_test(nothing_is_lost_when_state_is_loaded_at_another_number_of_ranks),
         cmocka_unit_test(a_file_that_fails_on_rank_0_is_the_same_error_everywhere),
+        cmocka_unit_test(saving_follows_a_link_keeps_the_permissions_and_replaces_only_a_file),
         cmocka_unit_test(format_version_1_still_loads),
         cmocka_unit_test(format_version_1_is_written_as_in_the_samples),
         cmocka_unit_test(damaged_or_unfitting_state_is_refused_and_changes_nothing),
