@@ -32,7 +32,9 @@ list(APPEND private_flags -pthread)
 list(REMOVE_DUPLICATES private_flags)
 
 # An archive of separate objects would show every internal name to the user's linker, to clash with the
-# user's own. So the objects are joined into one, in which only the API stays global.
+# user's own. So the objects are joined into one, in which only the API stays global. That needs machine code,
+# whatever the flags of a parent project or a distribution.
+target_compile_options(gradsync_objects PRIVATE -fno-lto)
 set(joined ${PROJECT_BINARY_DIR}/gradsync.o)
 add_custom_command(
   OUTPUT ${joined}
@@ -79,6 +81,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
   set(CPACK_PACKAGE_CONTACT "The gradsync project")
   set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
   set(CPACK_DEBIAN_PACKAGE_SECTION libs)
+  set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libdlpack-dev, libsodium-dev, libxxhash-dev") # tensors; static linking
   set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
   set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
   include(CPack)

@@ -79,6 +79,8 @@ test_the_debian_package_holds_a_working_installation() {
     expect_status 0 cpack --config "$BUILD_DIR/CPackConfig.cmake" -B "$PWD"
     dpkg-deb --field gradsync_*.deb Depends >depends
     expect_text depends 'libc6 \(>= '
+    dpkg-deb --field gradsync_*.deb Recommends >recommends
+    expect_text recommends libdlpack-dev
     dpkg-deb --extract gradsync_*.deb root
     cp -r "$SOURCE_DIR/examples/minimal" .
     expect_status 0 cmake -S minimal -B build -G Ninja -DCMAKE_PREFIX_PATH="$PWD/root/usr"
