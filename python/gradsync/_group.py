@@ -48,7 +48,10 @@ class Tuning(TypedDict, total=False):
 
 
 class GroupConfig(Tuning, total=False):
-    """The fields of gsync_group_config. One left out takes its environment variable, or its default."""
+    """The fields of gsync_group_config.
+
+    One that is left out, or is 0, False or "auto", takes its environment variable, or its default.
+    """
 
     rank: int | None
     world_size: int | None
