@@ -1,7 +1,9 @@
 /* gradsync doctor: describes this host, and tests the links of a job. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "accord.h"
 #include "base/settings.h"
 #include "bootstrap/launcher.h"
 #include "commands.h"
@@ -9,6 +11,7 @@
 #include "links.h"
 #include "options.h"
 #include "survey.h"
+#include "vet.h"
 
 static const char USAGE[] =
     "Usage: gradsync doctor\n"
@@ -18,15 +21,31 @@ static const char USAGE[] =
 
 enum { PATIENCE_MS = 30000 };
 
-static void test_job(int rank) {
+/* A rank with a problem may be unable to meet the others, so it speaks for itself. */
+static bool vet_rank(const struct launch *launch) {
+    gsync_status status = vet_settings(launch);
+    if (status == GSYNC_OK) return true;
+    char host[HOST_TEXT_MAX] = "";
+    gethostname(host, sizeof host - 1);
+    if (launch->size > 1) error_set(launch->rank, "rank %d (%s): %s", launch->rank, host, gsync_last_error());
+    survey_print_problem(gsync_last_error());
+    return false;
+}
+
+static bool test_job(int rank) {
     if (rank == 0) puts("\nLinks");
     fflush(stdout);
     gsync_group_config config = GSYNC_INIT(gsync_group_config);
     if (!setting_is_set(SETTING_TIMEOUT_MS)) config.timeout_ms = PATIENCE_MS;
-    gsync_group *group;
-    check(gsync_group_create(&config, &group));
-    links_test(group);
+    gsync_group *group = NULL;
+    gsync_status status = gsync_group_create(&config, &group);
+    if (status == GSYNC_OK) status = accord_check(group);
+    if (status == GSYNC_OK) links_test(group);
+    else if (rank == 0) survey_print_problem(gsync_last_error());
+    else complain("%s", gsync_last_error());
+    fflush(stdout); /* a launcher may end this rank as soon as another fails */
     gsync_group_destroy(group);
+    return status == GSYNC_OK;
 }
 
 int command_doctor(int argc, char **argv) {
@@ -36,8 +55,8 @@ int command_doctor(int argc, char **argv) {
 
     struct launch launch;
     if (launcher_read(&launch) != GSYNC_OK) launch = (struct launch){0}; /* the survey says why */
-    bool speaks = launch.size == 0 || launch.rank == 0;
-    if (speaks && !survey_print()) return EXIT_FAILURE;
-    if (launch.size > 1) test_job(launch.rank);
-    return EXIT_SUCCESS;
+    bool good = launch.rank != 0 || survey_print();
+    good &= vet_rank(&launch);
+    if (good && launch.size > 1) good = test_job(launch.rank);
+    return good ? EXIT_SUCCESS : EXIT_FAILURE;
 }

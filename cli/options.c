@@ -7,11 +7,20 @@
 
 #include "failure.h"
 
+/* getopt_long also takes the start of a name, which a later option could make ambiguous. */
+static bool is_unknown_name(const char *word, const struct option *options) {
+    if (!word || strncmp(word, "--", 2) != 0 || !word[2]) return false;
+    size_t length = strcspn(word + 2, "=");
+    for (; options->name; options++)
+        if (strlen(options->name) == length && strncmp(options->name, word + 2, length) == 0) return false;
+    return true;
+}
+
 int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *usage) {
     char all_letters[32];
     snprintf(all_letters, sizeof all_letters, "+:h%s", letters);
     const char *word = argv[optind];
-    int option = getopt_long(argc, argv, all_letters, options, NULL);
+    int option = is_unknown_name(word, options) ? '?' : getopt_long(argc, argv, all_letters, options, NULL);
     if (option == '?')
         die_of_usage("%s is not an option of %s; see gradsync %s --help", word, argv[0], argv[0]);
     if (option == ':') die_of_usage("%s needs a value", word);

@@ -6,7 +6,8 @@
 #include <stddef.h>
 
 /* getopt_long, stopping at the first word that is not an option; -1 at the end. It prints `usage` and exits
- * for --help, which `options` must list as 'h', and dies of an unknown option or a missing value. */
+ * for --help, which `options` must list as 'h', and dies of an unknown or abbreviated option or a missing
+ * value. */
 int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *usage);
 
 /* Dies if words are left after the options. */

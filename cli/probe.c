@@ -2,6 +2,7 @@
 
 #include <gradsync/collectives.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -40,8 +41,19 @@ static void receive_bytes(const struct probe *probe, void *data, size_t bytes) {
     expect_link(probe, gsync_recv(probe->group, data, bytes, GSYNC_U8, probe->peer, TAG, NULL));
 }
 
-/* Each message is announced by its size. Size 0 ends the probe. */
-static void echo(const struct probe *probe) {
+/* How long this thread has been ready to run, but without a core; 0 if the kernel does not say. */
+static int64_t queued_ns(void) {
+    char line[128] = "", *second;
+    FILE *file = fopen("/proc/thread-self/schedstat", "re");
+    if (!file) return 0;
+    if (!fgets(line, sizeof line, file)) *line = '\0';
+    fclose(file);
+    strtoll(line, &second, 10);
+    return strtoll(second, NULL, 10);
+}
+
+/* Each message is announced by its size. Size 0 ends them. */
+static void echo_messages(const struct probe *probe) {
     for (;;) {
         uint64_t bytes = 0;
         receive_bytes(probe, &bytes, sizeof bytes);
@@ -49,6 +61,13 @@ static void echo(const struct probe *probe) {
         receive_bytes(probe, probe->back, bytes);
         send_bytes(probe, probe->back, bytes);
     }
+}
+
+static void echo(const struct probe *probe) {
+    int64_t before = queued_ns();
+    echo_messages(probe);
+    int64_t queued = queued_ns() - before;
+    send_bytes(probe, &queued, sizeof queued);
 }
 
 /* The fastest of several is the link's own doing; the rest is other load. */
@@ -68,13 +87,16 @@ static double best_round_trip_ns(const struct probe *probe, uint64_t bytes, int 
 }
 
 static struct link_speed time_echoes(const struct probe *probe) {
+    int64_t begin = clock_ns(), before = queued_ns(), peer_queued = 0;
     double small_ns = best_round_trip_ns(probe, SMALL_BYTES, SMALL_TRIPS), large_ns;
     uint64_t bytes = FIRST_BYTES, end = 0;
     while ((large_ns = best_round_trip_ns(probe, bytes, LARGE_TRIPS)) < small_ns + LONG_ENOUGH_NS &&
            bytes < MOST_BYTES)
         bytes *= 4;
     send_bytes(probe, &end, sizeof end);
-    return (struct link_speed){small_ns / NS_PER_US, 2 * (double)bytes / large_ns * NS_PER_S};
+    receive_bytes(probe, &peer_queued, sizeof peer_queued);
+    bool starved = queued_ns() - before + peer_queued > (clock_ns() - begin) / 2;
+    return (struct link_speed){small_ns / NS_PER_US, 2 * (double)bytes / large_ns * NS_PER_S, starved};
 }
 
 struct link_speed probe_link(gsync_group *group, int peer) {

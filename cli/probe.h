@@ -6,6 +6,7 @@
 
 struct link_speed {
     double round_trip_us, bytes_a_second;
+    bool starved; /* the ranks waited so long for cores that the link may be much faster */
 };
 
 /* Both ranks call it, and the lower one learns the speed. Dies if the link fails or changes the data. */

@@ -19,10 +19,8 @@
 #include "base/settings.h"
 #include "base/types.h"
 #include "bootstrap/job.h"
-#include "bootstrap/plan.h"
+#include "bootstrap/launcher.h"
 #include "collective/segment.h"
-#include "compress/compression.h"
-#include "group/group.h"
 #include "group/request.h"
 #include "kernels/reduce.h"
 #include "transport/mpi_library.h"
@@ -37,8 +35,10 @@
 
 static const double GIB = 1 << 30;
 
+void survey_print_problem(const char *text) { ROW("PROBLEM", "%s", text); }
+
 static bool passes(gsync_status status) {
-    if (status != GSYNC_OK) ROW("PROBLEM", "%s", gsync_last_error());
+    if (status != GSYNC_OK) survey_print_problem(gsync_last_error());
     return status == GSYNC_OK;
 }
 
@@ -142,17 +142,7 @@ static const char *shown_value(enum setting_id id, const char *value) {
     return id == SETTING_SECRET && strcasecmp(value, "none") != 0 ? "hidden" : value;
 }
 
-/* All that a rank checks before it meets the others. */
-static gsync_status check_settings(void) {
-    gsync_group_config config;
-    struct plan plan;
-    struct compression compression;
-    TRY(group_resolve_config(NULL, &config));
-    TRY(compression_parse(NULL, &compression));
-    return plan_read(&config, &plan);
-}
-
-static bool print_settings(void) {
+static void print_settings(void) {
     puts("\nSettings");
     for (int id = 0; id < SETTING_COUNT; id++) {
         char value[SETTING_TEXT_MAX];
@@ -160,7 +150,6 @@ static bool print_settings(void) {
         ROW(setting_get(id)->name, "%s (%s)", shown_value(id, value),
             setting_is_set(id) ? "environment" : "default");
     }
-    return passes(check_settings());
 }
 
 bool survey_print(void) {
@@ -170,7 +159,7 @@ bool survey_print(void) {
     print_devices();
     good &= print_launcher();
     print_limits();
-    good &= print_settings();
+    print_settings();
     fflush(stdout);
     return good;
 }

@@ -4,7 +4,10 @@
 
 #include <stdbool.h>
 
-/* Prints it. Returns false if it found something that would stop a job. */
+/* Prints it, with the settings last and unchecked. Returns false if something else would stop a job. */
 bool survey_print(void);
+
+/* Adds a line for something that would stop a job. */
+void survey_print_problem(const char *text);
 
 #endif

@@ -78,7 +78,8 @@ static void seek_neighbours(struct job *job) {
  * has formed, and bring news of a member's end ahead of what it had said on the first. */
 static void seek_first_neighbours(struct job *job) {
     seek_neighbours(job);
-    for (int step = 1; step <= job->plan.rank; step *= 2) job->contacts[job->plan.rank - step].sought = false;
+    for (int step = 1; step <= job->plan.rank; step *= 2)
+        job->contacts[job->plan.rank - step] = (struct contact){0};
 }
 
 /* When a host or a network goes, those behind the quiet member are likely gone too, and only their own
@@ -251,6 +252,13 @@ gsync_status sentry_start(struct job *job) {
     return status;
 }
 
+/* A member that this one never sought, or has heard from, is out of another's reach. That one reports it,
+ * since only it can name both ends. */
+static bool is_out_of_reach(const struct contact *contact, bool overdue) {
+    if (contact->fate == FATE_ALIVE) return overdue && contact->sought;
+    return contact->heard && !contact->heard_at;
+}
+
 static gsync_status check_links(const struct job *job, bool overdue, bool *linked) {
     errno = job->starved ? job->starved : job->lobby.starved;
     if (errno) return FAIL_ERRNO("cannot open the control links");
@@ -258,8 +266,8 @@ static gsync_status check_links(const struct job *job, bool overdue, bool *linke
     for (int member = 0; member < job->plan.size; member++) {
         const struct contact *contact = &job->contacts[member];
         *linked &= !contact->sought;
-        if (contact->fate == FATE_ALIVE && !(overdue && contact->sought)) continue;
-        char who[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX];
+        if (!fate_is_proven(contact->fate) && !is_out_of_reach(contact, overdue)) continue;
+        char who[RANK_TEXT_MAX], self[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX];
         member_describe(&job->cards[member].member, member, who);
         if (fate_is_proven(contact->fate))
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s died while the ranks met", who);
@@ -267,9 +275,10 @@ static gsync_status check_links(const struct job *job, bool overdue, bool *linke
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s is on this host, but does not answer", who);
         return FAIL_RANK(
             GSYNC_ERR_PEER, member,
-            "%s cannot be reached at %s. If a firewall blocks that port, open a range "
+            "%s cannot be reached at %s from %s. If a firewall blocks that port, open a range "
             "and name it in GRADSYNC_LISTEN_PORTS; if the address is wrong, set GRADSYNC_INTERFACE",
-            who, address_format(job_control_address(job, member), where));
+            who, address_format(job_control_address(job, member), where),
+            member_describe(job_member(job, job->plan.rank), job->plan.rank, self));
     }
     return GSYNC_OK;
 }

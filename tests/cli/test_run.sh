@@ -167,6 +167,11 @@ test_a_command_that_cannot_run_is_reported_once() {
     expect_status 126 gradsync run -n 3 -- ./plain
 }
 
+test_options_end_where_the_command_starts() {
+    expect_equal "$(gradsync run --ranks=1 --keep-going echo --keep)" --keep
+    expect_equal "$(gradsync run --ranks 1 -- echo --keep)" --keep
+}
+
 test_bad_command_lines_are_refused() {
     refused() { expect_status 2 gradsync "${@:2}" && expect_text err "$1"; }
     refused 'not a command' walk
@@ -176,6 +181,9 @@ test_bad_command_lines_are_refused() {
     refused 'from 1 to 4096' run -n 0 true
     refused 'from 1 to 4096' run -n two true
     refused '--fast is not an option' run -n 2 --fast true
+    refused '--keep is not an option' run -n 2 --keep true
+    refused '--rank=2 is not an option' run --rank=2 true
+    refused '--h is not an option' doctor --h
     refused 'needs --node-rank and --master' run -n 2 --nodes 2 true
     refused 'nodes count from 0' run -n 2 --nodes 2 --node-rank 2 --master first true
     refused 'lists 2 nodes' run -n 2,1 --nodes 3 --node-rank 0 --master first true

@@ -1,0 +1,10 @@
+/* Compares the settings that ranks must share, but that only a reducer or an exchange looks at. */
+#ifndef CLI_ACCORD_H
+#define CLI_ACCORD_H
+
+#include <gradsync/group.h>
+
+/* Collective. All ranks get the same error, which names the first that differs from rank 0. */
+gsync_status accord_check(gsync_group *group);
+
+#endif

@@ -1,0 +1,50 @@
+#include "vet.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "collective/communicator.h"
+#include "compress/compression.h"
+#include "group/group.h"
+#include "reducer/trace.h"
+#include "transport/mpi_library.h"
+
+gsync_status vet_folder(enum setting_id id, const char *path) {
+    char folder[SETTING_TEXT_MAX + 1];
+    const char *slash = strrchr(path, '/');
+    snprintf(folder, sizeof folder, "%.*s.", slash ? (int)(slash - path + 1) : 0, path);
+    if (faccessat(AT_FDCWD, folder, W_OK | X_OK, AT_EACCESS) == 0) return GSYNC_OK;
+    return FAIL_ERRNO("%s: cannot create %s", setting_get(id)->name, path);
+}
+
+static gsync_status vet_transport(const gsync_group_config *config) {
+    char name[MPI_NAME_MAX];
+    if (config->transport == GSYNC_TRANSPORT_MPI) TRY(mpi_describe(name));
+    else if (config->transport != GSYNC_TRANSPORT_TCP) return GSYNC_OK;
+    const struct communicator without_shared_memory = {.team.size = 2};
+    return communicator_check_algorithm(&without_shared_memory, config->algorithm);
+}
+
+/* Opening a trace creates its file, but writes nothing. */
+static gsync_status vet_trace_file(void) {
+    char path[SETTING_TEXT_MAX];
+    TRY(setting_text(SETTING_TRACE_FILE, path));
+    if (*path && access(path, F_OK) != 0 && errno == ENOENT) return vet_folder(SETTING_TRACE_FILE, path);
+    struct trace *trace;
+    TRY(trace_open(&trace));
+    trace_close(trace);
+    return GSYNC_OK;
+}
+
+gsync_status vet_settings(const struct launch *launch) {
+    gsync_group_config config;
+    TRY(group_resolve_config(NULL, &config));
+    TRY(vet_meeting(launch, &config));
+    TRY(vet_transport(&config));
+    TRY(compression_parse(NULL, &(struct compression){0}));
+    TRY(vet_device_path());
+    return vet_trace_file();
+}
