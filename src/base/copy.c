@@ -7,8 +7,8 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
+#include "base/cache.h"
 #include "base/clock.h"
-#include "base/cpu.h"
 
 /* From about this size glibc copies with `rep movsb`. On AMD cores that is twenty times slower than vectors
  * when the target lies 16 bytes further into its page than the source, as a large malloc does than a slot. */
@@ -53,27 +53,44 @@ __attribute__((target("avx2"))) static void copy_past_the_cache(char *to, const 
     _mm_sfence();
 }
 
-/* Stores fetch their lines a few at a time, and prefetches all at once. */
-static void claim_lines(char *to, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += LINE) cpu_claim_line(to + at);
+/* Of at least CLAIM_AHEAD_BYTES. Nothing past the end is claimed, since another core may be at work there. */
+__attribute__((target("avx2"))) static void copy_claiming(char *to, const char *from, size_t bytes,
+                                                          bool takes) {
+    cache_claim(to, CLAIM_AHEAD_BYTES);
+    if (takes) cache_claim(from, CLAIM_AHEAD_BYTES);
+    copy_line(to, from);
+    for (size_t at = LINE - (uintptr_t)to % LINE; at < bytes - LINE; at += LINE) {
+        size_t ahead = at + CLAIM_AHEAD_BYTES - LINE;
+        if (ahead < bytes) {
+            cache_claim_line(to + ahead);
+            if (takes) cache_claim_line(from + ahead);
+            else __builtin_prefetch(from + ahead);
+        }
+        copy_line(to + at, from + at);
+    }
+    copy_line(to + bytes - LINE, from + bytes - LINE);
 }
 
-static bool is_tuned_for(void) { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"); }
-
 void copy_bytes(void *to, const void *from, size_t bytes) {
-    if (bytes >= STRING_COPY_BYTES && is_tuned_for()) copy_by_vectors(to, from, bytes);
-    else memcpy(to, from, bytes);
+    if (bytes < STRING_COPY_BYTES || cache_kind == CACHE_UNTUNED) memcpy(to, from, bytes);
+    else if (cache_kind == CACHE_MOVING) copy_by_vectors(to, from, bytes);
+    else copy_claiming(to, from, bytes, false);
+}
+
+void copy_bytes_taken(void *to, const void *from, size_t bytes) {
+    if (bytes >= CLAIM_AHEAD_BYTES && cache_kind == CACHE_SHARING) copy_claiming(to, from, bytes, true);
+    else copy_bytes(to, from, bytes);
 }
 
 void copy_both(const struct copy_pair *pair, size_t bytes) {
-    size_t done = is_tuned_for() ? copy_both_by_vectors(*pair, bytes) : 0;
+    size_t done = cache_kind == CACHE_MOVING ? copy_both_by_vectors(*pair, bytes) : 0;
     for (int i = 0; i < 2; i++)
         memcpy((char *)pair->to[i] + done, (const char *)pair->from[i] + done, bytes - done);
 }
 
 /* Cores move, above all in a virtual machine, so every so often a copy through the cache is timed. */
-void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance) {
-    bool tuned = is_tuned_for(), large = tuned && bytes >= STREAMED_BYTES;
+static void copy_to_any_complex(char *to, const char *from, size_t bytes, unsigned *distance) {
+    bool large = bytes >= STREAMED_BYTES;
     if (large && *distance > 0) {
         --*distance;
         copy_past_the_cache(to, from, bytes);
@@ -81,14 +98,22 @@ void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distanc
     }
     int64_t began = large ? clock_ns() : 0;
     for (size_t at = 0; at < bytes; at += CLAIMED_BYTES) {
-        size_t part = bytes - at < CLAIMED_BYTES ? bytes - at : CLAIMED_BYTES;
-        if (tuned) claim_lines((char *)to + at, part);
-        copy_bytes((char *)to + at, (const char *)from + at, part);
+        size_t part = min_size(bytes - at, CLAIMED_BYTES);
+        cache_claim(to + at, part); /* stores would fetch the lines only a few at a time */
+        copy_bytes(to + at, from + at, part);
     }
     if (large && (clock_ns() - began) * FAR_BYTES_PER_NS > (int64_t)bytes) *distance = STREAMED_COPIES;
 }
+
+void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance) {
+    if (cache_kind == CACHE_MOVING) copy_to_any_complex(to, from, bytes, distance);
+    else if (bytes >= CLAIM_AHEAD_BYTES && cache_kind == CACHE_SHARING) copy_claiming(to, from, bytes, false);
+    else memcpy(to, from, bytes);
+}
 #else
 void copy_bytes(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
+
+void copy_bytes_taken(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 
 void copy_both(const struct copy_pair *pair, size_t bytes) {
     for (int i = 0; i < 2; i++) memcpy(pair->to[i], pair->from[i], bytes);

@@ -6,6 +6,9 @@
 /* memcpy, for pieces that stay in cache on their way between two cores. */
 void copy_bytes(void *to, const void *from, size_t bytes);
 
+/* The same, from lines that another core has written, and that only this one uses next. */
+void copy_bytes_taken(void *to, const void *from, size_t bytes);
+
 /* The same, into lines that another core read last and will read next. `distance` starts at 0, and keeps
  * what earlier copies learnt of how far away that core is. */
 void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance);

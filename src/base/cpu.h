@@ -20,14 +20,4 @@ static inline void cpu_relax(void) {
 #endif
 }
 
-/* Starts to fetch a cache line in order to write to it. */
-static inline void cpu_claim_line(const void *address) {
-#if defined(__x86_64__)
-    /* The builtin gives this only with -mprfchw. Older cores take it as a no-op. */
-    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
-#else
-    __builtin_prefetch(address, 1);
-#endif
-}
-
 #endif

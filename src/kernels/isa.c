@@ -9,7 +9,7 @@
 #include <cpuid.h>
 #endif
 
-const struct isa *_Atomic isa_in_use = &isa_scalar;
+const struct isa *_Atomic isa_in_use = &isa_scalar, *_Atomic isa_for_plain_types = &isa_scalar;
 
 const struct isa *isa_best(void) {
 #if defined(__x86_64__)
@@ -28,8 +28,23 @@ const struct isa *isa_best(void) {
 #endif
 }
 
+/* Intel's first cores with AVX-512 lower their clock for it. That pays only where there is more to do than
+ * wait for memory, as with 16-bit floats. */
+static bool slows_the_clock(const struct isa *isa) {
+#if defined(__x86_64__)
+    return isa == &isa_avx512 && (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake"));
+#else
+    (void)isa;
+    return false;
+#endif
+}
+
 /* Choosing at load time spares every kernel call a check. */
-__attribute__((constructor)) static void use_best(void) { isa_in_use = isa_best(); }
+__attribute__((constructor)) static void use_best(void) {
+    const struct isa *best = isa_best();
+    isa_use(best);
+    if (slows_the_clock(best)) isa_for_plain_types = best->narrower;
+}
 
 gsync_status kernels_init(void) {
     int64_t choice;
@@ -38,7 +53,7 @@ gsync_status kernels_init(void) {
     const char *name = setting_get(SETTING_ISA)->choices[choice];
     for (const struct isa *isa = isa_best(); isa; isa = isa->narrower) {
         if (strcmp(isa->name, name) != 0) continue;
-        isa_in_use = isa;
+        isa_use(isa);
         return GSYNC_OK;
     }
     return FAIL(GSYNC_ERR_UNSUPPORTED, "GRADSYNC_ISA=\"%s\": this CPU lacks it; its best is %s", name,

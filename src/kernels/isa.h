@@ -44,11 +44,20 @@ struct isa {
 
 extern const struct isa isa_scalar, isa_avx2, isa_avx512, isa_neon;
 
-/* The tables are constant, so this needs no ordering. */
+/* The tables are constant, so these need no ordering. */
 extern const struct isa *_Atomic isa_in_use __attribute__((visibility("hidden")));
+extern const struct isa *_Atomic isa_for_plain_types __attribute__((visibility("hidden")));
+
+/* For all kernels, from now on. */
+static inline void isa_use(const struct isa *isa) { isa_for_plain_types = isa_in_use = isa; }
 
 static inline const struct isa *isa_current(void) {
     return atomic_load_explicit(&isa_in_use, memory_order_relaxed);
+}
+
+static inline const struct isa *isa_for_reducing(gsync_dtype dtype) {
+    return dtype_is_half(dtype) ? isa_current()
+                                : atomic_load_explicit(&isa_for_plain_types, memory_order_relaxed);
 }
 
 /* The widest set that this CPU has. It also has every narrower one. */

@@ -1,4 +1,5 @@
 /* Random sequences of collectives between processes, bit for bit against the reference. */
+#include "support/cache.h"
 #include "support/calls.h"
 
 struct workload {
@@ -14,6 +15,15 @@ static void make_random_calls(struct rank *self) {
         .largest_count = workload->largest_count,
         .any_order = config->algorithm == GSYNC_ALGORITHM_RING || config->local_group_size == 3};
     for (int i = 0; i < workload->calls; i++) CHECK_OK(random_call(self->group, &calls));
+}
+
+/* Rank 0 and the others each take the paths of every kind of cache, in all combinations. */
+static void call_with_every_cache(struct rank *self) {
+    struct calls calls = {.seed = self->size, .largest_count = 6000};
+    for (int i = 0; i < 900; i++) {
+        pretend_cache_kind(self->rank == 0 ? i : i / CACHE_KINDS);
+        CHECK_OK(random_call(self->group, &calls));
+    }
 }
 
 static void run(int size, gsync_group_config config, struct workload workload) {
@@ -32,6 +42,11 @@ TEST(direct_collectives_match_the_reference) {
 TEST(two_ranks_match_the_reference_whatever_each_passes) {
     run(2, (gsync_group_config){.chunk_bytes = 2 * TINY_CHUNK}, (struct workload){1500, 3000});
     run(2, (gsync_group_config){0}, (struct workload){1500, 12000});
+}
+
+TEST(the_paths_for_other_processors_match_the_reference) {
+    for (int size = 2; size <= 3; size++)
+        run_ranks((struct ranks){.size = size, .config.chunk_bytes = 2048}, call_with_every_cache);
 }
 
 TEST(automatic_schedules_match_the_reference) {
@@ -78,6 +93,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(direct_collectives_match_the_reference),
         cmocka_unit_test(two_ranks_match_the_reference_whatever_each_passes),
+        cmocka_unit_test(the_paths_for_other_processors_match_the_reference),
         cmocka_unit_test(automatic_schedules_match_the_reference),
         cmocka_unit_test(each_named_algorithm_matches_the_reference_on_each_transport),
         cmocka_unit_test(local_groups_that_follow_the_tree_keep_the_bits_and_others_the_sum),

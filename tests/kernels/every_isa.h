@@ -10,7 +10,7 @@ extern const struct isa isa_emulated __attribute__((weak));
 static inline int run_on_every_isa(const struct CMUnitTest *tests, size_t count) {
     int failures = 0;
     for (const struct isa *isa = &isa_emulated ? &isa_emulated : isa_best(); isa; isa = isa->narrower) {
-        isa_in_use = isa;
+        isa_use(isa);
         print_message("instruction set: %s\n", isa->name);
         failures += _cmocka_run_group_tests(isa->name, tests, count, NULL, NULL);
         if (isa == &isa_emulated) break;

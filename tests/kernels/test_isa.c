@@ -17,6 +17,7 @@ TEST(any_set_that_the_cpu_has_can_be_named) {
         setenv("GRADSYNC_ISA", isa->name, 1);
         assert_ok(kernels_init());
         assert_string_equal(kernels_isa_name(), isa->name);
+        assert_ptr_equal(isa_for_reducing(GSYNC_F32), isa);
     }
 }
 

@@ -33,9 +33,11 @@ static void copy_from_posts(struct direct *direct, const struct task *task) {
     size_t element = dtype_size(task->dtype);
     for (int source = 0; source < direct->size; source++) {
         struct fetch fetch = fetch_from(direct, task, source);
-        if (fetch.from.count > 0)
-            copy(task->recv + fetch.to * element, direct->views[source].send + fetch.from.start * element,
-                 fetch.from.count * element);
+        if (fetch.from.count == 0) continue;
+        char *to = task->recv + fetch.to * element;
+        const char *from = direct->views[source].send + fetch.from.start * element;
+        if (source == direct->rank) copy(to, from, fetch.from.count * element);
+        else take_in(direct, task, to, from, fetch.from.count * element);
     }
 }
 
@@ -62,9 +64,10 @@ static void copy_pieces(const struct pass *pass, size_t round) {
         struct range piece = pass_piece(pass, fetch.from, round);
         if (piece.count == 0) continue;
         const char *input = direct->views[source].send;
-        copy(pass->task->recv + (fetch.to + round * pass->piece) * pass->element,
-             input ? input + piece.start * pass->element : pass_slot(pass, source, round, fetch.reader),
-             piece.count * pass->element);
+        char *to = pass->task->recv + (fetch.to + round * pass->piece) * pass->element;
+        size_t bytes = piece.count * pass->element;
+        if (input) copy(to, input + piece.start * pass->element, bytes);
+        else take_in(direct, pass->task, to, pass_slot(pass, source, round, fetch.reader), bytes);
     }
 }
 

@@ -29,8 +29,9 @@ gsync_status direct_create(struct team *team, struct direct **direct) {
                             .places = calloc(team->size, sizeof *made->places),
                             .views = calloc(team->size, sizeof *made->views),
                             .inputs = calloc(team->size, sizeof *made->inputs),
-                            .outputs = calloc(team->size, sizeof *made->outputs)};
-    if (!made->places || !made->views || !made->inputs || !made->outputs) {
+                            .outputs = calloc(team->size, sizeof *made->outputs),
+                            .claims = calloc(team->size, sizeof *made->claims)};
+    if (!made->places || !made->views || !made->inputs || !made->outputs || !made->claims) {
         direct_destroy(made);
         return FAIL_MEMORY("a group");
     }
@@ -45,11 +46,17 @@ void direct_destroy(struct direct *direct) {
     free(direct->views);
     free(direct->inputs);
     free(direct->outputs);
+    free(direct->claims);
     free(direct);
 }
 
 void put_out(struct direct *direct, const struct task *task, void *to, const void *from, size_t bytes) {
     if (is_one_way(task) && bytes > TINY_BYTES) copy_bytes_away(to, from, bytes, &direct->distance);
+    else copy_bytes(to, from, bytes);
+}
+
+void take_in(const struct direct *direct, const struct task *task, void *to, const void *from, size_t bytes) {
+    if (direct->size == 2 && !is_one_way(task)) copy_bytes_taken(to, from, bytes);
     else copy_bytes(to, from, bytes);
 }
 

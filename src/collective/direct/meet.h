@@ -2,7 +2,7 @@
 #ifndef COLLECTIVE_DIRECT_MEET_H
 #define COLLECTIVE_DIRECT_MEET_H
 
-#include "base/cpu.h"
+#include "base/cache.h"
 #include "collective/direct/pass.h"
 
 static inline struct post *post_of(const struct direct *direct, int rank) {
@@ -43,7 +43,8 @@ static inline gsync_status meet_peer(struct direct *direct, const struct call_id
     const struct post *post = post_of(direct, peer);
 
     if (!meet_reached(&post->turn, direct->turn)) TRY(meet_await_post(direct, call, peer));
-    if (direct->size == 2) cpu_claim_line(post); /* it holds this rank's next post */
+    /* It holds this rank's next post. Where reading shares a line, the peer's polling would undo a claim. */
+    if (direct->size == 2 && cache_kind != CACHE_SHARING) cache_claim_line(post);
     if (memcmp(post->call, after_number(call), sizeof post->call) == 0) return GSYNC_OK;
     return meet_mismatch(direct, call, peer);
 }

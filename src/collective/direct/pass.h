@@ -33,6 +33,7 @@ struct direct {
     struct view *views;
     const void **inputs;
     void **outputs;
+    const void **claims;
 };
 
 /* In a post's flags. exposures[0] is the first buffer that is exposed, and [1] a second. */
@@ -98,13 +99,11 @@ static inline struct reduction reduction_of(const struct direct *direct, const s
                               .outputs = direct->outputs};
 }
 
-static inline void sum(const struct direct *direct, const struct task *task, int outputs, size_t count) {
-    struct reduction reduction = reduction_of(direct, task, outputs);
-    kernel_reduce(&reduction, count);
-}
-
 /* Copies some of this rank's input to where its peers read it. */
 void put_out(struct direct *direct, const struct task *task, void *to, const void *from, size_t bytes);
+
+/* Copies what a peer has put out. */
+void take_in(const struct direct *direct, const struct task *task, void *to, const void *from, size_t bytes);
 
 /* Stages the piece of every other rank's part, each in that rank's lane. */
 void pass_stage_parts(const struct pass *pass, size_t round);

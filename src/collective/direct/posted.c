@@ -44,14 +44,18 @@ static inline gsync_status swap_inputs(struct direct *direct, const struct task 
         const char *input = direct->inputs[peer] = payload_of(direct, peer, in_tray);
         gsync_status status = meet_peer(direct, &task->id, peer);
         if (status != GSYNC_OK) return meet_fail(direct, NULL, status);
-        for (size_t at = 0; at < fetched; at += CACHE_LINE) __builtin_prefetch(input + at);
+        if (size == 2 && in_tray && cache_kind == CACHE_SHARING) cache_claim(input, fetched);
+        else cache_fetch(input, fetched);
     }
     return GSYNC_OK;
 }
 
 static inline void sum_inputs(struct direct *direct, const struct task *task) {
     direct->outputs[0] = task->recv;
-    sum(direct, task, 1, task->count);
+    struct reduction reduction = reduction_of(direct, task, 1);
+    if (direct->size == 2 && task->count * dtype_size(task->dtype) > FETCHED_BYTES)
+        kernel_reduce_claiming(&reduction, &direct->inputs[!direct->rank], 1, task->count);
+    else kernel_reduce(&reduction, task->count);
 }
 
 gsync_status direct_small_allreduce(struct direct *direct, const struct task *task) {

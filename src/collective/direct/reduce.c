@@ -10,7 +10,8 @@ static void reduce_from_posts(struct direct *direct, const struct task *task) {
     for (int rank = 0; rank < direct->size; rank++)
         direct->inputs[rank] = direct->views[rank].send + range.start * dtype_size(task->dtype);
     direct->outputs[0] = task->recv;
-    sum(direct, task, 1, range.count);
+    struct reduction reduction = reduction_of(direct, task, 1);
+    kernel_reduce(&reduction, range.count);
 }
 
 /* A result goes into the very lines that the input came from, which this core has just fetched. */
@@ -20,17 +21,20 @@ static void reduce_piece(const struct pass *pass, size_t round) {
     struct range piece = pass_piece(pass, task_part(task, direct->size, direct->rank), round);
     if (piece.count == 0) return;
     size_t offset = piece.start * pass->element;
-    int outputs = 0;
+    int outputs = 0, claims = 0;
     for (int rank = 0; rank < direct->size; rank++) {
         const struct view *view = &direct->views[rank];
         char *slot = pass_slot(pass, rank, round, direct->rank);
         direct->inputs[rank] = view->send ? view->send + offset : slot;
-        if (task_delivers_to(task, rank))
-            direct->outputs[outputs++] = view->recv ? view->recv + offset : slot;
+        bool delivers = task_delivers_to(task, rank);
+        if (delivers) direct->outputs[outputs++] = view->recv ? view->recv + offset : slot;
+        if (rank != direct->rank && (delivers || !view->send))
+            direct->claims[claims++] = delivers ? direct->outputs[outputs - 1] : slot;
     }
     if (task->kind == CALL_REDUCE_SCATTER)
         direct->outputs[outputs++] = task->recv + round * pass->piece * pass->element;
-    sum(direct, task, outputs, piece.count);
+    struct reduction reduction = reduction_of(direct, task, outputs);
+    kernel_reduce_claiming(&reduction, direct->claims, claims, piece.count);
 }
 
 static void collect_pieces(const struct pass *pass, size_t round) {
@@ -38,8 +42,8 @@ static void collect_pieces(const struct pass *pass, size_t round) {
     for (int owner = 0; owner < direct->size; owner++) {
         struct range piece = pass_piece(pass, task_part(pass->task, direct->size, owner), round);
         if (owner != direct->rank && piece.count > 0)
-            copy_bytes(pass->task->recv + piece.start * pass->element,
-                       pass_slot(pass, direct->rank, round, owner), piece.count * pass->element);
+            copy_bytes_taken(pass->task->recv + piece.start * pass->element,
+                             pass_slot(pass, direct->rank, round, owner), piece.count * pass->element);
     }
 }
 

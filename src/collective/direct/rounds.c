@@ -88,9 +88,9 @@ static bool can_fuse(const struct pass *pass) {
            (pass->task->kind == CALL_ALLREDUCE || pass->task->kind == CALL_ALLGATHER);
 }
 
-/* The rounds from 1 to below this can be fused. */
+/* The rounds from 1 to below this are fused. Where lines are claimed, separate loops are faster. */
 static size_t fused_rounds_end(const struct pass *pass) {
-    if (!can_fuse(pass)) return 0;
+    if (!can_fuse(pass) || cache_kind == CACHE_SHARING) return 0;
     size_t whole =
         min_size(task_part(pass->task, 2, 0).count, task_part(pass->task, 2, 1).count) / pass->piece;
     return whole > 0 ? whole - 1 : 0;
