@@ -26,12 +26,12 @@ static inline void cache_claim_line(const void *address) {
 #endif
 }
 
-static inline void cache_claim(const void *address, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += CACHE_LINE) cache_claim_line((const char *)address + at);
+static inline void cache_claim(const void *address, size_t length) {
+    for (size_t at = 0; at < length; at += CACHE_LINE) cache_claim_line((const char *)address + at);
 }
 
-static inline void cache_fetch(const void *address, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char *)address + at);
+static inline void cache_fetch(const void *address, size_t length) {
+    for (size_t at = 0; at < length; at += CACHE_LINE) __builtin_prefetch((const char *)address + at);
 }
 
 #endif

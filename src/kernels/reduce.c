@@ -20,8 +20,8 @@ static size_t element_size(gsync_dtype dtype, bool wide) {
     return dtype_size(wide ? dtype_wide(dtype) : dtype);
 }
 
-static inline void reduce_in_registers(const struct reduction *reduction, size_t done, size_t count) {
-    size_t lane_bytes = element_size(reduction->dtype, true);
+static inline void reduce_in_registers(const struct reduction *reduction, size_t count) {
+    size_t lane_bytes = element_size(reduction->dtype, true), done = 0;
     for (const struct isa *isa = isa_for_reducing(reduction->dtype); done < count; isa = isa->narrower)
         if ((count - done) * lane_bytes >= isa->vector_bytes)
             done = isa->reduce[reduction->dtype](reduction, done, count);
@@ -58,7 +58,8 @@ static void reduce_tile(struct reduction reduction, size_t first, size_t count, 
     reduction.inputs = inputs;
     reduction.outputs = &tile;
     reduction.output_count = 1;
-    reduce_in_registers(&reduction, 0, count);
+    reduction.claim_count = 0;
+    reduce_in_registers(&reduction, count);
 }
 
 static void divide_integers(union tile *tile, gsync_dtype dtype, size_t count, int divisor) {
@@ -91,9 +92,11 @@ __attribute__((noinline)) static void reduce_by_tiles(const struct reduction *re
 }
 
 __attribute__((noinline)) static void reduce_any(const struct reduction *reduction, size_t count) {
+    for (int i = 0; i < reduction->claim_count; i++)
+        cache_claim(reduction->claims[i], min_size(count * dtype_size(reduction->dtype), CLAIM_AHEAD_BYTES));
     float_mode callers = float_mode_enter();
     if (needs_tiles(reduction)) reduce_by_tiles(reduction, count);
-    else reduce_in_registers(reduction, 0, count);
+    else reduce_in_registers(reduction, count);
     float_mode_leave(callers);
 }
 
@@ -102,24 +105,6 @@ void kernel_reduce(const struct reduction *reduction, size_t count) {
     if (count < TINY_COUNT && !needs_tiles(reduction) && float_mode_is_standard(float_mode_get()))
         isa_scalar.reduce[reduction->dtype](reduction, 0, count);
     else reduce_any(reduction, count);
-}
-
-void kernel_reduce_claiming(const struct reduction *reduction, const void *const *claims, int claim_count,
-                            size_t count) {
-    if (cache_kind != CACHE_SHARING || needs_tiles(reduction)) {
-        kernel_reduce(reduction, count);
-        return;
-    }
-    size_t size = dtype_size(reduction->dtype), step = CLAIM_AHEAD_BYTES / size;
-    float_mode callers = float_mode_enter();
-    for (size_t done = 0, claimed = 0; done < count; done += step) {
-        size_t more = min_size(done + 2 * step, count) - claimed;
-        for (int i = 0; i < claim_count; i++)
-            cache_claim((const char *)claims[i] + claimed * size, more * size);
-        claimed += more;
-        reduce_in_registers(reduction, done, min_size(done + step, count));
-    }
-    float_mode_leave(callers);
 }
 
 void kernel_reduce_and_copy(const struct reduction *reduction, const struct copy_pair *copies, size_t count) {

@@ -20,13 +20,13 @@ struct reduction {
     const void *const *inputs;
     const bool *wide_inputs; /* one for each input, or NULL if none is */
     void *const *outputs;
+
+    /* A hint: arrays of `dtype` whose cache lines are worth claiming ahead; see cache.h. */
+    int claim_count;
+    const void *const *claims;
 };
 
 void kernel_reduce(const struct reduction *reduction, size_t count);
-
-/* The same, where another core has written `claim_count` of the arrays, and only this one uses them next. */
-void kernel_reduce_claiming(const struct reduction *reduction, const void *const *claims, int claim_count,
-                            size_t count);
 
 /* The same, and two copies of `count` elements each, in the same loop. */
 void kernel_reduce_and_copy(const struct reduction *reduction, const struct copy_pair *copies, size_t count);

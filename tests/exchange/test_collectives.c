@@ -70,16 +70,16 @@ static void reduce_reference(const struct trial *trial, size_t first, void *out)
         for (int d = 0; d < trial->devices; d++)
             inputs[d] = trial->inputs[r * trial->devices + d] + first * dtype_size(trial->dtype);
         void *partial = allocate(trial->count * 8);
-        kernel_reduce(
-            &(struct reduction){trial->dtype, trial->op, 1, true, trial->devices, 1, inputs, NULL, &partial},
-            trial->count);
+        kernel_reduce(&(struct reduction){trial->dtype, trial->op, 1, true, trial->devices, 1, inputs, NULL,
+                                          .outputs = &partial},
+                      trial->count);
         partials[r] = partial;
         wide[r] = true;
     }
     int divisor = trial->op == GSYNC_AVG ? trial->ranks * trial->devices : 1;
-    kernel_reduce(
-        &(struct reduction){trial->dtype, trial->op, divisor, false, trial->ranks, 1, partials, wide, &out},
-        trial->count);
+    kernel_reduce(&(struct reduction){trial->dtype, trial->op, divisor, false, trial->ranks, 1, partials,
+                                      wide, .outputs = &out},
+                  trial->count);
     for (int r = 0; r < trial->ranks; r++) free((void *)partials[r]);
 }
 

@@ -1,10 +1,10 @@
 #include <fenv.h>
 #include <stdlib.h>
 
+#include "base/cache.h"
 #include "kernels/every_isa.h"
 #include "kernels/float_mode.h"
 #include "kernels/reference.h"
-#include "support/cache.h"
 
 enum { OUTPUTS_MAX = 5, GUARD = 0x5a };
 
@@ -14,7 +14,6 @@ struct trial {
     bool in_place; /* the first output is the last input */
     bool wild;     /* values are any bits, or special, rather than near 1 */
     bool copies;   /* by kernel_reduce_and_copy */
-    bool claims;   /* by kernel_reduce_claiming */
     float_mode mode;
 };
 
@@ -124,6 +123,7 @@ static void check(struct trial trial, uint64_t *seed) {
         outputs[o] = o < shared ? inputs[last] : new_array(dtype, trial.count);
     reduction->inputs = (const void *const *)inputs;
     reduction->outputs = outputs;
+    reduction->claims = reduction->inputs;
 
     void *expected = new_array(dtype, trial.count);
     for (size_t i = 0; i < trial.count; i++)
@@ -132,7 +132,6 @@ static void check(struct trial trial, uint64_t *seed) {
 
     float_mode_set(trial.mode);
     if (trial.copies) reduce_and_check_copies(reduction, trial.count, seed);
-    else if (trial.claims) kernel_reduce_claiming(reduction, reduction->inputs, last, trial.count);
     else kernel_reduce(reduction, trial.count);
     float_mode afterwards = float_mode_get();
     float_mode_set(FLOAT_MODE_STANDARD);
@@ -163,8 +162,6 @@ static void check_random(gsync_dtype dtype, gsync_op op, int inputs, size_t coun
     trial.reduction.wide_inputs = random_below(seed, 2) ? wide : NULL;
     trial.reduction.output_count = 1 + (int)random_below(seed, OUTPUTS_MAX);
     trial.in_place = random_below(seed, 2);
-    trial.claims = random_below(seed, 2);
-    pretend_cache_kind(random_next(seed));
     trial.wild = inputs < 20 && random_below(seed, 2);
     check(trial, seed);
     free(wide);
@@ -187,16 +184,17 @@ TEST(every_short_count_is_covered_exactly) {
             check_random(dtype, GSYNC_AVG, 2, count, FLOAT_MODE_STANDARD, &seed);
 }
 
-TEST(claiming_in_steps_covers_every_element) {
+TEST(claiming_ahead_changes_no_result) {
     uint64_t seed = 7;
-    pretend_cache_kind(CACHE_SHARING);
     for (gsync_dtype dtype = 0; dtype <= GSYNC_U64; dtype++)
-        for (int inputs = 2; inputs <= 3; inputs++) {
-            struct reduction sum = {
-                .dtype = dtype, .op = GSYNC_SUM, .input_count = inputs, .output_count = 2};
-            size_t count = 2 * CLAIM_AHEAD_BYTES / dtype_size(dtype) + random_below(&seed, 300);
-            check((struct trial){sum, count, .in_place = true, .claims = true, .mode = FLOAT_MODE_STANDARD},
-                  &seed);
+        for (int inputs = 2; inputs <= 10; inputs += 4) {
+            struct reduction sum = {.dtype = dtype,
+                                    .op = GSYNC_SUM,
+                                    .input_count = inputs,
+                                    .output_count = 2,
+                                    .claim_count = inputs - 1};
+            size_t count = CLAIM_AHEAD_BYTES / dtype_size(dtype) + 100 + random_below(&seed, 300);
+            check((struct trial){sum, count, .in_place = true, .mode = FLOAT_MODE_STANDARD}, &seed);
         }
 }
 
@@ -289,7 +287,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_and_operation_matches_the_reference),
         cmocka_unit_test(every_short_count_is_covered_exactly),
-        cmocka_unit_test(claiming_in_steps_covers_every_element),
+        cmocka_unit_test(claiming_ahead_changes_no_result),
         cmocka_unit_test(side_copies_are_exact_and_leave_the_sum_alone),
         cmocka_unit_test(many_inputs_follow_the_sum_tree_across_tiles),
         cmocka_unit_test(the_callers_rounding_and_flush_to_zero_change_nothing_and_are_kept),

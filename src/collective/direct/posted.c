@@ -28,6 +28,11 @@ gsync_status run_in_posts(struct direct *direct, const struct task *task, const 
     return GSYNC_OK;
 }
 
+/* Of two ranks, each fills the tray that it last read. */
+static inline bool claims_trays(const struct direct *direct) {
+    return direct->size == 2 && cache_kind == CACHE_SHARING;
+}
+
 /* A tray is fetched right behind its post, so the core asks for both at once if it guesses that the peer is
  * there. Asking any sooner takes the lines from under a peer that is still writing them. */
 static inline gsync_status swap_inputs(struct direct *direct, const struct task *task, uint32_t flags) {
@@ -44,7 +49,7 @@ static inline gsync_status swap_inputs(struct direct *direct, const struct task 
         const char *input = direct->inputs[peer] = payload_of(direct, peer, in_tray);
         gsync_status status = meet_peer(direct, &task->id, peer);
         if (status != GSYNC_OK) return meet_fail(direct, NULL, status);
-        if (size == 2 && in_tray && cache_kind == CACHE_SHARING) cache_claim(input, fetched);
+        if (in_tray && claims_trays(direct)) cache_claim(input, fetched);
         else cache_fetch(input, fetched);
     }
     return GSYNC_OK;
@@ -53,9 +58,9 @@ static inline gsync_status swap_inputs(struct direct *direct, const struct task 
 static inline void sum_inputs(struct direct *direct, const struct task *task) {
     direct->outputs[0] = task->recv;
     struct reduction reduction = reduction_of(direct, task, 1);
-    if (direct->size == 2 && task->count * dtype_size(task->dtype) > FETCHED_BYTES)
-        kernel_reduce_claiming(&reduction, &direct->inputs[!direct->rank], 1, task->count);
-    else kernel_reduce(&reduction, task->count);
+    reduction.claims = &direct->inputs[!direct->rank];
+    reduction.claim_count = task->count * dtype_size(task->dtype) > FETCHED_BYTES && claims_trays(direct);
+    kernel_reduce(&reduction, task->count);
 }
 
 gsync_status direct_small_allreduce(struct direct *direct, const struct task *task) {

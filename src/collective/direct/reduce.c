@@ -1,4 +1,5 @@
 /* All-reduce, reduce and reduce-scatter in shared memory. */
+#include "base/cache.h"
 #include "base/copy.h"
 #include "collective/direct/pass.h"
 
@@ -28,13 +29,16 @@ static void reduce_piece(const struct pass *pass, size_t round) {
         direct->inputs[rank] = view->send ? view->send + offset : slot;
         bool delivers = task_delivers_to(task, rank);
         if (delivers) direct->outputs[outputs++] = view->recv ? view->recv + offset : slot;
-        if (rank != direct->rank && (delivers || !view->send))
+        if (delivers || !view->send)
             direct->claims[claims++] = delivers ? direct->outputs[outputs - 1] : slot;
     }
     if (task->kind == CALL_REDUCE_SCATTER)
-        direct->outputs[outputs++] = task->recv + round * pass->piece * pass->element;
+        direct->claims[claims++] = direct->outputs[outputs++] =
+            task->recv + round * pass->piece * pass->element;
     struct reduction reduction = reduction_of(direct, task, outputs);
-    kernel_reduce_claiming(&reduction, direct->claims, claims, piece.count);
+    reduction.claims = direct->claims;
+    if (cache_kind == CACHE_SHARING) reduction.claim_count = claims;
+    kernel_reduce(&reduction, piece.count);
 }
 
 static void collect_pieces(const struct pass *pass, size_t round) {

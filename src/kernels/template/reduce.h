@@ -2,6 +2,7 @@
 #ifndef KERNELS_TEMPLATE_REDUCE_H
 #define KERNELS_TEMPLATE_REDUCE_H
 
+#include "base/cache.h"
 #include "kernels/template/vector.h"
 
 enum { UNROLL_MAX = 4 };
@@ -18,6 +19,8 @@ struct pass {
     const void *const *inputs, *first_inputs[2];
     const bool *wide_inputs;
     void *const *outputs, *first_outputs[2];
+    int claim_count;
+    const void *const *claims, *first_claims[2];
     bool with_copies;
     struct copy_pair copies;
 };
@@ -36,6 +39,10 @@ INLINE struct pass plan_pass(const struct reduction *reduction, gsync_op op) {
         .wide_inputs = reduction->wide_inputs ? reduction->wide_inputs : NONE_WIDE,
         .outputs = reduction->outputs,
         .first_outputs = {reduction->outputs[0], reduction->outputs[reduction->output_count > 1]},
+        .claim_count = reduction->claim_count,
+        .claims = reduction->claims,
+        .first_claims = {reduction->claim_count > 0 ? reduction->claims[0] : NULL,
+                         reduction->claim_count > 1 ? reduction->claims[1] : NULL},
     };
 }
 
@@ -43,6 +50,7 @@ INLINE struct pass plan_pair(const struct reduction *reduction) {
     struct pass pass = plan_pass(reduction, GSYNC_SUM);
     pass.input_count = 2;
     pass.output_count = pass.output_count > 1 ? 2 : 1;
+    if (pass.claim_count > 2) pass.claim_count = 2;
     pass.wide_output = false;
     pass.wide_inputs = NONE_WIDE;
     return pass;

@@ -116,6 +116,15 @@ INLINE void NAMED(prefetch)(const struct pass *pass, const void *array, size_t a
         __builtin_prefetch((const char *)array + at * sizeof(ELEMENT) + AHEAD_BYTES + line);
 }
 
+/* Nothing past the end, where another core may be at work. */
+INLINE void NAMED(claim)(const struct pass *pass, size_t at, size_t end) {
+    size_t ahead = at * sizeof(ELEMENT) + CLAIM_AHEAD_BYTES, step = pass->unroll * sizeof(elements);
+    if (ahead + step > end * sizeof(ELEMENT)) return;
+    cache_claim((const char *)pass->first_claims[0] + ahead, step);
+    if (pass->claim_count > 1) cache_claim((const char *)pass->first_claims[1] + ahead, step);
+    for (int i = 2; i < pass->claim_count; i++) cache_claim((const char *)pass->claims[i] + ahead, step);
+}
+
 /* What is constant in `pass` gives each call a loop of its own. The other branches are the same for every
  * vector, and cost little when several share them. */
 INLINE size_t NAMED(run)(struct pass pass, size_t unroll, size_t at, size_t end) {
@@ -124,6 +133,7 @@ INLINE size_t NAMED(run)(struct pass pass, size_t unroll, size_t at, size_t end)
     LANE reciprocal = pass.divisor > 1 ? 1 / (LANE)pass.divisor : 1;
 #endif
     for (; end - at >= unroll * LANE_COUNT; at += unroll * LANE_COUNT) {
+        if (VECTOR_BYTES && pass.claim_count) NAMED(claim)(&pass, at, end);
         lanes result[UNROLL_MAX];
         NAMED(eight)(&pass, 0, at, result);
 #ifdef QUIET_NAN
@@ -178,6 +188,7 @@ static size_t NAMED(reduce)(const struct reduction *reduction, size_t first, siz
 static size_t NAMED(reduce_and_copy)(const struct reduction *reduction, const struct copy_pair *copies,
                                      size_t first, size_t end) {
     struct pass pass = plan_pair(reduction);
+    pass.claim_count = 0;
     pass.with_copies = true;
     pass.copies = *copies;
 
