@@ -12,7 +12,9 @@ static inline struct post *post_of(const struct direct *direct, int rank) {
 /* Starts the next turn, and returns this rank's post for the caller to fill in. */
 static inline struct post *meet_prepare(struct direct *direct) {
     direct->turn++;
-    return post_of(direct, direct->rank);
+    struct post *mine = post_of(direct, direct->rank);
+    if (cache_kind == CACHE_SHARING) cache_claim_line(mine); /* while a tray is filled */
+    return mine;
 }
 
 /* The counters wrap around. The acquire pairs with the release in meet_post or meet_publish. */
