@@ -52,8 +52,10 @@ static inline struct range range_clip(struct range range, size_t offset, size_t 
 /* The longest part. A whole buffer is cut into equal ones, at cache lines. */
 static inline size_t task_part_length(const struct task *task, int ranks) {
     if (!task_is_whole(task)) return task->count;
-    size_t line = CACHE_LINE / dtype_size(task->dtype);
-    return (divide_up(task->count, ranks) + line - 1) & -line;
+    /* On older Intel cores, 64-bit divisions would show in a short call. */
+    size_t line = (size_t)CACHE_LINE >> __builtin_ctzl(dtype_size(task->dtype));
+    size_t even = ranks == 2 ? divide_up(task->count, 2) : divide_up(task->count, ranks);
+    return (even + line - 1) & -line;
 }
 
 static inline struct range part_in(const size_t *starts, size_t count, int rank) {
