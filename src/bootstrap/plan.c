@@ -134,15 +134,27 @@ static gsync_status read_store(const gsync_store *store, struct plan *plan) {
     return GSYNC_OK;
 }
 
-/* The file is there only while ranks meet, so it is the folder that is resolved. One that rank 0 has yet to
- * make is taken as it is written. */
+/* Adds each name in `path` to a digest. */
+static uint64_t follow_names(uint64_t digest, const char *path) {
+    for (size_t length; *(path += strspn(path, "/")); path += length) {
+        length = strcspn(path, "/");
+        if (length == 1 && *path == '.') continue;
+        uint64_t facts[] = {digest, secret_digest(path, length)};
+        digest = secret_digest(facts, sizeof facts);
+    }
+    return digest;
+}
+
+/* The file is there only while ranks meet, and rank 0 may have yet to make its folder. So the nearest folder
+ * that exists is resolved, and the rest taken as it is written. */
 static uint64_t identify_file(const char *path) {
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    char folder[SETTING_TEXT_MAX] = ".", resolved[PATH_MAX];
-    if (slash) snprintf(folder, sizeof folder, "%.*s", slash == path ? 1 : (int)(slash - path), path);
-    const char *place = realpath(folder, resolved) ? resolved : folder;
-    uint64_t facts[] = {secret_digest(place, strlen(place)), secret_digest(name, strlen(name))};
-    return secret_digest(facts, sizeof facts);
+    char folder[SETTING_TEXT_MAX + 1], resolved[PATH_MAX];
+    for (size_t cut = strlen(path); cut-- > 0;) {
+        if (cut > 0 && path[cut - 1] != '/') continue;
+        snprintf(folder, sizeof folder, "%.*s.", (int)cut, path);
+        if (realpath(folder, resolved)) return follow_names(follow_names(0, resolved), path + cut);
+    }
+    return follow_names(0, path);
 }
 
 /* What the program says comes before what the user exported, and that before what the launcher offers. */

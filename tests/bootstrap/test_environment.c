@@ -1,6 +1,7 @@
 /* What is made of the variables that launchers and users set. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "bootstrap/plan.h"
 #include "support/test.h"
@@ -116,6 +117,27 @@ TEST(node_lists_give_their_first_name) {
         assert_error(launcher_first_node(bad[i], host), GSYNC_ERR_ARGUMENT, "SLURM_STEP_NODELIST");
 }
 
+static uint64_t launch_with_store(const char *folder, const char *rest) {
+    char setting[SETTING_TEXT_MAX];
+    struct plan plan;
+    snprintf(setting, sizeof setting, "GRADSYNC_STORE_FILE=%s%s", folder, rest);
+    assert_ok(PLAN(&plan, "RANK=1", "WORLD_SIZE=2", setting));
+    return plan_launch_id(&plan);
+}
+
+TEST(a_store_file_names_the_same_launch_before_and_after_its_folder_is_made) {
+    char folder[] = "store-XXXXXX";
+    assert_non_null(mkdtemp(folder));
+    char *absolute = realpath(folder, NULL);
+    uint64_t made = launch_with_store(folder, "/store");
+    assert_int_equal(launch_with_store(absolute, "//./store"), made);
+    assert_int_equal(rmdir(folder), 0);
+    assert_int_equal(launch_with_store(folder, "/store"), made);
+    assert_int_equal(launch_with_store(absolute, "/.//store"), made);
+    assert_true(launch_with_store(folder, "/other") != made && launch_with_store(folder, "store") != made);
+    free(absolute);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(with_no_launcher_or_in_a_batch_script_the_group_is_of_one),
@@ -125,6 +147,7 @@ int main(void) {
         cmocka_unit_test(slurm_steps_get_the_first_node_and_ports_of_their_own),
         cmocka_unit_test(the_innermost_launcher_counts),
         cmocka_unit_test(node_lists_give_their_first_name),
+        cmocka_unit_test(a_store_file_names_the_same_launch_before_and_after_its_folder_is_made),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
