@@ -89,11 +89,12 @@ static const char *target_of(const struct courier *courier, const char *path) {
     return courier->target ? courier->target : path;
 }
 
-/* As if the old file were written over, a link to it is followed, and it keeps its permissions. */
+/* As if the old file were written over, a link to it is followed, and it keeps its permissions.
+ * Only `stat` has the kernel refuse a link that a stranger planted. */
 static gsync_status open_temporary(struct courier *courier, const char *path) {
     struct stat old;
     bool replaces = lstat(path, &old) == 0;
-    if (replaces && (!(courier->target = realpath(path, NULL)) || stat(courier->target, &old) != 0))
+    if (replaces && (stat(path, &old) != 0 || !(courier->target = realpath(path, NULL))))
         return FAIL_ERRNO("cannot write %s", path);
     if (replaces && !S_ISREG(old.st_mode))
         return FAIL(GSYNC_ERR_ARGUMENT, "cannot write %s: it is not a file", path);
