@@ -58,7 +58,9 @@ GSYNC_API gsync_status gsync_alltoallv(gsync_group *group, const void *send, con
 /* Messages. A receive takes the oldest message from `source` with its `tag`, which must have the same
  * count and type. A send finishes only once it has been received. Messages are ordered apart from
  * collectives, and any thread may pass them. `sender`, which may be NULL, is set to the sending rank.
- * The timeout runs only while a thread waits for the message, so one may be started long ahead. */
+ * The timeout runs only while a thread waits for the message, or a connection is being opened for it, so one
+ * may be started long ahead. It fails the group if the rank that it names leaves: a receive that may never be
+ * matched should take GSYNC_ANY_SOURCE. */
 #define GSYNC_ANY_SOURCE (-1)
 GSYNC_API gsync_status gsync_send(gsync_group *group, const void *buffer, size_t count, gsync_dtype dtype,
                                   int destination, int tag);
@@ -70,7 +72,7 @@ GSYNC_API gsync_status gsync_recv(gsync_group *group, void *buffer, size_t count
  * arrays of counts are copied. Give every request to gsync_request_wait, once. */
 typedef struct gsync_request gsync_request;
 
-/* Whether gsync_request_wait would return at once. */
+/* Whether gsync_request_wait would return at once. A message that is only tested never times out. */
 GSYNC_API bool gsync_request_test(const gsync_request *request);
 
 /* Waits for the request, frees it and returns its outcome. Any thread may call it. */

@@ -48,7 +48,7 @@ class Request(Generic[Result]):
         _reap_some()
 
     def done(self) -> bool:
-        """Whether `wait` would return at once."""
+        """Whether `wait` would return at once. A message that is only polled never times out."""
         if not self._lock.acquire(False):
             return False
         try:

@@ -87,7 +87,9 @@ void gsync_group_destroy(gsync_group *group) {
     if (!group || !group_is_ours(group)) return;
     struct saved_error callers; /* a program may clean up first, and print its error afterwards */
     error_save(GSYNC_ERR_STATE, &callers);
-    if (atomic_load(&group->collectives.pending)) gsync_group_abort(group, DESTROYED_WITH_REQUESTS);
+    /* A send may be dialling, which only a failure cuts short. The messenger sees to the receives. */
+    if (atomic_load(&group->collectives.pending) || atomic_load(&group->open_sends))
+        gsync_group_abort(group, DESTROYED_WITH_REQUESTS);
     worker_stop(&group->collectives);
     worker_stop(&group->messenger);
     messages_destroy(group->messages);

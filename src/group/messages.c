@@ -55,6 +55,7 @@ static void finish(struct messages *messages, gsync_request *request, gsync_stat
     const struct message *message = &request->message;
     peer_of(messages, message->peer)->open--;
     if (status == GSYNC_OK && message->sender) *message->sender = message->peer;
+    if (message->id.kind == CALL_SEND) atomic_fetch_sub(&messages->group->open_sends, 1);
     messages->finished = true;
     request_finish(request, status);
 }

@@ -33,6 +33,7 @@ static gsync_status pass_message(gsync_group *group, struct message message, gsy
     TRY(request_create(&group->messenger, &made));
     made->message = message;
     made->message.id.dtype = (uint8_t)dtype;
+    if (message.id.kind == CALL_SEND) atomic_fetch_add(&group->open_sends, 1);
     request_submit(made, &group->posted);
     messages_kick(group);
     if (blocks) return gsync_request_wait(made);

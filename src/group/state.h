@@ -19,6 +19,7 @@ struct gsync_group {
     struct worker messenger;
     _Atomic(struct messages *) messages; /* made by the first message */
     _Atomic uint64_t message_bytes;
+    _Atomic int open_sends;
 
     /* Open requests keep what follows, and the workers, past gsync_group_destroy. */
     pthread_mutex_t lock;

@@ -1,4 +1,6 @@
+#include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "support/ranks.h"
@@ -157,9 +159,16 @@ TEST(a_receive_from_a_rank_that_left_names_it) { run_on_each_transport(2, wait_f
 
 enum { SHORT_TIMEOUT_MS = 100 };
 
+/* Opening a connection may take longer than that on busy cores. */
+static void connect_rank_0_to(struct rank *self, int peer) {
+    if (self->rank == 0) CHECK_OK(gsync_send(self->group, NULL, 0, GSYNC_I32, peer, 9));
+    if (self->rank == peer) CHECK_OK(gsync_recv(self->group, NULL, 0, GSYNC_I32, 0, 9, NULL));
+}
+
 /* Rank 0's requests outlast its timeout, and it only tests them. */
 static void start_long_ahead(struct rank *self) {
     int values[] = {-1, -1, 7}, value = 8;
+    connect_rank_0_to(self, 1);
     if (self->rank == 0) {
         gsync_request *requests[3];
         CHECK_OK(gsync_group_set_timeout(self->group, SHORT_TIMEOUT_MS));
@@ -187,6 +196,7 @@ TEST(a_message_that_nobody_waits_for_does_not_time_out) { run_on_each_transport(
 static void wait_in_vain(struct rank *self) {
     int values[2];
     gsync_request *early, *awaited;
+    connect_rank_0_to(self, 2);
     if (self->rank == 0) {
         CHECK_OK(gsync_group_set_timeout(self->group, SHORT_TIMEOUT_MS));
         CHECK_OK(gsync_irecv(self->group, &values[0], 1, GSYNC_I32, 1, 0, NULL, &early));
@@ -230,6 +240,27 @@ TEST(leaving_with_a_message_unsent_fails_the_group) {
     run_ranks((struct ranks){.size = 3, .context = &(int){0}}, leave_a_message_open);
 }
 
+static void leave_while_dialling(struct rank *self) {
+    pid_t pids[2], pid = getpid();
+    CHECK_OK(gsync_allgather(self->group, &pid, pids, 1, GSYNC_I32));
+    meet_outside(self);
+    if (self->rank == 0) {
+        gsync_request *request;
+        kill(pids[1], SIGSTOP);
+        CHECK_OK(gsync_isend(self->group, &pid, 1, GSYNC_I32, 1, 0, &request));
+        clock_sleep(50 * NS_PER_MS); /* for the dialling to begin */
+        gsync_group_destroy(self->group);
+        self->group = NULL;
+        kill(pids[1], SIGCONT);
+        CHECK_ERROR(gsync_request_wait(request), GSYNC_ERR_ABORTED, "destroyed with requests pending");
+    }
+    meet_outside(self);
+}
+
+TEST(leaving_cuts_short_a_send_to_a_stopped_rank) {
+    run_ranks((struct ranks){.size = 2, .config.transport = GSYNC_TRANSPORT_TCP}, leave_while_dialling);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(messages_match_by_tag_and_keep_their_order),
@@ -243,6 +274,7 @@ int main(void) {
         cmocka_unit_test(a_timeout_names_the_peer_of_the_message_that_is_waited_for),
         cmocka_unit_test(leaving_with_an_unmatched_receive_harms_nobody),
         cmocka_unit_test(leaving_with_a_message_unsent_fails_the_group),
+        cmocka_unit_test(leaving_cuts_short_a_send_to_a_stopped_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
