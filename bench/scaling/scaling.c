@@ -12,7 +12,8 @@
 
 #include "workloads.h"
 
-enum { WARM_STEPS = 2, LEAST_STEPS = 3 };
+/* The two sizes take turns, since the speed of a virtual machine drifts. */
+enum { TURNS = 3, WARM_STEPS = 2, LEAST_STEPS = 3 };
 
 /* Short steps are repeated for so long. */
 static const double LEAST_MS = 100;
@@ -92,11 +93,14 @@ int main(int argc, char **argv) {
     int rows = 0, missed = 0;
     for (const struct workload *workload = WORKLOADS; workload->name; workload++) {
         if (argc > 1 && !strcasestr(workload->name, argv[1])) continue;
-        struct cost costs[2];
+        struct cost costs[2] = {0};
         bool prints = false;
-        for (int large = 0; large < 2; large++) {
+        for (int turn = 0; turn < 2 * TURNS; turn++) {
+            int large = turn % 2;
             struct run run = run_open(workload, buffers, large ? FACTOR : 1);
-            costs[large] = measure(&run);
+            struct cost cost = measure(&run);
+            if (turn < 2 || cost.ms < costs[large].ms) costs[large].ms = cost.ms;
+            if (cost.mib > costs[large].mib) costs[large].mib = cost.mib;
             prints = gsync_rank(run.group) == 0;
             run_close(&run);
         }
