@@ -25,6 +25,7 @@ struct door {
     struct lobby lobby;
     uint8_t *lacking; /* by seat */
     int slots, *fds;  /* a survivor's are by seat */
+    int *lent;        /* by slot; see door_lend */
     int written;      /* the slot that holds the invitation */
     int next_seat;    /* with more seats than dials, they take turns */
     struct addresses master;
@@ -144,9 +145,11 @@ static gsync_status start(struct door *door) {
     TRY(lobby_open(&door->lobby, &door->plan->pass, is_expected, keep_connection, door));
     door->fds = malloc((size_t)door->slots * sizeof *door->fds);
     for (int slot = 0; door->fds && slot < door->slots; slot++) door->fds[slot] = -1;
+    door->lent = malloc((size_t)door->slots * sizeof *door->lent);
+    for (int slot = 0; door->lent && slot < door->slots; slot++) door->lent[slot] = -1;
     door->lacking = calloc((size_t)door->slots, 1);
     door->polled = malloc(LOBBY_POLLS_MAX * sizeof *door->polled);
-    if (!door->fds || !door->lacking || !door->polled) return FAIL_MEMORY("rejoining");
+    if (!door->fds || !door->lent || !door->lacking || !door->polled) return FAIL_MEMORY("rejoining");
     if (door->invited || door->plan->seat == 0) listen_at_door(door);
     TRY(thread_start("gsync-door", keep_door, door, &door->thread));
     door->running = true;
@@ -181,9 +184,11 @@ void door_close(struct door *door) {
     lookup_close(&door->lookup);
     lobby_close(&door->lobby);
     for (int slot = 0; door->fds && slot < door->slots; slot++) fd_close(&door->fds[slot]);
+    for (int slot = 0; door->lent && slot < door->slots; slot++) fd_close(&door->lent[slot]);
     pthread_mutex_destroy(&door->lock);
     free(door->polled);
     free(door->lacking);
+    free(door->lent);
     free(door->fds);
     free(door);
 }
@@ -193,6 +198,7 @@ bool door_find(struct door *door, uint8_t *seats) {
     pthread_mutex_lock(&door->lock);
     memcpy(door->lacking, seats, (size_t)door->slots);
     for (int seat = 0; seat < door->slots; seat++) {
+        fd_close(&door->lent[seat]);
         seats[seat] = seats[seat] && door->fds[seat] >= 0;
         any |= seats[seat];
     }
@@ -207,3 +213,5 @@ int door_take(struct door *door, int seat) {
     pthread_mutex_unlock(&door->lock);
     return fd;
 }
+
+int door_lend(struct door *door, int seat) { return door->lent[seat] = door_take(door, seat); }

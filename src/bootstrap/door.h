@@ -26,4 +26,8 @@ bool door_find(struct door *door, uint8_t *seats);
 /* The connection to `seat`, or for a restarted rank the one that was written to; -1 if there is none. */
 int door_take(struct door *door, int seat);
 
+/* The same for a survivor, but the door keeps it open until the next door_find. With no secret, the other
+ * rank asks the kernel whose it is, and a closed one is nobody's. */
+int door_lend(struct door *door, int seat);
+
 #endif

@@ -133,12 +133,9 @@ gsync_status job_invite(struct watch *watch, const uint8_t *waiting, struct sign
         if (!waiting[seat]) continue;
         struct invitation invitation = write_invitation(watch, waiting, sign, seat);
         struct deadline deadline = deadline_in(NS_PER_S);
-        int fd = door_take(job->door, seat);
-        gsync_status status = socket_write(fd, &invitation, sizeof invitation, &deadline);
-        if (status == GSYNC_OK)
-            status = socket_write(fd, job->homes, (size_t)job->plan.seats * sizeof *job->homes, &deadline);
-        fd_close(&fd);
-        TRY(status);
+        int fd = door_lend(job->door, seat);
+        TRY(socket_write(fd, &invitation, sizeof invitation, &deadline));
+        TRY(socket_write(fd, job->homes, (size_t)job->plan.seats * sizeof *job->homes, &deadline));
     }
     return GSYNC_OK;
 }

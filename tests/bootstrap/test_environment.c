@@ -9,8 +9,6 @@
 /* Reads the plan in an environment of nothing but the NAME=VALUE strings given. */
 #define PLAN(plan, ...) read_plan(plan, (char *[]){__VA_ARGS__, NULL})
 
-extern char **environ;
-
 static gsync_status read_plan(struct plan *plan, char **variables) {
     char **real = environ;
     environ = variables;

@@ -60,7 +60,7 @@ static void come_back_by_another_spelling(struct rank *self) {
     CHECK(getcwd(folder, sizeof folder));
     snprintf(path, sizeof path, "%s//./rejoin.store", folder);
     self->config.store_file = self->rank == 0 ? path : "rejoin.store";
-    self->config.timeout_ms = 5000;
+    self->config.timeout_ms = 5000; /* too short for a second invitation */
     die_and_come_back(self);
 }
 
