@@ -6,6 +6,7 @@
 
 #include "failure.h"
 #include "group/group.h"
+#include "order.h"
 #include "probe.h"
 
 /* A link is slow if the bar for its kind is so many times faster, in each of its tests. Past ALL_PAIRS_MAX
@@ -47,11 +48,6 @@ static void test_matching(struct census *census, int mask) {
             (struct pair){low, high, together ? WITHIN_HOST : BETWEEN_HOSTS, speeds[low]};
     }
     free(speeds);
-}
-
-static int ascending(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
 }
 
 static int most_links_of_a_host(const struct census *census, enum kind kind) {

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/types.h"
 #include "failure.h"
+#include "order.h"
 #include "pattern.h"
 
 enum { ROOT = 0, WARMUP = 3, CALLS_LEAST = 5, CALLS_MOST = 10000 };
@@ -97,11 +98,6 @@ static int warm_up(const struct trial *trial, gsync_algorithm *algorithm) {
     *algorithm = stats.algorithm;
     double fit = (double)trial->workload->budget_ns / largest(trial, (double)cost);
     return fit < (double)CALLS_LEAST ? CALLS_LEAST : fit > (double)CALLS_MOST ? CALLS_MOST : (int)fit;
-}
-
-static int ascending(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
 }
 
 /* Sorts `values`, and returns the one that `fraction` of them lie below. */

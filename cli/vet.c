@@ -2,10 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
+#include "base/path.h"
 #include "collective/communicator.h"
 #include "compress/compression.h"
 #include "group/group.h"
@@ -14,8 +13,7 @@
 
 gsync_status vet_folder(enum setting_id id, const char *path) {
     char folder[SETTING_TEXT_MAX + 1];
-    const char *slash = strrchr(path, '/');
-    snprintf(folder, sizeof folder, "%.*s.", slash ? (int)(slash - path + 1) : 0, path);
+    path_folder(path, folder, sizeof folder);
     if (faccessat(AT_FDCWD, folder, W_OK | X_OK, AT_EACCESS) == 0) return GSYNC_OK;
     return FAIL_ERRNO("%s: cannot create %s", setting_get(id)->name, path);
 }

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/fd.h"
+#include "base/path.h"
 #include "bootstrap/store.h"
 
 static const char SETTING[] = "GRADSYNC_STORE_FILE", HEADING[16] = "gradsync store\n";
@@ -21,8 +22,7 @@ struct contents {
 /* A client of NFS remembers that a file was missing until it looks at the folder again. */
 static void refresh_folder(const char *path) {
     char folder[SETTING_TEXT_MAX];
-    const char *slash = strrchr(path, '/');
-    snprintf(folder, sizeof folder, "%.*s.", slash ? (int)(slash - path + 1) : 0, path);
+    path_folder(path, folder, sizeof folder);
     int fd = FD_OPEN(open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     fd_close(&fd);
 }
