@@ -16,8 +16,8 @@ include(GNUInstallDirs)
 include(cmake/flags.cmake)
 include(cmake/library.cmake)
 
-foreach(layer base kernels transport bootstrap collective group device coordinator exchange compress
-              reducer optimizer)
+foreach(layer base os kernels net memory bootstrap membership transport collective group device coordinator
+              exchange compress reducer optimizer)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(cli)

@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/settings.h"
-#include "bootstrap/job.h"
 #include "collective/schedule/select.h"
+#include "membership/job.h"
 
 enum { HOSTS, RANKS_PER_HOST, BYTES, LATENCY, OVERHEAD, PER_BYTE, ARGUMENTS, CHUNK_BYTES = 256 << 10 };
 

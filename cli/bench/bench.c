@@ -5,13 +5,13 @@
 
 #include "base/clock.h"
 #include "base/types.h"
+#include "bench/measure.h"
 #include "bootstrap/launcher.h"
 #include "commands.h"
 #include "failure.h"
 #include "kernels/reduce.h"
-#include "launch.h"
-#include "measure.h"
 #include "options.h"
+#include "run/launch.h"
 
 static const char USAGE[] =
     "Usage: gradsync bench [OPTION]...\n"

@@ -1,13 +1,13 @@
-#include "measure.h"
+#include "bench/measure.h"
 
 #include <gradsync/collectives.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/types.h"
+#include "bench/pattern.h"
 #include "failure.h"
 #include "order.h"
-#include "pattern.h"
 
 enum { ROOT = 0, WARMUP = 3, CALLS_LEAST = 5, CALLS_MOST = 10000 };
 

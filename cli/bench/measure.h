@@ -1,6 +1,6 @@
 /* Times one collective at one size, and checks what it returns. */
-#ifndef CLI_MEASURE_H
-#define CLI_MEASURE_H
+#ifndef CLI_BENCH_MEASURE_H
+#define CLI_BENCH_MEASURE_H
 
 #include <gradsync/group.h>
 

@@ -1,4 +1,4 @@
-#include "pattern.h"
+#include "bench/pattern.h"
 
 #include <string.h>
 

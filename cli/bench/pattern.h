@@ -1,7 +1,7 @@
 /* Buffer contents that make a collective's result easy to foresee: element i of a rank's input is a small
  * whole number that depends on the rank, on i and on a shift that changes from call to call. */
-#ifndef CLI_PATTERN_H
-#define CLI_PATTERN_H
+#ifndef CLI_BENCH_PATTERN_H
+#define CLI_BENCH_PATTERN_H
 
 #include <gradsync/core.h>
 

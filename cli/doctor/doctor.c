@@ -3,15 +3,15 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "accord.h"
 #include "base/settings.h"
 #include "bootstrap/launcher.h"
 #include "commands.h"
+#include "doctor/host_info.h"
+#include "doctor/link_checks.h"
+#include "doctor/local_checks.h"
+#include "doctor/rank_checks.h"
 #include "failure.h"
-#include "links.h"
 #include "options.h"
-#include "survey.h"
-#include "vet.h"
 
 static const char USAGE[] =
     "Usage: gradsync doctor\n"

@@ -1,4 +1,4 @@
-#include "survey.h"
+#include "doctor/host_info.h"
 
 #include <errno.h>
 #include <gnu/libc-version.h>
@@ -15,15 +15,15 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "base/cpu.h"
 #include "base/settings.h"
 #include "base/types.h"
-#include "bootstrap/job.h"
 #include "bootstrap/launcher.h"
-#include "collective/segment.h"
 #include "group/request.h"
 #include "kernels/reduce.h"
-#include "transport/mpi_library.h"
+#include "membership/job.h"
+#include "os/cpu.h"
+#include "transport/mpi/library.h"
+#include "transport/shm/segment.h"
 
 #define ROW(label, format, ...) printf("  %-26s " format "\n", label, __VA_ARGS__)
 

@@ -1,6 +1,6 @@
 /* What a bug report needs to know about this host and this process's environment. */
-#ifndef CLI_SURVEY_H
-#define CLI_SURVEY_H
+#ifndef CLI_DOCTOR_HOST_INFO_H
+#define CLI_DOCTOR_HOST_INFO_H
 
 #include <stdbool.h>
 

@@ -1,13 +1,13 @@
-#include "links.h"
+#include "doctor/link_checks.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "doctor/probe.h"
 #include "failure.h"
 #include "group/group.h"
 #include "order.h"
-#include "probe.h"
 
 /* A link is slow if the bar for its kind is so many times faster, in each of its tests. Past ALL_PAIRS_MAX
  * ranks, only the links whose ranks differ in one bit are tested, which are those that an all-reduce uses. */

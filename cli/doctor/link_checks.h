@@ -1,6 +1,6 @@
 /* Tests the links of a group, and finds the slow ones. */
-#ifndef CLI_LINKS_H
-#define CLI_LINKS_H
+#ifndef CLI_DOCTOR_LINK_CHECKS_H
+#define CLI_DOCTOR_LINK_CHECKS_H
 
 #include <gradsync/group.h>
 

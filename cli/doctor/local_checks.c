@@ -1,4 +1,4 @@
-#include "vet.h"
+#include "doctor/local_checks.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,7 +9,7 @@
 #include "compress/compression.h"
 #include "group/group.h"
 #include "reducer/trace.h"
-#include "transport/mpi_library.h"
+#include "transport/mpi/library.h"
 
 gsync_status vet_folder(enum setting_id id, const char *path) {
     char folder[SETTING_TEXT_MAX + 1];

@@ -1,6 +1,6 @@
 /* Finds the settings of this rank that would stop a job, with the library's own checks. */
-#ifndef CLI_VET_H
-#define CLI_VET_H
+#ifndef CLI_DOCTOR_LOCAL_CHECKS_H
+#define CLI_DOCTOR_LOCAL_CHECKS_H
 
 #include <gradsync/group.h>
 

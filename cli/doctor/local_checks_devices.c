@@ -1,6 +1,6 @@
 /* The setting by which devices exchange data. */
+#include "doctor/local_checks.h"
 #include "exchange/state.h"
-#include "vet.h"
 
 gsync_status vet_device_path(void) {
     int64_t path;

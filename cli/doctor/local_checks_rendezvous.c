@@ -1,7 +1,7 @@
 /* The settings by which ranks meet. */
-#include "base/fd.h"
-#include "bootstrap/store.h"
-#include "vet.h"
+#include "bootstrap/store/store.h"
+#include "doctor/local_checks.h"
+#include "os/fd.h"
 
 static gsync_status vet_store_file(const struct plan *plan) {
     if (!setting_is_set(SETTING_STORE_FILE)) return GSYNC_OK;

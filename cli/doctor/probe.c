@@ -1,4 +1,4 @@
-#include "probe.h"
+#include "doctor/probe.h"
 
 #include <gradsync/collectives.h>
 #include <math.h>
@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "bench/pattern.h"
 #include "failure.h"
-#include "pattern.h"
 
 /* Messages grow until one takes a while, so that a slow link is not tested for long. */
 enum {

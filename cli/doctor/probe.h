@@ -1,6 +1,6 @@
 /* Measures the link between two ranks. */
-#ifndef CLI_PROBE_H
-#define CLI_PROBE_H
+#ifndef CLI_DOCTOR_PROBE_H
+#define CLI_DOCTOR_PROBE_H
 
 #include <gradsync/group.h>
 

@@ -1,4 +1,4 @@
-#include "accord.h"
+#include "doctor/rank_checks.h"
 
 #include <gradsync.h>
 #include <stdio.h>
@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "compress/compression.h"
-#include "reducer/agree.h"
+#include "group/agree.h"
 
 struct term {
     enum setting_id setting;

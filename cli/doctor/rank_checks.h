@@ -1,6 +1,6 @@
 /* Compares the settings that ranks must share, but that only a reducer or an exchange looks at. */
-#ifndef CLI_ACCORD_H
-#define CLI_ACCORD_H
+#ifndef CLI_DOCTOR_RANK_CHECKS_H
+#define CLI_DOCTOR_RANK_CHECKS_H
 
 #include <gradsync/group.h>
 

@@ -1,12 +1,12 @@
 /* One rank's process. */
-#ifndef CLI_CHILD_H
-#define CLI_CHILD_H
+#ifndef CLI_RUN_CHILD_H
+#define CLI_RUN_CHILD_H
 
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 
-#include "relay.h"
+#include "run/output.h"
 
 struct child {
     pid_t pid; /* also its process group; 0 unless it is running */

@@ -1,4 +1,4 @@
-#include "cores.h"
+#include "run/cores.h"
 
 #include <stdio.h>
 #include <stdlib.h>

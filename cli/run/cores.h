@@ -1,6 +1,6 @@
 /* Dividing this process's cores among ranks. */
-#ifndef CLI_CORES_H
-#define CLI_CORES_H
+#ifndef CLI_RUN_CORES_H
+#define CLI_RUN_CORES_H
 
 #include <sched.h>
 #include <stdbool.h>

@@ -1,4 +1,4 @@
-#include "launch.h"
+#include "run/launch.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,11 +12,11 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/cpu.h"
 #include "base/settings.h"
-#include "cores.h"
 #include "failure.h"
-#include "supervise.h"
+#include "os/cpu.h"
+#include "run/cores.h"
+#include "run/supervise.h"
 
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, SPARE_DESCRIPTORS = 64 };
 

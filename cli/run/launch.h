@@ -1,6 +1,6 @@
 /* Starts this host's ranks and stays with them until they have ended. */
-#ifndef CLI_LAUNCH_H
-#define CLI_LAUNCH_H
+#ifndef CLI_RUN_LAUNCH_H
+#define CLI_RUN_LAUNCH_H
 
 #include <stdbool.h>
 

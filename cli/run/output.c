@@ -1,4 +1,4 @@
-#include "relay.h"
+#include "run/output.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 /* Passes a rank's output on a line at a time, so that the lines of different ranks do not mix. */
-#ifndef CLI_RELAY_H
-#define CLI_RELAY_H
+#ifndef CLI_RUN_OUTPUT_H
+#define CLI_RUN_OUTPUT_H
 
 #include <stddef.h>
 

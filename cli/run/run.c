@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include "base/settings.h"
-#include "bootstrap/job.h"
 #include "commands.h"
 #include "failure.h"
-#include "launch.h"
+#include "membership/job.h"
 #include "options.h"
+#include "run/launch.h"
 
 static const char USAGE[] =
     "Usage: gradsync run -n N [OPTION]... [--] COMMAND [ARGUMENT]...\n"

@@ -1,9 +1,9 @@
 /* Watches running ranks: passes on their output and our signals, and ends them together. */
-#ifndef CLI_SUPERVISE_H
-#define CLI_SUPERVISE_H
+#ifndef CLI_RUN_SUPERVISE_H
+#define CLI_RUN_SUPERVISE_H
 
-#include "child.h"
-#include "launch.h"
+#include "run/child.h"
+#include "run/launch.h"
 
 /* Holds back the signals that `supervise` handles. Call it before the first child starts. */
 void supervise_hold_signals(sigset_t *previous_mask);

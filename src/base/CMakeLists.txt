@@ -4,5 +4,6 @@ if(NOT XXHASH_INCLUDE_DIR)
 endif()
 target_include_directories(gradsync_objects SYSTEM PUBLIC ${XXHASH_INCLUDE_DIR})
 
-target_sources(gradsync_objects PRIVATE backoff.c bell.c cache.c call.c clock.c copy.c cpu.c error.c fd.c log.c
-                                        settings.c settings_table.c sized.c thread.c types.c)
+target_sources(gradsync_objects PRIVATE
+  backoff.c cache.c call.c clock.c copy.c deadline.c error.c hash.c log.c settings.c settings_table.c
+  sized.c thread.c types.c)

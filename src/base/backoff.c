@@ -3,8 +3,8 @@
 #include <sched.h>
 
 #include "base/clock.h"
-#include "base/cpu.h"
 #include "base/thread.h"
+#include "os/cpu.h"
 
 enum { UNTIMED_SPINS = 64 };
 

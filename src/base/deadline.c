@@ -1,4 +1,4 @@
-#include "bootstrap/deadline.h"
+#include "base/deadline.h"
 
 #include "base/thread.h"
 

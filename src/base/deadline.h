@@ -1,7 +1,7 @@
 /* Time limits that stand still while the process is stopped, so that a job which is suspended and
  * resumed as a whole does not time out. */
-#ifndef BOOTSTRAP_DEADLINE_H
-#define BOOTSTRAP_DEADLINE_H
+#ifndef BASE_DEADLINE_H
+#define BASE_DEADLINE_H
 
 #include <poll.h>
 #include <stdatomic.h>

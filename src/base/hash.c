@@ -1,4 +1,4 @@
-#include "reducer/digest.h"
+#include "base/hash.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -7,6 +7,6 @@
 #error "XXH3 gives other values before xxHash 0.8.0"
 #endif
 
-uint64_t digest(const void *data, size_t bytes, uint64_t seed) {
+uint64_t hash_bytes(const void *data, size_t bytes, uint64_t seed) {
     return XXH3_64bits_withSeed(data, bytes, seed);
 }

@@ -1,4 +1,4 @@
-#include "bootstrap/plan.h"
+#include "bootstrap/config.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/sized.h"
-#include "bootstrap/job.h"
+#include "membership/job.h"
 
 enum { PORT_MAX = 65535 };
 

@@ -1,16 +1,16 @@
 /* Everything that a rank knows before it has met the others: its config, the launcher's variables and
  * the settings, checked and merged. */
-#ifndef BOOTSTRAP_PLAN_H
-#define BOOTSTRAP_PLAN_H
+#ifndef BOOTSTRAP_CONFIG_H
+#define BOOTSTRAP_CONFIG_H
 
 #include <gradsync/group.h>
 #include <net/if.h>
 
 #include "base/settings.h"
 #include "bootstrap/launcher.h"
-#include "bootstrap/lookup.h"
-#include "bootstrap/sign.h"
-#include "bootstrap/socket.h"
+#include "bootstrap/unique_id.h"
+#include "net/resolver.h"
+#include "net/socket.h"
 
 enum way {
     WAY_ADDRESS,        /* at `master` and `port` */

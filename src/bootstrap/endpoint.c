@@ -1,8 +1,8 @@
-#include "bootstrap/venue.h"
+#include "bootstrap/endpoint.h"
 
 #include <errno.h>
 
-#include "base/fd.h"
+#include "os/fd.h"
 
 static gsync_status await_master(const struct plan *plan, struct deadline *deadline, struct lookup *lookup,
                                  struct addresses *found) {

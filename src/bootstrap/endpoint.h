@@ -1,8 +1,8 @@
 /* How the chair of a meeting makes itself found, and how a guest finds it. */
-#ifndef BOOTSTRAP_VENUE_H
-#define BOOTSTRAP_VENUE_H
+#ifndef BOOTSTRAP_ENDPOINT_H
+#define BOOTSTRAP_ENDPOINT_H
 
-#include "bootstrap/store.h"
+#include "bootstrap/store/store.h"
 
 struct venue {
     int listener;

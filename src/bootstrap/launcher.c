@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "base/types.h"
-#include "bootstrap/job.h"
+#include "membership/job.h"
 
 static bool is_set(const char *name) {
     char text[SETTING_TEXT_MAX];

@@ -2,7 +2,7 @@
 #ifndef BOOTSTRAP_LAUNCHER_H
 #define BOOTSTRAP_LAUNCHER_H
 
-#include "bootstrap/address.h"
+#include "net/address.h"
 
 /* A store that the launcher itself runs. */
 enum launcher_store { STORE_NONE, STORE_TORCHRUN, STORE_PMI, STORE_PMIX };

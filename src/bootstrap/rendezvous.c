@@ -1,10 +1,10 @@
-#include "bootstrap/meeting.h"
+#include "bootstrap/rendezvous.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fd.h"
+#include "os/fd.h"
 
 /* How long a guest that gives up waits to hear the chair's account, which names the ranks at fault. */
 static const int64_t ACCOUNT_NS = NS_PER_S;

@@ -1,12 +1,12 @@
 /* The meeting at which a job forms: every guest holds a connection to the chair, through which the ranks
  * exchange what they must know of each other. An error on any rank reaches all. */
-#ifndef BOOTSTRAP_MEETING_H
-#define BOOTSTRAP_MEETING_H
+#ifndef BOOTSTRAP_RENDEZVOUS_H
+#define BOOTSTRAP_RENDEZVOUS_H
 
 #include <sched.h>
 
-#include "bootstrap/job.h"
-#include "bootstrap/venue.h"
+#include "bootstrap/endpoint.h"
+#include "membership/job.h"
 
 /* What every member learns of every other. */
 struct card {

@@ -2,9 +2,9 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "base/fd.h"
-#include "bootstrap/lobby.h"
-#include "bootstrap/venue.h"
+#include "bootstrap/endpoint.h"
+#include "net/acceptor.h"
+#include "os/fd.h"
 
 /* An address that drops packets holds up the next for this long, and is tried afresh after that long. */
 static const int64_t HEAD_START_NS = 100 * NS_PER_MS, DIAL_LIMIT_NS = 5 * NS_PER_S;

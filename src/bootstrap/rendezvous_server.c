@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fd.h"
 #include "base/log.h"
-#include "bootstrap/lobby.h"
-#include "bootstrap/meeting.h"
+#include "bootstrap/rendezvous.h"
+#include "net/acceptor.h"
+#include "os/fd.h"
 
 enum { SPARE_GUESTS = 256, CLAIM_BYTES_MAX = 4096, RUNS_SHOWN = 16 };
 

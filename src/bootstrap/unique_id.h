@@ -1,8 +1,8 @@
-#ifndef BOOTSTRAP_SIGN_H
-#define BOOTSTRAP_SIGN_H
+#ifndef BOOTSTRAP_UNIQUE_ID_H
+#define BOOTSTRAP_UNIQUE_ID_H
 
-#include "bootstrap/address.h"
-#include "bootstrap/secret.h"
+#include "net/address.h"
+#include "net/secret.h"
 
 /* Where a meeting is, and the random token that its key is derived from. Travels as it is. */
 struct sign {

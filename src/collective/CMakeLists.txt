@@ -1,6 +1,6 @@
 target_sources(gradsync_objects PRIVATE
-  communicator.c executor.c mean.c mesh.c mpi_route.c segment.c segment_share.c team.c topology.c
-  direct/copy.c direct/direct.c direct/meet.c direct/posted.c direct/reduce.c direct/rounds.c
-  schedule/binomial.c schedule/chain.c schedule/climb.c schedule/dissemination.c schedule/doubling.c
-  schedule/halving.c schedule/hierarchical.c schedule/ladder.c schedule/pairwise.c schedule/pipeline.c
-  schedule/plan.c schedule/ring.c schedule/schedule.c schedule/select.c schedule/tree.c)
+  communicator.c executor.c mean.c team.c
+  schedule/binomial.c schedule/chain.c schedule/dissemination.c schedule/doubling.c schedule/halving.c
+  schedule/hierarchical.c schedule/pairwise.c schedule/pipeline.c schedule/plan.c schedule/reduction_tree.c
+  schedule/ring.c schedule/schedule.c schedule/select.c schedule/tree.c schedule/tree_schedule.c
+  shm/copy.c shm/eager.c shm/pipelined.c shm/reduce.c shm/shm.c shm/sync.c)

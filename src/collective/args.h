@@ -1,6 +1,6 @@
 /* One collective, as the algorithms see it. */
-#ifndef COLLECTIVE_TASK_H
-#define COLLECTIVE_TASK_H
+#ifndef COLLECTIVE_ARGS_H
+#define COLLECTIVE_ARGS_H
 
 #include "base/call.h"
 #include "base/types.h"

@@ -2,8 +2,8 @@
 #ifndef COLLECTIVE_COMMUNICATOR_H
 #define COLLECTIVE_COMMUNICATOR_H
 
-#include "collective/direct/direct.h"
 #include "collective/executor.h"
+#include "collective/shm/shm.h"
 
 struct communicator {
     struct team team;

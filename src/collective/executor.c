@@ -4,9 +4,9 @@
 
 #include "base/array.h"
 #include "base/copy.h"
-#include "collective/mesh.h"
 #include "collective/schedule/pipeline.h"
 #include "kernels/reduce.h"
+#include "transport/connections.h"
 
 /* What this tick moves in one direction between this rank and a peer. */
 struct parcel {

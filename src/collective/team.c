@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/cpu.h"
+#include "os/cpu.h"
 
 /* Counts the whole job's ranks on this host: those outside the group compete for the cores too. */
 static enum pace choose_pace(const struct job *job) {

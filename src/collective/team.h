@@ -3,10 +3,10 @@
 #define COLLECTIVE_TEAM_H
 
 #include "base/backoff.h"
-#include "bootstrap/watch.h"
-#include "collective/mpi_route.h"
-#include "collective/segment.h"
-#include "collective/topology.h"
+#include "membership/health.h"
+#include "transport/mpi/route.h"
+#include "transport/shm/segment.h"
+#include "transport/topology.h"
 
 /* Connections of a group, for job_dial. Those to one peer take consecutive lanes from these. */
 enum lane { LANE_SEGMENT = 0, LANE_COLLECTIVES = 16, LANE_MESSAGES = 32, LANE_BULK = 48 };

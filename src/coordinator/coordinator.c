@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fd.h"
 #include "base/sized.h"
 #include "kernels/reduce.h"
+#include "os/fd.h"
 
 enum { DEFAULT_TILE_BYTES = 32 << 20, ALL = -1 };
 

@@ -4,11 +4,11 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 #include "base/sized.h"
 #include "base/types.h"
 #include "coordinator/coordinator.h"
 #include "kernels/reduce.h"
+#include "os/fd.h"
 
 void compiled_source_clear(struct compiled_source *source) {
     for (int d = 0; d < GSYNC_MAX_DEVICES; d++) gsync_program_destroy(source->programs[d]);

@@ -13,5 +13,6 @@ endfunction()
 
 gradsync_embed(gradsync_objects dialect.kernel)
 gradsync_embed(gradsync_objects numbers.kernel)
-target_sources(gradsync_objects PRIVATE blas.c cuda.c device.c discovery.c host.c host_compiler.c loader.c nvrtc.c
-                                        opencl.c program.c queue.c signature.c threads.c)
+target_sources(gradsync_objects PRIVATE
+  blas.c cuda.c device.c discovery.c host.c host_compiler.c nvrtc.c opencl.c program.c queue.c signature.c
+  threads.c)

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/cpu.h"
 #include "base/types.h"
 #include "device/backend.h"
 #include "device/cuda_api.h"
+#include "os/cpu.h"
 
 enum { CUDA_CONSTANTS(DECLARE_CONSTANT) };
 

@@ -2,7 +2,7 @@
 #ifndef DEVICE_CUDA_API_H
 #define DEVICE_CUDA_API_H
 
-#include "device/loader.h"
+#include "os/loader.h"
 
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;

@@ -3,10 +3,10 @@
 #include <search.h>
 #include <stdlib.h>
 
-#include "base/fd.h"
 #include "base/sized.h"
 #include "base/types.h"
 #include "device/backend.h"
+#include "os/fd.h"
 
 const gsync_device_info *device_info(const gsync_device *device) { return &device->info; }
 

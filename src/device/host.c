@@ -8,10 +8,10 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/cpu.h"
 #include "base/types.h"
 #include "device/backend.h"
 #include "device/threads.h"
+#include "os/cpu.h"
 
 enum { SHARED_BYTES = 64 << 10, THREADS_MAX = 1024, LINE_MAX_BYTES = 256 };
 

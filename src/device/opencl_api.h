@@ -2,7 +2,7 @@
 #ifndef DEVICE_OPENCL_API_H
 #define DEVICE_OPENCL_API_H
 
-#include "device/loader.h"
+#include "os/loader.h"
 
 typedef struct _cl_platform_id *cl_platform_id;
 typedef struct _cl_device_id *cl_device_id;

@@ -1,4 +1,4 @@
-#include "reducer/agree.h"
+#include "group/agree.h"
 
 #include <gradsync/collectives.h>
 #include <stdio.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "reducer/digest.h"
+#include "base/hash.h"
 
 struct verdict {
     int32_t rank; /* the first that differs from rank 0, or NO_RANK */
@@ -28,7 +28,7 @@ struct channel channel_of(gsync_group *group) {
 uint64_t claims_digest(claim_writer *write, const void *context) {
     uint64_t sum = 0;
     char text[CLAIM_TEXT_MAX];
-    for (size_t i = 0; write(context, i, text); i++) sum = digest(text, strlen(text), sum);
+    for (size_t i = 0; write(context, i, text); i++) sum = hash_bytes(text, strlen(text), sum);
     return sum;
 }
 

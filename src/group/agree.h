@@ -1,8 +1,8 @@
 /* Finding out in what ranks differ, to say so in words. */
-#ifndef REDUCER_AGREE_H
-#define REDUCER_AGREE_H
+#ifndef GROUP_AGREE_H
+#define GROUP_AGREE_H
 
-#include "reducer/plan.h"
+#include "reducer/bucket_layout.h"
 
 /* Calls as in gsync_optimizer_backend. */
 struct channel {

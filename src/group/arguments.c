@@ -119,7 +119,7 @@ static gsync_status prepare_parts(struct call *call, int rank, int size) {
     /* Also where this rank holds only its part, so that all ranks refuse alike. */
     TRY(check_buffer(task->kind, "the whole buffer", "", layout.total, task->dtype));
     task->id.count = call->uneven ? layout.total : task->count;
-    if (call->uneven) task->id.digest = XXH3_64bits(call->counts, size * sizeof(size_t)) | 1;
+    if (call->uneven) task->id.digest = hash_bytes(call->counts, size * sizeof(size_t), 0) | 1;
     task->count = layout.longest;
     if (task->kind == CALL_ALLGATHER || task->kind == CALL_GATHER)
         return prepare_gathering(task, &layout, rank);

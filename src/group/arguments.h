@@ -2,7 +2,7 @@
 #ifndef GROUP_ARGUMENTS_H
 #define GROUP_ARGUMENTS_H
 
-#include "collective/task.h"
+#include "collective/args.h"
 
 struct call {
     struct task task; /* the caller sets kind, dtype, op, root, count, send and recv as the user gave them */

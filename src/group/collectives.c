@@ -1,5 +1,5 @@
 /* The public collectives: each names its arguments, and runs or starts the call. */
-#include "group/shortcut.h"
+#include "group/fast_path.h"
 
 static inline gsync_status run(gsync_group *group, struct call *call) {
     TRY(group_check_sound(group));

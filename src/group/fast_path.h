@@ -1,8 +1,8 @@
 /* In shared memory, much of the time of a barrier or a small all-reduce would go on the way to it. So these
  * take the usual case straight there. They return false, having done nothing, for any other, which includes
  * every bad argument. */
-#ifndef GROUP_SHORTCUT_H
-#define GROUP_SHORTCUT_H
+#ifndef GROUP_FAST_PATH_H
+#define GROUP_FAST_PATH_H
 
 #include "group/state.h"
 

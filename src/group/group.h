@@ -4,7 +4,7 @@
 
 #include <gradsync/collectives.h>
 
-#include "bootstrap/watch.h"
+#include "membership/health.h"
 
 /* For watch_fail, which fails the group with an error found above it, and for watch_describe. */
 struct watch *group_watch(const gsync_group *group);

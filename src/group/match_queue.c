@@ -1,4 +1,4 @@
-#include "group/index.h"
+#include "group/match_queue.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* First-in, first-out queues, found by a rank and a number in constant time. The entries are part of what is
  * queued, so adding one cannot fail. */
-#ifndef GROUP_INDEX_H
-#define GROUP_INDEX_H
+#ifndef GROUP_MATCH_QUEUE_H
+#define GROUP_MATCH_QUEUE_H
 
 #include <stddef.h>
 #include <stdint.h>

@@ -4,8 +4,8 @@
  */
 #include <stdlib.h>
 
-#include "collective/mesh.h"
 #include "group/state.h"
+#include "transport/connections.h"
 
 enum notice { OFFER, ACCEPTANCE, ANNOUNCEMENT };
 

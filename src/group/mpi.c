@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/deadline.h"
 #include "base/types.h"
-#include "bootstrap/deadline.h"
 #include "group/group.h"
-#include "transport/mpi_port.h"
+#include "transport/mpi/port.h"
 
 enum { KEY_MAX = 128, VALUE_MAX = 4096 };
 

@@ -1,4 +1,4 @@
-#include "group/worker.h"
+#include "group/progress_engine.h"
 
 #include "base/clock.h"
 #include "base/thread.h"

@@ -1,12 +1,12 @@
 /* Gets pending requests done. Whoever holds the baton drives them: a thread that waits for one, so that
  * it needs no hand-off, and else the worker's own thread, which starts with the first non-blocking call. */
-#ifndef GROUP_WORKER_H
-#define GROUP_WORKER_H
+#ifndef GROUP_PROGRESS_ENGINE_H
+#define GROUP_PROGRESS_ENGINE_H
 
 #include <gradsync/collectives.h>
 #include <pthread.h>
 
-#include "base/bell.h"
+#include "os/event_count.h"
 
 struct worker {
     _Atomic bool driven; /* the baton */

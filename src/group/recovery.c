@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "bootstrap/survival.h"
 #include "group/state.h"
+#include "membership/recovery.h"
 
 /* Attempts at the survivors' group that may fail although nobody more is lost. */
 enum { FRUITLESS_ATTEMPTS_MAX = 3 };

@@ -2,8 +2,8 @@
 #include <gradsync/recovery.h>
 #include <stdlib.h>
 
-#include "bootstrap/survival.h"
 #include "group/state.h"
+#include "membership/recovery.h"
 
 enum { STATE_TAG = 0x7ffffffe };
 

@@ -5,8 +5,8 @@
 #include <sys/queue.h>
 
 #include "group/arguments.h"
-#include "group/index.h"
-#include "group/worker.h"
+#include "group/match_queue.h"
+#include "group/progress_engine.h"
 
 enum { REQUESTS_MAX = 1 << 20 };
 

@@ -2,10 +2,10 @@
 #ifndef GROUP_STATE_H
 #define GROUP_STATE_H
 
-#include "base/fd.h"
 #include "collective/communicator.h"
 #include "group/group.h"
 #include "group/request.h"
+#include "os/fd.h"
 
 struct gsync_group {
     uint64_t process; /* the token of the one that made it */

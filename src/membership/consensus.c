@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #include "base/thread.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
 
 static const uint64_t MOVED = 1; /* a decision that is no group's id */
 

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "base/array.h"
-#include "base/fd.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
+#include "os/fd.h"
 
 /* A member this far behind is about to be found silent; it loses notices rather than fill our memory. */
 enum { QUEUE_BYTES_MAX = 8 << 20 };

@@ -1,6 +1,6 @@
 /* What members tell each other over control links: a fixed header, and perhaps the text of an error. */
-#ifndef BOOTSTRAP_NOTICE_H
-#define BOOTSTRAP_NOTICE_H
+#ifndef MEMBERSHIP_CONTROL_MESSAGE_H
+#define MEMBERSHIP_CONTROL_MESSAGE_H
 
 #include "base/call.h"
 #include "base/error.h"

@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "base/fd.h"
 #include "base/thread.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
+#include "os/fd.h"
 
 /* A port that refuses for this long, with no news of why, is blocked. */
 static const int64_t REFUSAL_LIMIT_NS = 700 * NS_PER_MS;

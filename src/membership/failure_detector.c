@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-#include "base/fd.h"
 #include "base/thread.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
+#include "os/fd.h"
 
 enum { SUSPECTS = 128 };
 

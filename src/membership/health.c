@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/types.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
 
 const char *watch_describe(const struct watch *watch, int rank, char text[RANK_TEXT_MAX]) {
     if (rank >= 0 && rank < watch->size)

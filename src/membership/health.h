@@ -1,13 +1,13 @@
 /* A watch is a group as its job sees it: who is in it, how far this rank has come, and whether it has
  * failed. The first failure sticks, and reaches every rank of the group. All calls are thread-safe. */
-#ifndef BOOTSTRAP_WATCH_H
-#define BOOTSTRAP_WATCH_H
+#ifndef MEMBERSHIP_HEALTH_H
+#define MEMBERSHIP_HEALTH_H
 
 #include <stdatomic.h>
 
 #include "base/call.h"
 #include "base/error.h"
-#include "bootstrap/job.h"
+#include "membership/job.h"
 
 struct watch_state;
 

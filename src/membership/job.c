@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-#include "base/fd.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
+#include "os/fd.h"
 
 gsync_status job_allocate(const struct plan *plan, struct job **job) {
     struct job *made = calloc(1, sizeof *made);

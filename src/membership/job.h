@@ -1,8 +1,8 @@
 /* A job: the ranks that met in one gsync_group_create, here called members. Groups are subsets of them.
  * A job knows where every member is, opens connections between them, and runs one thread that accepts
  * connections and watches the other members. All calls are thread-safe. */
-#ifndef BOOTSTRAP_JOB_H
-#define BOOTSTRAP_JOB_H
+#ifndef MEMBERSHIP_JOB_H
+#define MEMBERSHIP_JOB_H
 
 #include <gradsync/group.h>
 

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/cpu.h"
-#include "base/fd.h"
 #include "base/log.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
+#include "os/cpu.h"
+#include "os/fd.h"
 
 enum { LISTENER_UNIX, LISTENER_TCP, BEATS_IN_SILENCE = 8 };
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
 
 enum { HOPS_MAX = 64, WINDOW = 64 };
 

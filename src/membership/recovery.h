@@ -2,11 +2,11 @@
  * smaller group, and take restarted ranks back by forming a new job with them.
  *
  * A seat is a rank of the launch. It stays with the process through all such jobs. */
-#ifndef BOOTSTRAP_SURVIVAL_H
-#define BOOTSTRAP_SURVIVAL_H
+#ifndef MEMBERSHIP_RECOVERY_H
+#define MEMBERSHIP_RECOVERY_H
 
-#include "bootstrap/sign.h"
-#include "bootstrap/watch.h"
+#include "bootstrap/unique_id.h"
+#include "membership/health.h"
 
 enum knowledge { KNOWS_START, KNOWS_NOTHING, KNOWS_STATE };
 

@@ -1,10 +1,10 @@
 /* Restarted ranks come back: the first survivor chairs the meeting of a new job, to which it invites them. */
 #include <stdlib.h>
 
-#include "base/fd.h"
 #include "base/log.h"
-#include "bootstrap/door.h"
-#include "bootstrap/state.h"
+#include "membership/rejoin_listener.h"
+#include "membership/state.h"
+#include "os/fd.h"
 
 /* Everybody invited is known to be waiting, so the training is not held up for long if one does not come. */
 static const int64_t MEETING_LIMIT_NS = 5 * NS_PER_S, LIMIT_PER_RANK_NS = 20 * NS_PER_MS;

@@ -1,11 +1,11 @@
-#include "bootstrap/door.h"
+#include "membership/rejoin_listener.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fd.h"
 #include "base/thread.h"
-#include "bootstrap/lobby.h"
+#include "net/acceptor.h"
+#include "os/fd.h"
 
 /* Both sides may get through at once. The survivor keeps one connection, so the rank must keep them all. */
 enum { RETURNING_SLOTS = 4 };

@@ -5,10 +5,10 @@
  * at its door, and the rank knocks there, at MASTER_ADDR.
  *
  * A door runs on a thread of its own. Whoever dialled, the survivor then writes and the rank reads. */
-#ifndef BOOTSTRAP_DOOR_H
-#define BOOTSTRAP_DOOR_H
+#ifndef MEMBERSHIP_REJOIN_LISTENER_H
+#define MEMBERSHIP_REJOIN_LISTENER_H
 
-#include "bootstrap/plan.h"
+#include "bootstrap/config.h"
 
 struct door;
 

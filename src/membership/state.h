@@ -1,14 +1,14 @@
 /* What the files of this layer share about a running job. One lock guards all of it. Functions declared
  * here are called with that lock held, unless they say otherwise. */
-#ifndef BOOTSTRAP_STATE_H
-#define BOOTSTRAP_STATE_H
+#ifndef MEMBERSHIP_STATE_H
+#define MEMBERSHIP_STATE_H
 
 #include <pthread.h>
 
-#include "bootstrap/lobby.h"
-#include "bootstrap/meeting.h"
-#include "bootstrap/notice.h"
-#include "bootstrap/survival.h"
+#include "bootstrap/rendezvous.h"
+#include "membership/control_message.h"
+#include "membership/recovery.h"
+#include "net/acceptor.h"
 
 /* A member's first fate is its last. */
 enum fate {

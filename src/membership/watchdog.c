@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "base/thread.h"
-#include "bootstrap/state.h"
+#include "membership/state.h"
 
 enum { PREFIX_MAX = 48, LAGGARDS_SHOWN = 8 };
 

@@ -1,4 +1,4 @@
-#include "transport/arena.h"
+#include "memory/arena.h"
 
 #include <fcntl.h>
 #include <search.h>
@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/process_lock.h"
 #include "base/types.h"
+#include "os/process_lock.h"
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23

@@ -1,9 +1,9 @@
 /* The buffers of gsync_alloc. All of a process's are ranges of one sparse shared file, so a peer needs one
  * descriptor to reach any of them. A range is never used twice, so a peer's stale mapping harms nothing. */
-#ifndef TRANSPORT_ARENA_H
-#define TRANSPORT_ARENA_H
+#ifndef MEMORY_ARENA_H
+#define MEMORY_ARENA_H
 
-#include "transport/shared_file.h"
+#include "os/shared_file.h"
 
 /* Where a buffer lies, for a peer to find it. */
 struct exposure {

@@ -1,4 +1,4 @@
-#include "transport/windows.h"
+#include "memory/peer_mapping.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,8 +1,8 @@
 /* One rank's view of a peer's arena: each allocation is mapped when first needed, and then kept. */
-#ifndef TRANSPORT_WINDOWS_H
-#define TRANSPORT_WINDOWS_H
+#ifndef MEMORY_PEER_MAPPING_H
+#define MEMORY_PEER_MAPPING_H
 
-#include "transport/arena.h"
+#include "memory/arena.h"
 
 struct windows {
     struct shared_file *file; /* the peer's arena; NULL if the peer is a thread of this process */

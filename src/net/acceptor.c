@@ -1,10 +1,10 @@
-#include "bootstrap/lobby.h"
+#include "net/acceptor.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fd.h"
+#include "os/fd.h"
 
 enum { ACCEPTS_AT_ONCE = 16 };
 static const int64_t CALLER_LIMIT_NS = 10 * NS_PER_S, STARVED_PAUSE_NS = 50 * NS_PER_MS;

@@ -1,10 +1,10 @@
 /* Listeners, and the handshakes under way in either direction. Nothing here blocks, so a stranger who
  * connects and says little or nothing delays nobody. One thread drives a lobby. */
-#ifndef BOOTSTRAP_LOBBY_H
-#define BOOTSTRAP_LOBBY_H
+#ifndef NET_ACCEPTOR_H
+#define NET_ACCEPTOR_H
 
-#include "bootstrap/handshake.h"
-#include "bootstrap/socket.h"
+#include "net/handshake.h"
+#include "net/socket.h"
 
 enum {
     LOBBY_LISTENERS = 2,

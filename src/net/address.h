@@ -1,6 +1,6 @@
 /* Where a rank listens: an IPv4 or IPv6 address and port, or an abstract Unix socket. */
-#ifndef BOOTSTRAP_ADDRESS_H
-#define BOOTSTRAP_ADDRESS_H
+#ifndef NET_ADDRESS_H
+#define NET_ADDRESS_H
 
 #include <gradsync/core.h>
 #include <sys/socket.h>

@@ -1,10 +1,10 @@
-#include "bootstrap/handshake.h"
+#include "net/handshake.h"
 
 #include <errno.h>
 #include <sodium.h>
 #include <string.h>
 
-#include "bootstrap/socket.h"
+#include "net/socket.h"
 
 static const uint8_t MAGIC[MAGIC_BYTES] = {'g', 'r', 'a', 'd', 's', 'y', 'n', 'c'};
 

@@ -5,10 +5,10 @@
  * The acceptor speaks first, so a dialler never sends anything to another program's port; and proves
  * last, so a stranger gets nothing to guess the secret against. The three have fixed sizes, and a layout
  * that all versions keep, so that versions which differ can still say so. Integers are little-endian. */
-#ifndef BOOTSTRAP_HANDSHAKE_H
-#define BOOTSTRAP_HANDSHAKE_H
+#ifndef NET_HANDSHAKE_H
+#define NET_HANDSHAKE_H
 
-#include "bootstrap/secret.h"
+#include "net/secret.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 

@@ -1,12 +1,12 @@
-#include "bootstrap/lookup.h"
+#include "net/resolver.h"
 
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/bell.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "os/event_count.h"
 
 struct query {
     pthread_t thread;

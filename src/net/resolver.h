@@ -1,9 +1,9 @@
 /* Finds the addresses of a host. getaddrinfo has no deadline and cannot be interrupted, so a name is asked
  * for on a thread that is left behind if nobody waits for it any more. */
-#ifndef BOOTSTRAP_LOOKUP_H
-#define BOOTSTRAP_LOOKUP_H
+#ifndef NET_RESOLVER_H
+#define NET_RESOLVER_H
 
-#include "bootstrap/address.h"
+#include "net/address.h"
 
 struct query;
 

@@ -1,4 +1,4 @@
-#include "bootstrap/secret.h"
+#include "net/secret.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/fd.h"
 #include "base/settings.h"
+#include "os/fd.h"
 
 void secret_random(void *bytes, size_t count) { randombytes_buf(bytes, count); }
 

@@ -1,6 +1,6 @@
 /* The job's secret, and the keys that are derived from it. */
-#ifndef BOOTSTRAP_SECRET_H
-#define BOOTSTRAP_SECRET_H
+#ifndef NET_SECRET_H
+#define NET_SECRET_H
 
 #include <gradsync/core.h>
 

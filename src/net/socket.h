@@ -1,9 +1,9 @@
 /* Non-blocking stream sockets from FD_OPEN. Calls that return a descriptor give -1, with errno set. */
-#ifndef BOOTSTRAP_SOCKET_H
-#define BOOTSTRAP_SOCKET_H
+#ifndef NET_SOCKET_H
+#define NET_SOCKET_H
 
-#include "bootstrap/address.h"
-#include "bootstrap/deadline.h"
+#include "base/deadline.h"
+#include "net/address.h"
 
 struct port_range {
     int first, last; /* zeroes: any port that the kernel picks */

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/sized.h"
 #include "optimizer/optimizer.h"
-#include "reducer/digest.h"
 
 static gsync_group *group_of(void *reducer) { return ((gsync_reducer *)reducer)->group; }
 
@@ -79,7 +79,9 @@ gsync_status backend_read(const gsync_optimizer_backend *given, gsync_optimizer_
     return missing ? FAIL(GSYNC_ERR_ARGUMENT, "the backend's %s is NULL", missing) : GSYNC_OK;
 }
 
-static uint64_t last_error_digest(void) { return digest(gsync_last_error(), strlen(gsync_last_error()), 0); }
+static uint64_t last_error_digest(void) {
+    return hash_bytes(gsync_last_error(), strlen(gsync_last_error()), 0);
+}
 
 /* A program's own backend cannot set a message, unless it failed in a call of ours. */
 static gsync_status explain(const gsync_optimizer *optimizer, const char *call, uint64_t error_before,

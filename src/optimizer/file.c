@@ -10,10 +10,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/fd.h"
 #include "base/file_limit.h"
 #include "base/types.h"
 #include "optimizer/optimizer.h"
+#include "os/fd.h"
 
 enum { ALL_CHUNKS_BYTES = 8 << 20, LEAST_CHUNK_BYTES = 4096 };
 

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/types.h"
-#include "reducer/host_vector.h"
+#include "reducer/backend/host_vector.h"
 
 enum { CHUNK = 4096 };
 

@@ -2,7 +2,7 @@
 #ifndef OPTIMIZER_NORM_H
 #define OPTIMIZER_NORM_H
 
-#include "reducer/space.h"
+#include "reducer/backend/backend.h"
 
 /* A sum of squares. Those of float64 values can leave its range, so the extremes are summed apart, scaled. */
 struct squares {

@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/fd.h"
 #include "base/sized.h"
 #include "base/types.h"
+#include "os/fd.h"
 
 /* Sums are float32, which must hold a weight times a gradient. */
 static const double LEAST_WEIGHT = 1e-18, MOST_WEIGHT = 1e18;

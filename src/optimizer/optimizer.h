@@ -9,7 +9,7 @@
 #include <gradsync/optimizer.h>
 
 #include "optimizer/norm.h"
-#include "reducer/state.h"
+#include "reducer/checkpoint/format.h"
 
 /* Gradients times their weights. */
 struct sums {

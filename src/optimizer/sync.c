@@ -8,7 +8,7 @@
 #include "base/sized.h"
 #include "base/types.h"
 #include "optimizer/optimizer.h"
-#include "reducer/host_vector.h"
+#include "reducer/backend/host_vector.h"
 
 static struct sums *source_of(gsync_optimizer *optimizer) {
     return &optimizer->sums[optimizer->asynchronous ? PART_IN_FLIGHT : PART_ACCUMULATED];

@@ -1,4 +1,4 @@
-#include "base/cpu.h"
+#include "os/cpu.h"
 
 #include <limits.h>
 #include <math.h>

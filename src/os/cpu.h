@@ -1,6 +1,6 @@
 /* How much processor this process may use. */
-#ifndef BASE_CPU_H
-#define BASE_CPU_H
+#ifndef OS_CPU_H
+#define OS_CPU_H
 
 /* The tightest CPU quota of this process's control groups, in cores; infinite if there is none. */
 double cpu_quota(void);

@@ -1,4 +1,4 @@
-#include "base/bell.h"
+#include "os/event_count.h"
 
 #include <limits.h>
 #include <linux/futex.h>

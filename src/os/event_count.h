@@ -5,8 +5,8 @@
  *     sleeper: ticket = bell_arm;  look for the change;  bell_sleep if it is not there;  bell_disarm
  *
  * Each side stores, fences and then loads what the other stores, so at least one sees the other. */
-#ifndef BASE_BELL_H
-#define BASE_BELL_H
+#ifndef OS_EVENT_COUNT_H
+#define OS_EVENT_COUNT_H
 
 #include <stdatomic.h>
 #include <stdint.h>

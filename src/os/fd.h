@@ -1,7 +1,7 @@
 /* Descriptors that a forked child must not keep. A worker that held a copy of a rank's socket would
  * hide that rank's death from its peers, and close-on-exec does not help a child that never execs. */
-#ifndef BASE_FD_H
-#define BASE_FD_H
+#ifndef OS_FD_H
+#define OS_FD_H
 
 #include <stdint.h>
 

@@ -1,4 +1,4 @@
-#include "transport/interface.h"
+#include "os/interface.h"
 
 #include <ifaddrs.h>
 #include <linux/ethtool.h>

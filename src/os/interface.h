@@ -1,5 +1,5 @@
-#ifndef TRANSPORT_INTERFACE_H
-#define TRANSPORT_INTERFACE_H
+#ifndef OS_INTERFACE_H
+#define OS_INTERFACE_H
 
 #include <stdint.h>
 

@@ -1,4 +1,4 @@
-#include "device/loader.h"
+#include "os/loader.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

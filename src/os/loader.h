@@ -1,8 +1,8 @@
 /* Libraries that are loaded at run time. A header lists the functions that we call as
  *     X(field, symbol, result, (parameters))
  * and its constants as X(name, value). A test compiles the lists against the vendor's own headers. */
-#ifndef DEVICE_LOADER_H
-#define DEVICE_LOADER_H
+#ifndef OS_LOADER_H
+#define OS_LOADER_H
 
 #include <gradsync/core.h>
 

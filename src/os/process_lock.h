@@ -1,13 +1,13 @@
 /* A lock for state that belongs to the process, and that a forked child must start afresh. The child may
  * inherit it held by a thread that it does not have, so it records which process holds it. */
-#ifndef BASE_PROCESS_LOCK_H
-#define BASE_PROCESS_LOCK_H
+#ifndef OS_PROCESS_LOCK_H
+#define OS_PROCESS_LOCK_H
 
 #include <stdatomic.h>
 
 #include "base/backoff.h"
 #include "base/clock.h"
-#include "base/fd.h"
+#include "os/fd.h"
 
 struct process_lock {
     _Atomic uint64_t holder;

@@ -1,4 +1,4 @@
-#include "transport/shared_file.h"
+#include "os/shared_file.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/file_limit.h"
-#include "base/process_lock.h"
 #include "base/types.h"
+#include "os/process_lock.h"
 
 struct shared_file {
     struct shared_file *next;

@@ -1,8 +1,8 @@
 /* Memory that processes share by passing a descriptor. It has no name, so nothing is left behind and
  * neither /dev/shm nor ptrace rights matter. A process holds and maps each file once, however many of its
  * threads are ranks; those therefore meet at the same addresses. */
-#ifndef TRANSPORT_SHARED_FILE_H
-#define TRANSPORT_SHARED_FILE_H
+#ifndef OS_SHARED_FILE_H
+#define OS_SHARED_FILE_H
 
 #include <gradsync/core.h>
 

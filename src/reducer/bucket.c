@@ -2,10 +2,10 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "base/hash.h"
 #include "base/types.h"
 #include "group/group.h"
-#include "reducer/digest.h"
-#include "reducer/host_vector.h"
+#include "reducer/backend/host_vector.h"
 #include "reducer/reducer.h"
 
 /* What travels in one operation: a bucket, or a run of a large one. */
@@ -67,7 +67,7 @@ static gsync_status compare_with_others(gsync_reducer *reducer) {
         (flat || reducer->list_compared) && !reducer_compresses(reducer))
         return GSYNC_OK;
     uint64_t facts[] = {pass->gathers, flat, reducer->step, pass->base};
-    uint64_t mine = digest(facts, sizeof facts, plan->digest), most[] = {mine, ~mine};
+    uint64_t mine = hash_bytes(facts, sizeof facts, plan->digest), most[] = {mine, ~mine};
     TRY(gsync_allreduce(reducer->group, most, most, COUNT_OF(most), GSYNC_U64, GSYNC_MAX));
     if (most[0] != ~most[1]) {
         struct channel channel = channel_of(reducer->group);

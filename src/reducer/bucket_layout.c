@@ -1,11 +1,11 @@
-#include "reducer/plan.h"
+#include "reducer/bucket_layout.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/types.h"
-#include "reducer/digest.h"
 
 /* From this size on, a call of its own costs a tensor less than being copied into a bucket and out again. */
 enum { LARGE_TENSOR_BYTES = 1 << 20 };
@@ -81,8 +81,8 @@ static void lay_out(struct plan *plan) {
             prepend(plan, shared, i);
             if (shared->count * size >= max_size(to_come, LARGE_TENSOR_BYTES)) close_bucket(plan, shared);
         }
-        plan->digest = digest(shape->extents, (size_t)shape->dimensions * sizeof *shape->extents,
-                              plan->digest + shape->dtype);
+        plan->digest = hash_bytes(shape->extents, (size_t)shape->dimensions * sizeof *shape->extents,
+                                  plan->digest + shape->dtype);
     }
     for (size_t i = 0; i < COUNT_OF(open); i++) close_bucket(plan, &open[i]);
     plan->bound = true;

@@ -1,7 +1,7 @@
 /* Which tensors travel together, and in what order. A plan depends only on the shapes and on settings that
  * ranks share, not on strides, addresses, the transport or the number of ranks. */
-#ifndef REDUCER_PLAN_H
-#define REDUCER_PLAN_H
+#ifndef REDUCER_BUCKET_LAYOUT_H
+#define REDUCER_BUCKET_LAYOUT_H
 
 #include "reducer/view.h"
 

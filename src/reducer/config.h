@@ -3,7 +3,7 @@
 #define REDUCER_CONFIG_H
 
 #include "compress/compression.h"
-#include "reducer/agree.h"
+#include "group/agree.h"
 
 struct reducer_settings {
     gsync_reducer_config config; /* its compression points to the text below */

@@ -1,4 +1,4 @@
-#include "reducer/slab.h"
+#include "reducer/flat_buffer.h"
 
 #include "base/error.h"
 #include "base/types.h"

@@ -1,8 +1,8 @@
 /* All buckets of a plan, on each device of a space. */
-#ifndef REDUCER_SLAB_H
-#define REDUCER_SLAB_H
+#ifndef REDUCER_FLAT_BUFFER_H
+#define REDUCER_FLAT_BUFFER_H
 
-#include "reducer/space.h"
+#include "reducer/backend/backend.h"
 
 struct slab {
     gsync_memory on[SPACE_DEVICES_MAX];

@@ -4,11 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/fd.h"
 #include "base/sized.h"
 #include "base/thread.h"
 #include "base/types.h"
 #include "group/group.h"
+#include "os/fd.h"
 
 gsync_status reducer_check_idle(gsync_reducer *reducer) {
     if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");

@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 #include "reducer/config.h"
-#include "reducer/slab.h"
+#include "reducer/flat_buffer.h"
 #include "reducer/stats.h"
 #include "reducer/trace.h"
 #include "reducer/tuner.h"

@@ -13,10 +13,10 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 #include "base/file_limit.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "os/fd.h"
 
 enum { BUFFER_BYTES = 64 << 10, EVENT_BYTES_MAX = 1024, ARGUMENTS_MAX = 256, TRACKS = 2 };
 

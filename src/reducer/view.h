@@ -3,7 +3,7 @@
 #define REDUCER_VIEW_H
 
 #include "base/types.h"
-#include "reducer/space.h"
+#include "reducer/backend/backend.h"
 
 struct shape {
     gsync_dtype dtype;

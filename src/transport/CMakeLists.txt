@@ -1,2 +1,5 @@
-target_sources(gradsync_objects PRIVATE arena.c frame.c interface.c mpi_library.c mpi_link.c mpi_port.c
-                                        shared_file.c shm.c tcp.c windows.c)
+target_sources(gradsync_objects PRIVATE
+  connections.c frame.c topology.c
+  mpi/library.c mpi/link.c mpi/port.c mpi/route.c
+  shm/link.c shm/segment.c shm/segment_share.c
+  tcp/link.c)

@@ -1,4 +1,4 @@
-#include "collective/mesh.h"
+#include "transport/connections.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -6,10 +6,10 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 #include "base/thread.h"
-#include "transport/interface.h"
-#include "transport/tcp.h"
+#include "os/fd.h"
+#include "os/interface.h"
+#include "transport/tcp/link.h"
 
 /* One connection carries about 10 Gbit/s: a core handles its packets, and clouds cap it. */
 enum { SELF_RING_BYTES = 64 << 10, CONNECTION_MEGABITS = 10000, DESCRIPTORS_MAX = 256 };

@@ -1,6 +1,6 @@
 /* A rank's links for one purpose, each opened when first needed, and how it sleeps on them. */
-#ifndef COLLECTIVE_MESH_H
-#define COLLECTIVE_MESH_H
+#ifndef TRANSPORT_CONNECTIONS_H
+#define TRANSPORT_CONNECTIONS_H
 
 #include <poll.h>
 

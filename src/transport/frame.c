@@ -2,7 +2,8 @@
 
 #include <errno.h>
 
-#include "base/hash.h"
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 
 static uint32_t header_checksum(const struct frame_header *header) {
     struct frame_header blanked = *header;

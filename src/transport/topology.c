@@ -1,4 +1,4 @@
-#include "collective/topology.h"
+#include "transport/topology.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* Which ranks share a host, and so the group's sum tree: pairwise within each host, then over the hosts.
  * A rank's place is its position when ranks are listed host by host, hosts by their lowest rank. */
-#ifndef COLLECTIVE_TOPOLOGY_H
-#define COLLECTIVE_TOPOLOGY_H
+#ifndef TRANSPORT_TOPOLOGY_H
+#define TRANSPORT_TOPOLOGY_H
 
 #include <gradsync/core.h>
 

@@ -1,3 +1,2 @@
 gradsync_test(copy)
-gradsync_test(cpu)
 gradsync_test(settings)

@@ -1,5 +1,4 @@
-gradsync_test(watch LABELS threads)
-gradsync_test(meeting)
+gradsync_test(rendezvous)
 gradsync_test(stores LABELS threads)
 gradsync_test(admission)
 gradsync_test(environment)

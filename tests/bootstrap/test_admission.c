@@ -3,10 +3,10 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include "base/fd.h"
-#include "bootstrap/state.h"
-#include "jobs.h"
-#include "sockets.h"
+#include "membership/state.h"
+#include "os/fd.h"
+#include "support/jobs.h"
+#include "support/sockets.h"
 
 enum { STRANGERS = 300 };
 

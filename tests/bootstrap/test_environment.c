@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "bootstrap/plan.h"
+#include "bootstrap/config.h"
 #include "support/test.h"
 
 /* Reads the plan in an environment of nothing but the NAME=VALUE strings given. */

@@ -3,11 +3,11 @@
 #include <stdio.h>
 #include <sys/mount.h>
 
-#include "bootstrap/state.h"
 #include "group/group.h"
-#include "sockets.h"
+#include "membership/state.h"
 #include "support/calls.h"
 #include "support/hosts.h"
+#include "support/sockets.h"
 
 static struct hosts *hosts;
 static const int UNEVEN[] = {2, 1, 3}, HOST_OF[] = {0, 0, 1, 2, 2, 2};

@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <sys/resource.h>
 
-#include "base/fd.h"
-#include "bootstrap/state.h"
-#include "jobs.h"
-#include "sockets.h"
+#include "membership/state.h"
+#include "os/fd.h"
+#include "support/jobs.h"
+#include "support/sockets.h"
 
 static void come_in_reverse(struct rank *self) {
     clock_sleep((self->size - self->rank) * 40 * NS_PER_MS);

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "sockets.h"
+#include "support/sockets.h"
 
 enum { KEYS_MAX = 16 };
 

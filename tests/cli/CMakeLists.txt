@@ -1,6 +1,6 @@
 include(../support/shell.cmake)
 
-add_executable(scripted_links scripted_links.c ../../cli/links.c ../../cli/failure.c)
+add_executable(scripted_links scripted_links.c ../../cli/doctor/link_checks.c ../../cli/failure.c)
 target_include_directories(scripted_links PRIVATE ../../cli)
 target_link_libraries(scripted_links PRIVATE gradsync_objects)
 

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "doctor/link_checks.h"
+#include "doctor/probe.h"
 #include "failure.h"
-#include "links.h"
-#include "probe.h"
 
 static const double USUAL_US = 8000;
 

@@ -18,9 +18,12 @@ if(NOT libfuzzer)
 endif()
 
 set(harness main.c peers.c frames.c state.c)
-set(parsers base/call.c bootstrap/address.c bootstrap/gossip.c bootstrap/handshake.c bootstrap/launcher.c
-            bootstrap/link.c bootstrap/meeting.c bootstrap/stall.c bootstrap/store.c bootstrap/watch.c
-            transport/frame.c reducer/checkpoint.c reducer/plan.c reducer/state.c optimizer/checkpoint.c)
+set(parsers base/call.c net/address.c net/handshake.c
+            bootstrap/launcher.c bootstrap/rendezvous.c bootstrap/store/store.c
+            membership/control_connection.c membership/health.c membership/overlay.c membership/watchdog.c
+            transport/frame.c
+            reducer/bucket_layout.c reducer/checkpoint/checkpoint.c reducer/checkpoint/format.c
+            optimizer/checkpoint.c)
 
 # The project's own compiler checks the targets too, with its warnings, and clang-tidy learns their flags.
 add_library(fuzz_checked OBJECT ${harness})

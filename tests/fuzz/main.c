@@ -1,8 +1,8 @@
 #include <sys/socket.h>
 
 #include "base/types.h"
-#include "bootstrap/secret.h"
 #include "fuzz.h"
+#include "net/secret.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

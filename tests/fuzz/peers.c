@@ -2,8 +2,8 @@
 #include <unistd.h>
 
 #include "base/types.h"
-#include "bootstrap/state.h"
 #include "fuzz.h"
+#include "membership/state.h"
 
 enum { MEMBERS = 4, GROUP = 0 };
 

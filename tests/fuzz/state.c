@@ -1,7 +1,7 @@
 /* Saved state: one that is refused changes nothing, and training can go on from one that is accepted. */
-#include "reducer/state.h"
 #include "base/types.h"
 #include "fuzz.h"
+#include "reducer/checkpoint/format.h"
 
 enum { STATE_MAX = 4096, VALUES = 24 };
 

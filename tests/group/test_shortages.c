@@ -3,8 +3,8 @@
 #include <signal.h>
 #include <sys/prctl.h>
 
-#include "bootstrap/state.h"
 #include "group/group.h"
+#include "membership/state.h"
 #include "support/shortages.h"
 
 enum { RANKS = 3, GROUPS = 4, NOBODY = 65534 };

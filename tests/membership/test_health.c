@@ -5,10 +5,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/fd.h"
-#include "bootstrap/state.h"
-#include "jobs.h"
-#include "sockets.h"
+#include "membership/state.h"
+#include "os/fd.h"
+#include "support/jobs.h"
+#include "support/sockets.h"
 
 static void dial_everybody(struct rank *self) {
     struct watch *watch = open_world(self);

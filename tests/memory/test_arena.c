@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "transport/arena.h"
+#include "memory/arena.h"
 
 enum { HELD = 200, MOST_PAGES = 5 };
 

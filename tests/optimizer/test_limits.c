@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "optimizer/trainer.h"
-#include "reducer/state.h"
+#include "reducer/checkpoint/format.h"
 #include "support/holdings.h"
 
 enum { ROOM_BYTES = 96 << 20, HUGE_COUNT = 1 << 26 };

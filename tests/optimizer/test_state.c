@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "optimizer/trainer.h"
-#include "reducer/state.h"
+#include "reducer/checkpoint/format.h"
 
 #define SAMPLES SOURCE_DIR "/tests/optimizer/samples/"
 

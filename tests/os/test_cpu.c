@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/cpu.h"
+#include "os/cpu.h"
 
 static void write_file(const char *path, const char *text) {
     FILE *file = fopen(path, "we");

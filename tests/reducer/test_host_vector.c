@@ -2,7 +2,7 @@
 
 #include "base/types.h"
 #include "kernels/reduce.h"
-#include "reducer/host_vector.h"
+#include "reducer/backend/host_vector.h"
 #include "support/test.h"
 
 static struct vector over(void *array, gsync_dtype dtype, size_t first) {

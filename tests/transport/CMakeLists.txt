@@ -1,2 +1,1 @@
-gradsync_test(arena)
 gradsync_test(links)

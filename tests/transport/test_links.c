@@ -5,8 +5,8 @@
 #include <sys/socket.h>
 
 #include "transport/frame.h"
-#include "transport/shm.h"
-#include "transport/tcp.h"
+#include "transport/shm/link.h"
+#include "transport/tcp/link.h"
 
 enum { RING_BYTES = 4096, PAYLOAD_MAX = 300000, PARTS_MAX = 6, LINK_KINDS = 3 };
 

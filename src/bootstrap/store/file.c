@@ -8,9 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/fd.h"
 #include "base/path.h"
-#include "bootstrap/store.h"
+#include "bootstrap/store/store.h"
+#include "os/fd.h"
 
 static const char SETTING[] = "GRADSYNC_STORE_FILE", HEADING[16] = "gradsync store\n";
 

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "base/types.h"
-#include "bootstrap/store.h"
+#include "bootstrap/store/store.h"
 
 /* A name's value is short text, so ours goes in pieces of hex digits, each marked as last or not. */
 enum { PIECE_BYTES = 96, LINE_MAX_BYTES = 1024, MORE = 'm', LAST = 'l' };

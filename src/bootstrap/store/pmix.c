@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/types.h"
-#include "bootstrap/store.h"
+#include "bootstrap/store/store.h"
 
 enum { PMIX_OK = 0, PMIX_NOT_FOUND = -46, PMIX_BYTE_OBJECT = 27 };
 

@@ -1,10 +1,10 @@
-#include "bootstrap/store.h"
+#include "bootstrap/store/store.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "base/fd.h"
+#include "os/fd.h"
 
 enum { KEY_TEXT_MAX = 64 };
 

@@ -1,9 +1,9 @@
 /* Where the chair of a meeting posts its sign and the guests read it: the program's store, a file, or the
  * launcher's own store. */
-#ifndef BOOTSTRAP_STORE_H
-#define BOOTSTRAP_STORE_H
+#ifndef BOOTSTRAP_STORE_STORE_H
+#define BOOTSTRAP_STORE_STORE_H
 
-#include "bootstrap/plan.h"
+#include "bootstrap/config.h"
 
 struct store;
 

@@ -3,9 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/fd.h"
 #include "base/types.h"
-#include "bootstrap/store.h"
+#include "bootstrap/store/store.h"
+#include "os/fd.h"
 
 enum { QUERY_VALIDATE = 0, QUERY_SET = 1, QUERY_GET = 3, QUERY_CHECK = 5 };
 enum { KEY_IS_SET = 0 };

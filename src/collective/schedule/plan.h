@@ -4,7 +4,7 @@
 #ifndef COLLECTIVE_SCHEDULE_PLAN_H
 #define COLLECTIVE_SCHEDULE_PLAN_H
 
-#include "collective/task.h"
+#include "collective/args.h"
 
 enum space {
     SPACE_SEND,

@@ -1,4 +1,4 @@
-#include "collective/schedule/ladder.h"
+#include "collective/schedule/reduction_tree.h"
 
 #include <stdlib.h>
 

@@ -4,11 +4,11 @@
  * with equally many holders merge, these swap in pairs, and all go on holding. Otherwise, or where that
  * would pass a limit, the side with fewer gives its sum to the other and drops out until the way down.
  * So any tree works, for any number of ranks on each host. */
-#ifndef COLLECTIVE_SCHEDULE_LADDER_H
-#define COLLECTIVE_SCHEDULE_LADDER_H
+#ifndef COLLECTIVE_SCHEDULE_REDUCTION_TREE_H
+#define COLLECTIVE_SCHEDULE_REDUCTION_TREE_H
 
 #include "collective/schedule/plan.h"
-#include "collective/topology.h"
+#include "transport/topology.h"
 
 enum ladder_kind {
     LADDER_TREE,     /* one holder */

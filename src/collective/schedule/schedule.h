@@ -5,7 +5,7 @@
 
 #include <gradsync/group.h>
 
-#include "collective/schedule/ladder.h"
+#include "collective/schedule/reduction_tree.h"
 
 /* What one rank of a group of two or more plans from. */
 struct problem {

@@ -1,5 +1,5 @@
 /* Turns a ladder into the plan of one block. */
-#include "collective/schedule/ladder.h"
+#include "collective/schedule/reduction_tree.h"
 
 struct climb {
     const struct ladder *ladder;

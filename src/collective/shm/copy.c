@@ -1,6 +1,6 @@
 /* Broadcast, gather, all-gather, scatter and all-to-all in shared memory. Each rank fetches what it needs. */
 #include "base/copy.h"
-#include "collective/direct/pass.h"
+#include "collective/shm/state.h"
 
 /* What this rank takes from one source, in elements. */
 struct fetch {

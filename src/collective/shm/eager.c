@@ -1,6 +1,6 @@
 /* Calls so small that each rank hands out all of its input at once, in its post or in a tray. */
 #include "base/copy.h"
-#include "collective/direct/meet.h"
+#include "collective/shm/sync.h"
 
 enum { FETCHED_BYTES = 1024 };
 

@@ -1,5 +1,5 @@
 /* Calls too large for the posts: in rounds, each of which moves a piece of every part. */
-#include "collective/direct/meet.h"
+#include "collective/shm/sync.h"
 
 enum {
     PIECE_BYTES = 64 << 10,

@@ -1,7 +1,7 @@
 /* All-reduce, reduce and reduce-scatter in shared memory. */
 #include "base/cache.h"
 #include "base/copy.h"
-#include "collective/direct/pass.h"
+#include "collective/shm/state.h"
 
 static void reduce_from_posts(struct direct *direct, const struct task *task) {
     struct range range = {0, task->count};

@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
 #include "base/copy.h"
-#include "collective/direct/pass.h"
+#include "collective/shm/state.h"
 
 enum {
     /* Past this, in all that a rank reads, sharing out the sums is worth a second hand-off. */

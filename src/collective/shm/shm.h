@@ -8,10 +8,10 @@
  *
  *     cost = one cache-line hand-off when small; else one pass over 1/p of every buffer, plus a copy in and
  *            out of the other (p - 1)/p for a buffer that is not shared */
-#ifndef COLLECTIVE_DIRECT_DIRECT_H
-#define COLLECTIVE_DIRECT_DIRECT_H
+#ifndef COLLECTIVE_SHM_SHM_H
+#define COLLECTIVE_SHM_SHM_H
 
-#include "collective/task.h"
+#include "collective/args.h"
 #include "collective/team.h"
 
 struct direct;

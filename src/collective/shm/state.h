@@ -1,8 +1,8 @@
 /* The inside of a direct collective. */
-#ifndef COLLECTIVE_DIRECT_PASS_H
-#define COLLECTIVE_DIRECT_PASS_H
+#ifndef COLLECTIVE_SHM_STATE_H
+#define COLLECTIVE_SHM_STATE_H
 
-#include "collective/direct/direct.h"
+#include "collective/shm/shm.h"
 #include "kernels/reduce.h"
 
 /* A rank's buffers as this one reaches them; NULL for one that passes through that rank's slots. */

@@ -1,4 +1,4 @@
-#include "collective/direct/meet.h"
+#include "collective/shm/sync.h"
 
 #include "base/clock.h"
 #include "base/log.h"

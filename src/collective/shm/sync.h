@@ -1,9 +1,9 @@
 /* How the ranks of a direct collective keep in step, and part after a failure. */
-#ifndef COLLECTIVE_DIRECT_MEET_H
-#define COLLECTIVE_DIRECT_MEET_H
+#ifndef COLLECTIVE_SHM_SYNC_H
+#define COLLECTIVE_SHM_SYNC_H
 
 #include "base/cache.h"
-#include "collective/direct/pass.h"
+#include "collective/shm/state.h"
 
 static inline struct post *post_of(const struct direct *direct, int rank) {
     return direct->places[rank].posts[direct->turn & 1];

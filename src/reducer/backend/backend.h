@@ -3,8 +3,8 @@
  *
  * On a device, work is queued on one of two lanes: the caller's queue, or a queue of the space's own, which
  * carries the buckets. One thread may work on the own lane while others work on the caller's. */
-#ifndef REDUCER_SPACE_H
-#define REDUCER_SPACE_H
+#ifndef REDUCER_BACKEND_BACKEND_H
+#define REDUCER_BACKEND_BACKEND_H
 
 #include <gradsync/reducer.h>
 

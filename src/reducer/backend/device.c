@@ -6,7 +6,7 @@
 #include "base/types.h"
 #include "compress/device.h"
 #include "exchange/exchange.h"
-#include "reducer/space.h"
+#include "reducer/backend/backend.h"
 
 struct device_space {
     struct space space;

@@ -6,8 +6,8 @@
 #include "group/group.h"
 #include "kernels/reduce.h"
 #include "kernels/topk.h"
-#include "reducer/host_vector.h"
-#include "reducer/space.h"
+#include "reducer/backend/backend.h"
+#include "reducer/backend/host_vector.h"
 
 /* Elements summed at a time where each host's partial sum needs room. */
 enum { PARTIAL_COUNT = 2048 };

@@ -1,4 +1,4 @@
-#include "reducer/host_vector.h"
+#include "reducer/backend/host_vector.h"
 
 #include <gradsync/tensor.h>
 #include <string.h>

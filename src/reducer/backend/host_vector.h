@@ -1,8 +1,8 @@
 /* vector_move and vector_sum_squares, on plain memory and the calling thread. */
-#ifndef REDUCER_HOST_VECTOR_H
-#define REDUCER_HOST_VECTOR_H
+#ifndef REDUCER_BACKEND_HOST_VECTOR_H
+#define REDUCER_BACKEND_HOST_VECTOR_H
 
-#include "reducer/space.h"
+#include "reducer/backend/backend.h"
 
 static inline char *host_address(gsync_memory memory) {
     return memory.handle ? (char *)memory.handle + memory.offset : NULL;

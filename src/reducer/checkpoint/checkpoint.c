@@ -1,6 +1,6 @@
 /* What of a reducer is saved, and how it comes back. */
 #include "base/types.h"
-#include "reducer/state.h"
+#include "reducer/checkpoint/format.h"
 
 static gsync_status check_between_steps(gsync_reducer *reducer) {
     TRY(reducer_check_idle(reducer));

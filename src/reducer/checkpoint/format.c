@@ -1,13 +1,13 @@
-#include "reducer/state.h"
+#include "reducer/checkpoint/format.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/types.h"
-#include "reducer/digest.h"
-#include "reducer/host_vector.h"
+#include "reducer/backend/host_vector.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "saved state is little-endian"
@@ -115,7 +115,7 @@ void state_reseal(void *state, size_t bytes) {
     struct state_header header;
     for (char *data = state; bytes && state_record_size(data, bytes, &header) == GSYNC_OK;
          bytes -= header.bytes) {
-        uint64_t checksum = digest(data, header.bytes - CHECKSUM_BYTES, 0);
+        uint64_t checksum = hash_bytes(data, header.bytes - CHECKSUM_BYTES, 0);
         data = put(data + header.bytes - CHECKSUM_BYTES, &checksum, sizeof checksum);
     }
 }
@@ -192,7 +192,7 @@ static gsync_status verify_record(const char *data, size_t bytes, enum state_kin
     TRY(state_record_size(data, bytes, &record->header));
     uint64_t checksum, length = record->header.bytes - CHECKSUM_BYTES;
     memcpy(&checksum, data + length, sizeof checksum);
-    if (checksum != digest(data, length, 0)) return DAMAGED("a record's checksum is wrong");
+    if (checksum != hash_bytes(data, length, 0)) return DAMAGED("a record's checksum is wrong");
     if (record->header.kind != kind)
         return FAIL(GSYNC_ERR_ARGUMENT, "the saved state is not %s",
                     kind == STATE_OF_REDUCER ? "a reducer's" : "an optimizer's");

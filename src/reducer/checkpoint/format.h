@@ -1,6 +1,6 @@
 /* Saved state: one record for each rank, as docs/training.md lays out. The format is kept for ever. */
-#ifndef REDUCER_STATE_H
-#define REDUCER_STATE_H
+#ifndef REDUCER_CHECKPOINT_FORMAT_H
+#define REDUCER_CHECKPOINT_FORMAT_H
 
 #include "reducer/reducer.h"
 

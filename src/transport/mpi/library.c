@@ -1,4 +1,4 @@
-#include "transport/mpi_library.h"
+#include "transport/mpi/library.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -8,9 +8,9 @@
 #include "base/backoff.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/fd.h"
 #include "base/settings.h"
 #include "base/types.h"
+#include "os/fd.h"
 
 /* The longest text that either kind of MPI writes. */
 enum { TEXT_MAX = 8192, THREAD_SERIALIZED = 2 };

@@ -1,7 +1,7 @@
 /* MPI cannot be made to give a buffer back, so it only ever sees the link's own slots, and a failed call
  * can return at once. Nor does it move anything unless it is called, so bytes count as sent only when it
  * has finished with them. */
-#include "transport/mpi_link.h"
+#include "transport/mpi/link.h"
 
 #include <stdlib.h>
 #include <string.h>

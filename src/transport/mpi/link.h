@@ -3,7 +3,7 @@
 #define TRANSPORT_MPI_LINK_H
 
 #include "transport/link.h"
-#include "transport/mpi_port.h"
+#include "transport/mpi/port.h"
 
 /* `peer` is a rank of the port. `streams`, by direction, are numbers that the peer gives the other way
  * round, and that no other link between the two has. */

@@ -1,9 +1,9 @@
-#include "transport/mpi_port.h"
+#include "transport/mpi/port.h"
 
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "base/fd.h"
+#include "os/fd.h"
 
 enum { GREETING_TAG = 0, LEAST_TAG_LIMIT = 32767 };
 

@@ -5,7 +5,7 @@
 #ifndef TRANSPORT_MPI_PORT_H
 #define TRANSPORT_MPI_PORT_H
 
-#include "transport/mpi_library.h"
+#include "transport/mpi/library.h"
 
 struct mpi_port;
 

@@ -1,10 +1,10 @@
-#include "collective/mpi_route.h"
+#include "transport/mpi/route.h"
 
 #include <stdlib.h>
 
+#include "base/deadline.h"
 #include "base/hash.h"
-#include "bootstrap/deadline.h"
-#include "transport/mpi_link.h"
+#include "transport/mpi/link.h"
 
 struct mpi_route {
     struct watch *watch;

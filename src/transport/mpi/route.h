@@ -1,8 +1,8 @@
 /* How the ranks of a group reach each other through MPI. */
-#ifndef COLLECTIVE_MPI_ROUTE_H
-#define COLLECTIVE_MPI_ROUTE_H
+#ifndef TRANSPORT_MPI_ROUTE_H
+#define TRANSPORT_MPI_ROUTE_H
 
-#include "bootstrap/watch.h"
+#include "membership/health.h"
 #include "transport/link.h"
 
 struct mpi_route;

@@ -1,4 +1,4 @@
-#include "transport/shm.h"
+#include "transport/shm/link.h"
 
 #include <stdlib.h>
 

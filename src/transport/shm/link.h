@@ -1,11 +1,11 @@
 /* A link over two rings in shared memory. */
-#ifndef TRANSPORT_SHM_H
-#define TRANSPORT_SHM_H
+#ifndef TRANSPORT_SHM_LINK_H
+#define TRANSPORT_SHM_LINK_H
 
 #include <stdalign.h>
 
-#include "base/bell.h"
 #include "base/types.h"
+#include "os/event_count.h"
 #include "transport/link.h"
 
 /* One writer and one reader. Zeroed memory is an empty ring. */

@@ -1,8 +1,8 @@
-#include "collective/segment.h"
+#include "transport/shm/segment.h"
 
 #include <stdlib.h>
 
-#include "base/fd.h"
+#include "os/fd.h"
 
 enum { RING_BYTES_MAX = 256 << 10, RING_BYTES_MIN = 4 << 10, RINGS_BYTES_PER_RANK = 2 << 20 };
 

@@ -1,12 +1,12 @@
 /* The memory that a group's ranks on one host share: a desk for each, then a ring for each ordered pair
  * and purpose. It starts as zeroes, and only the pages that are touched cost anything. */
-#ifndef COLLECTIVE_SEGMENT_H
-#define COLLECTIVE_SEGMENT_H
+#ifndef TRANSPORT_SHM_SEGMENT_H
+#define TRANSPORT_SHM_SEGMENT_H
 
-#include "bootstrap/watch.h"
-#include "collective/topology.h"
-#include "transport/shm.h"
-#include "transport/windows.h"
+#include "membership/health.h"
+#include "memory/peer_mapping.h"
+#include "transport/shm/link.h"
+#include "transport/topology.h"
 
 enum purpose { FOR_COLLECTIVES, FOR_MESSAGES, PURPOSES };
 

@@ -4,9 +4,9 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
-#include "base/fd.h"
 #include "base/thread.h"
 #include "collective/team.h"
+#include "os/fd.h"
 
 static const struct call_id SETUP = {.kind = CALL_OPEN};
 

@@ -1,4 +1,4 @@
-#include "transport/tcp.h"
+#include "transport/tcp/link.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -7,8 +7,8 @@
 #include <sys/socket.h>
 
 #include "base/error.h"
-#include "base/fd.h"
 #include "base/types.h"
+#include "os/fd.h"
 
 /* With several connections, the stream is dealt out to them in stripes, so each has its own window and
  * may take its own path through the network. */

@@ -1,6 +1,6 @@
 /* A link over one or more TCP connections. */
-#ifndef TRANSPORT_TCP_H
-#define TRANSPORT_TCP_H
+#ifndef TRANSPORT_TCP_LINK_H
+#define TRANSPORT_TCP_LINK_H
 
 #include <gradsync/core.h>
 

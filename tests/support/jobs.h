@@ -1,9 +1,9 @@
 /* Jobs and watches for test ranks, without the group layer above them. */
-#ifndef BOOTSTRAP_JOBS_H
-#define BOOTSTRAP_JOBS_H
+#ifndef SUPPORT_JOBS_H
+#define SUPPORT_JOBS_H
 
 #include "base/clock.h"
-#include "bootstrap/watch.h"
+#include "membership/health.h"
 #include "support/ranks.h"
 
 enum { WORLD_ID = 1, TEST_RANKS_MAX = 64 };

@@ -1,13 +1,13 @@
 /* Plain blocking loopback sockets, for tests that play a stranger or another program. */
-#ifndef BOOTSTRAP_SOCKETS_H
-#define BOOTSTRAP_SOCKETS_H
+#ifndef SUPPORT_SOCKETS_H
+#define SUPPORT_SOCKETS_H
 
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "bootstrap/socket.h"
+#include "net/socket.h"
 #include "support/ranks.h"
 
 /* Tries until somebody listens. */

@@ -1,0 +1,2 @@
+target_sources(gradsync_objects PRIVATE
+  arena.c peer_mapping.c)

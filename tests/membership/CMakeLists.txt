@@ -1,0 +1,1 @@
+gradsync_test(health LABELS threads)
