@@ -4,7 +4,6 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
-#include "os/cpu.h"
 
 enum { UNTIMED_SPINS = 64 };
 

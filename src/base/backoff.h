@@ -18,6 +18,15 @@ struct backoff {
     int64_t began, waited; /* zero in the first microsecond or so, which reads no clock */
 };
 
+/* Tells the core that this is a spin loop. */
+static inline void cpu_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 /* Spins or yields once. False means that the caller should sleep instead. */
 bool backoff_spin(struct backoff *backoff);
 

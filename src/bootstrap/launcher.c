@@ -9,6 +9,7 @@
 #include "base/settings.h"
 #include "base/types.h"
 #include "membership/job.h"
+#include "os/credentials.h"
 
 static bool is_set(const char *name) {
     char text[SETTING_TEXT_MAX];
@@ -42,10 +43,7 @@ static gsync_status read_open_mpi(struct launch *launch) {
 static gsync_status read_hydra(struct launch *launch) {
     int64_t fd = -1;
     TRY(environment_integer("PMI_FD", 0, INT_MAX, &fd));
-    struct ucred proxy = {0};
-    socklen_t length = sizeof proxy;
-    if (launch->one_host) getsockopt((int)fd, SOL_SOCKET, SO_PEERCRED, &proxy, &length);
-    snprintf(launch->id, sizeof launch->id, "/hydra/%d", proxy.pid);
+    snprintf(launch->id, sizeof launch->id, "/hydra/%d", launch->one_host ? unix_peer_pid((int)fd) : 0);
     if (fd >= 0) launch->store = STORE_PMI;
     return GSYNC_OK;
 }

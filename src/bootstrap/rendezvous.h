@@ -3,10 +3,9 @@
 #ifndef BOOTSTRAP_RENDEZVOUS_H
 #define BOOTSTRAP_RENDEZVOUS_H
 
-#include <sched.h>
-
 #include "bootstrap/endpoint.h"
 #include "membership/job.h"
+#include "os/cpu.h"
 
 /* What every member learns of every other. */
 struct card {
@@ -24,7 +23,7 @@ struct claim {
     int64_t terms[TERMS];
     int64_t silence_ns;
     double quota;
-    cpu_set_t cpus;
+    struct cpu_mask cpus;
     struct card card;
 };
 

@@ -10,6 +10,7 @@
 #include "base/types.h"
 #include "kernels/float_mode.h"
 #include "kernels/reduce.h"
+#include "os/pages.h"
 
 enum { STRETCH_COUNT = 1024, ALL_ZERO = 0 };
 
@@ -38,11 +39,8 @@ static size_t bytes_of_copy(const struct residual *residual) {
 }
 
 static bool copy_create(const struct residual *residual, struct copy *copy) {
-    void *values = mmap(NULL, bytes_of_copy(residual), PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (values == MAP_FAILED) return false;
-    madvise(values, bytes_of_copy(residual), MADV_HUGEPAGE);
-    copy->values = values;
+    copy->values = pages_map_sparse(bytes_of_copy(residual));
+    if (!copy->values) return false;
     copy->versions = calloc(residual->stretch_count + 1, sizeof *copy->versions);
     return copy->versions != NULL;
 }

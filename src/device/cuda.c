@@ -4,11 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/backoff.h"
 #include "base/clock.h"
 #include "base/types.h"
 #include "device/backend.h"
 #include "device/cuda_api.h"
-#include "os/cpu.h"
 
 enum { CUDA_CONSTANTS(DECLARE_CONSTANT) };
 

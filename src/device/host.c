@@ -1,5 +1,4 @@
 /* The host as a device. A queue is a thread, and the blocks of a kernel are shared by a pool. */
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,8 +11,9 @@
 #include "device/backend.h"
 #include "device/threads.h"
 #include "os/cpu.h"
+#include "os/system.h"
 
-enum { SHARED_BYTES = 64 << 10, THREADS_MAX = 1024, LINE_MAX_BYTES = 256 };
+enum { SHARED_BYTES = 64 << 10, THREADS_MAX = 1024 };
 
 struct host {
     struct pool *pool;
@@ -21,28 +21,9 @@ struct host {
     char *shared;
 };
 
-/* What follows the colon on the first line of `path` that starts with `key`, or that whole line. */
-static bool read_field(const char *path, const char *key, char value[LINE_MAX_BYTES]) {
-    FILE *file = fopen(path, "re");
-    if (!file) return false;
-    bool found = false;
-    while (!found && fgets(value, LINE_MAX_BYTES, file)) found = strncmp(value, key, strlen(key)) == 0;
-    fclose(file);
-    if (!found) return false;
-    value[strcspn(value, "\n")] = 0;
-    const char *colon = strchr(value, ':');
-    if (colon) memmove(value, colon + 1 + strspn(colon + 1, " "), strlen(colon + strspn(colon + 1, " ")));
-    return true;
-}
-
-static uint64_t read_number(const char *path, const char *key) {
-    char value[LINE_MAX_BYTES];
-    return read_field(path, key, value) ? strtoull(value, NULL, 10) : 0;
-}
-
 void host_uuid(uint8_t uuid[UUID_BYTES]) {
-    char text[LINE_MAX_BYTES] = "";
-    if (!read_field("/proc/sys/kernel/random/boot_id", "", text)) gethostname(text, sizeof text - 1);
+    char text[SYSTEM_TEXT_MAX] = "";
+    if (!system_boot_id(text)) gethostname(text, sizeof text - 1);
     memset(uuid, 0, UUID_BYTES);
     for (size_t i = 0; text[i]; i++) uuid[i % UUID_BYTES] = (uint8_t)(uuid[i % UUID_BYTES] * 31 + text[i]);
 }
@@ -58,16 +39,14 @@ static int vector_lanes(void) {
 static gsync_status discover(struct hardware *hardware) {
     gsync_device_info *info = &hardware->infos[hardware->count++];
     struct utsname system;
-    char model[LINE_MAX_BYTES];
+    char model[SYSTEM_TEXT_MAX];
     uname(&system);
-    snprintf(info->name, sizeof info->name, "%.127s",
-             read_field("/proc/cpuinfo", "model name", model) ? model : system.machine);
+    snprintf(info->name, sizeof info->name, "%.127s", system_cpu_model(model) ? model : system.machine);
     snprintf(info->driver, sizeof info->driver, "Linux %.57s", system.release);
     host_uuid(info->uuid);
     info->has_f64 = true;
     info->compute_units = cpu_usable();
-    info->clock_mhz = (int)(read_number("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq", "") / 1000);
-    if (!info->clock_mhz) info->clock_mhz = (int)read_number("/proc/cpuinfo", "cpu MHz");
+    info->clock_mhz = system_cpu_mhz();
     info->lanes = vector_lanes();
     info->memory_total = info->max_allocation = (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     info->max_grid_size = INT32_MAX;
@@ -94,7 +73,7 @@ static gsync_status check_threads(const gsync_device_config *config) {
     if (config->cpus && config->threads == 0)
         return FAIL(GSYNC_ERR_ARGUMENT, "cpus is set, but threads is not");
     for (int t = 0; config->cpus && t < config->threads; t++)
-        if (config->cpus[t] < 0 || config->cpus[t] >= CPU_SETSIZE)
+        if (config->cpus[t] < 0 || config->cpus[t] >= CPUS_MAX)
             return FAIL(GSYNC_ERR_ARGUMENT, "cpus[%d] is %d, which is not a core", t, config->cpus[t]);
     return GSYNC_OK;
 }
@@ -120,8 +99,7 @@ static void close_host(gsync_device *device) {
 }
 
 static gsync_status free_bytes(gsync_device *device, uint64_t *bytes) {
-    *bytes = min_size(read_number("/proc/meminfo", "MemAvailable") * 1024, device->info.memory_total);
-    if (*bytes == 0) *bytes = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    *bytes = min_size(system_memory_available(), device->info.memory_total);
     return GSYNC_OK;
 }
 

@@ -1,13 +1,13 @@
 #include "device/threads.h"
 
 #include <fenv.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/thread.h"
 #include "base/types.h"
+#include "os/cpu.h"
 
 struct worker {
     pthread_t thread;
@@ -39,14 +39,6 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-static gsync_status pin(pthread_t thread, int cpu) {
-    cpu_set_t set;
-    CPU_ZERO(&set);
-    CPU_SET(cpu, &set);
-    if (pthread_setaffinity_np(thread, sizeof set, &set) == 0) return GSYNC_OK;
-    return FAIL(GSYNC_ERR_ARGUMENT, "cannot pin a thread to core %d: this process has no such core", cpu);
-}
-
 gsync_status worker_create(const char *name, int cpu, struct worker **worker) {
     struct worker *made = malloc(sizeof *made);
     if (!made) return FAIL_MEMORY("a thread");
@@ -58,7 +50,7 @@ gsync_status worker_create(const char *name, int cpu, struct worker **worker) {
         free(made);
         return status;
     }
-    if (cpu != ANY_CPU) status = pin(made->thread, cpu);
+    if (cpu != ANY_CPU) status = cpu_pin(made->thread, cpu);
     if (status == GSYNC_OK) *worker = made;
     else worker_destroy(made);
     return status;

@@ -2,11 +2,11 @@
  * members 1, 2, 4... places on among those that live: O(log n) links, and no member that all depend on. */
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 
 #include "base/thread.h"
 #include "membership/state.h"
 #include "os/fd.h"
+#include "os/wakeup.h"
 
 enum { SUSPECTS = 128 };
 
@@ -181,8 +181,7 @@ static void serve_once(struct sentry *sentry, int64_t wait_ns) {
     pthread_mutex_lock(&job->lock);
     advance_clock(sentry);
 
-    eventfd_t wakes;
-    if (wake->revents) eventfd_read(job->wake, &wakes);
+    if (wake->revents) wakeup_clear(job->wake);
     for (int i = 0; i < links; i++) {
         if (linked[i].revents & POLLOUT) link_flush(job->links[i]);
         if (linked[i].revents & ~POLLOUT) link_read(job, job->links[i]);
@@ -237,7 +236,7 @@ gsync_status sentry_start(struct job *job) {
     job->lobby.finish = finish_visit;
     job->clock = 1;
     seek_first_neighbours(job);
-    job->wake = FD_OPEN(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+    job->wake = wakeup_open();
     if (job->wake < 0) return FAIL_ERRNO("cannot create an event descriptor");
     struct sentry *sentry = malloc(sizeof *sentry);
     struct pollfd *fds = malloc((1 + LOBBY_POLLS_MAX + FIRST_LINKS) * sizeof *fds);

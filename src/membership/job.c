@@ -1,9 +1,9 @@
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 
 #include "membership/state.h"
 #include "os/fd.h"
+#include "os/wakeup.h"
 
 gsync_status job_allocate(const struct plan *plan, struct job **job) {
     struct job *made = calloc(1, sizeof *made);
@@ -70,4 +70,4 @@ const struct address *job_control_address(const struct job *job, int member) {
     return job_address(job, member, local ? ROUTE_UNIX : ROUTE_TCP);
 }
 
-void job_wake(struct job *job) { eventfd_write(job->wake, 1); }
+void job_wake(struct job *job) { wakeup_signal(job->wake); }

@@ -33,8 +33,7 @@ static void fill_claim(const struct plan *plan, struct claim *claim) {
     memcpy(claim->terms, plan->terms, sizeof claim->terms);
     claim->silence_ns = plan->silence_ns;
     claim->quota = cpu_quota();
-    if (sched_getaffinity(0, sizeof claim->cpus, &claim->cpus) != 0)
-        memset(&claim->cpus, 0xff, sizeof claim->cpus);
+    cpu_affinity(&claim->cpus);
     claim->card.seat = plan->seat;
     claim->card.member.process = process_token();
     claim->card.member.pid = getpid();
@@ -138,10 +137,6 @@ static gsync_status listen_on_network(struct job *job, const struct meeting *mee
     return GSYNC_OK;
 }
 
-static int count_cores(const cpu_set_t *cpus, double quota) {
-    return (int)fmax(1, fmin(CPU_COUNT(cpus), quota));
-}
-
 /* The claim of the first rank on each host collects the cores of the others. */
 static gsync_status number_hosts(struct claim *claims, struct place *places, int size) {
     for (int rank = 0; rank < size; rank++) {
@@ -149,12 +144,12 @@ static gsync_status number_hosts(struct claim *claims, struct place *places, int
         if (first < 0 || first > rank)
             return FAIL_RANK(GSYNC_ERR_CORRUPT, rank, "rank %d names no host", rank);
         first = places[rank].host = places[first].host;
-        CPU_OR(&claims[first].cpus, &claims[first].cpus, &claims[rank].cpus);
+        cpu_mask_merge(&claims[first].cpus, &claims[rank].cpus);
         claims[first].quota = fmin(claims[first].quota, claims[rank].quota);
     }
     for (int rank = 0, hosts = 0; rank < size; rank++) {
         int first = places[rank].host;
-        places[rank].cores = count_cores(&claims[first].cpus, claims[first].quota);
+        places[rank].cores = cpu_count(&claims[first].cpus, claims[first].quota);
         places[rank].host = first == rank ? hosts++ : places[first].host;
     }
     return GSYNC_OK;
@@ -219,7 +214,7 @@ static gsync_status meet(struct job *job, struct venue *venue, const _Atomic gsy
     struct claim claim;
     fill_claim(&job->plan, &claim);
     job->cards[job->plan.rank] = claim.card;
-    job->cards[job->plan.rank].member.cores = count_cores(&claim.cpus, claim.quota);
+    job->cards[job->plan.rank].member.cores = cpu_count(&claim.cpus, claim.quota);
     if (job->plan.size == 1) return GSYNC_OK;
     TRY(listen_locally(job, &claim.card.local));
     for (int64_t spent = 0;;) {

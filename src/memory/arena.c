@@ -1,23 +1,16 @@
 #include "memory/arena.h"
 
-#include <fcntl.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/types.h"
+#include "os/pages.h"
 #include "os/process_lock.h"
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25
-#endif
+#include "os/system.h"
 
 struct allocation {
     char *address;
@@ -89,27 +82,12 @@ static gsync_status reserve_range(size_t length, uint64_t *range) {
     return GSYNC_OK;
 }
 
-static void empty_range(const struct shared_file *file, uint64_t range, size_t length) {
-    fallocate(shared_file_descriptor(file), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)range,
-              (off_t)length);
-}
-
 /* Shared memory is not accounted when it is mapped, so a size that cannot fit would otherwise end in the
  * out-of-memory killer. */
 static gsync_status check_fits(size_t bytes) {
-    struct sysinfo machine;
-    if (sysinfo(&machine) != 0) return GSYNC_OK;
-    uint64_t total = ((uint64_t)machine.totalram + machine.totalswap) * machine.mem_unit;
+    uint64_t total = system_memory_and_swap();
     if (bytes <= total) return GSYNC_OK;
     return FAIL(GSYNC_ERR_MEMORY, "cannot allocate %zu bytes: this host has %zu", bytes, (size_t)total);
-}
-
-/* Faults the pages in now rather than in the first step, as huge pages where the kernel can. Collapsing
- * works even where huge pages are not the default for shared memory, but needs one page present. */
-static void populate(char *address, size_t length) {
-    for (size_t at = 0; at < length; at += HUGE_PAGE_BYTES) ((volatile char *)address)[at] = 0;
-    if (length >= HUGE_PAGE_BYTES) madvise(address, length, MADV_COLLAPSE);
-    madvise(address, length, MADV_POPULATE_WRITE);
 }
 
 static gsync_status record(struct allocation allocation) {
@@ -145,7 +123,7 @@ gsync_status arena_alloc(size_t bytes, void **buffer) {
         arena_release();
         return status;
     }
-    populate(address, length);
+    pages_populate(address, length);
     *buffer = address;
     return GSYNC_OK;
 }
@@ -163,7 +141,7 @@ void arena_free(void *buffer) {
     unlock_arena();
     if (!freed.address) return;
     munmap(freed.address, freed.length);
-    empty_range(file, freed.range, freed.length);
+    shared_file_discard(file, freed.range, freed.length);
     arena_release();
 }
 
@@ -179,20 +157,6 @@ struct exposure arena_expose(const void *buffer, size_t bytes) {
     return exposure;
 }
 
-/* Other threads may be writing beside the buffer, so its first and last pages are copied again at the end. */
-static gsync_status make_private(char *start, size_t length) {
-    size_t page = (size_t)getpagesize();
-    char *copy = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (copy == MAP_FAILED) return FAIL_ERRNO("cannot copy a shared buffer");
-    memcpy(copy, start, length);
-    memcpy(copy, start, page);
-    memcpy(copy + length - page, start + length - page, page);
-    if (mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, start) != MAP_FAILED) return GSYNC_OK;
-    gsync_status status = FAIL_ERRNO("cannot replace a shared buffer");
-    munmap(copy, length);
-    return status;
-}
-
 gsync_status arena_detach(void *buffer, size_t bytes) {
     lock_arena();
     struct allocation *holder = holder_of(buffer, bytes);
@@ -200,7 +164,7 @@ gsync_status arena_detach(void *buffer, size_t bytes) {
     atomic_fetch_add(&detachments, 1);
     unlock_arena();
     size_t page = (size_t)getpagesize(), before = (uintptr_t)buffer % page;
-    return holder ? make_private((char *)buffer - before, round_up(before + bytes, page)) : GSYNC_OK;
+    return holder ? pages_make_private((char *)buffer - before, round_up(before + bytes, page)) : GSYNC_OK;
 }
 
 uint64_t arena_detachments(void) { return atomic_load(&detachments); }

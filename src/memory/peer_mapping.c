@@ -5,6 +5,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "os/pages.h"
 
 /* More than one, so that stale windows go faster than new ones come. */
 enum { SWEPT_FOR_EACH_NEW = 8 };
@@ -37,7 +38,7 @@ static gsync_status open_window(struct windows *windows, const struct exposure *
         return FAIL_MEMORY("the list of a peer's buffers");
     void *address;
     TRY(shared_file_map_range(windows->file, exposure->range, exposure->length, &address));
-    madvise(address, exposure->length, MADV_DONTFORK);
+    pages_hide_from_children(address, exposure->length);
     *index = ARRAY_COUNT_BELOW(windows->open, windows->count, exposure->range);
     struct window *window = &windows->open[*index];
     memmove(window + 1, window, (windows->count++ - *index) * sizeof *window);

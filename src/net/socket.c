@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "os/credentials.h"
 #include "os/fd.h"
 
 static void set_option(int fd, int level, int option, int value) {
@@ -58,15 +59,9 @@ gsync_status socket_listen_in(struct port_range range, struct address *address, 
                 range.first, range.last);
 }
 
-static bool peer_is_this_user(int fd) {
-    struct ucred peer;
-    socklen_t length = sizeof peer;
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
-}
-
 int socket_accept(int listener) {
     int fd = FD_OPEN(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (fd >= 0 && socket_local(fd).family == FAMILY_UNIX && !peer_is_this_user(fd)) {
+    if (fd >= 0 && socket_local(fd).family == FAMILY_UNIX && !unix_peer_is_own_user(fd)) {
         errno = EACCES;
         fd_close(&fd);
     }
@@ -94,7 +89,7 @@ int socket_connect(const struct address *address) {
 gsync_status socket_probe(const struct address *address, bool *reached) {
     int fd = socket_connect(address);
     if (fd < 0 && socket_is_shortage(errno)) return FAIL_ERRNO("cannot open a socket");
-    *reached = fd >= 0 ? peer_is_this_user(fd) : errno == EAGAIN; /* only a listener has a full queue */
+    *reached = fd >= 0 ? unix_peer_is_own_user(fd) : errno == EAGAIN; /* only a listener has a full queue */
     fd_close(&fd);
     return GSYNC_OK;
 }
@@ -124,22 +119,12 @@ struct address socket_peer(int fd) {
     return end_of(fd, true);
 }
 
-/* The kernel lists each socket as "NUMBER: LOCAL REMOTE STATE QUEUES TIMER RETRIES USER ...". */
 bool socket_peer_is_own(int fd) {
     struct address there = socket_peer(fd), here = socket_local(fd);
     uint32_t ips[2];
     memcpy(&ips[0], there.bytes, sizeof *ips);
     memcpy(&ips[1], here.bytes, sizeof *ips);
-    char wanted[48], line[256], user[16] = "";
-    snprintf(wanted, sizeof wanted, ": %08X:%04X %08X:%04X 01 ", ips[0], there.port, ips[1], here.port);
-    FILE *table = fopen("/proc/thread-self/net/tcp", "re");
-    if (!table) return false;
-    while (!*user && fgets(line, sizeof line, table)) {
-        const char *found = strstr(line, wanted);
-        if (found) sscanf(found + strlen(wanted), "%*s %*s %*s %15s", user);
-    }
-    fclose(table);
-    return *user && strtoul(user, NULL, 10) == geteuid();
+    return tcp_is_owned_by_user(ips[0], there.port, ips[1], here.port);
 }
 
 bool socket_would_block(void) { return errno == EAGAIN || errno == EINTR; }

@@ -2,11 +2,15 @@
 
 #include <limits.h>
 #include <math.h>
-#include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
 
 /* Reads up to two numbers from a file. What is missing or not a number ("max") becomes 0. */
 static void read_numbers(const char *mount, const char *group, const char *file, double numbers[2]) {
@@ -73,8 +77,43 @@ double cpu_quota_in(const char *mount, const char *list) {
 
 double cpu_quota(void) { return cpu_quota_in("/sys/fs/cgroup", "/proc/self/cgroup"); }
 
+void cpu_affinity(struct cpu_mask *mask) {
+    if (sched_getaffinity(0, sizeof mask->set, &mask->set) != 0) memset(mask, 0xff, sizeof *mask);
+}
+
+void cpu_mask_merge(struct cpu_mask *mask, const struct cpu_mask *other) {
+    CPU_OR(&mask->set, &mask->set, &other->set);
+}
+
+int cpu_count(const struct cpu_mask *mask, double quota) {
+    return (int)fmax(1, fmin(CPU_COUNT(&mask->set), quota));
+}
+
 int cpu_usable(void) {
-    cpu_set_t allowed;
-    int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
-    return (int)fmax(1, fmin(cores, cpu_quota()));
+    struct cpu_mask mask;
+    cpu_affinity(&mask);
+    return cpu_count(&mask, cpu_quota());
+}
+
+gsync_status cpu_pin(pthread_t thread, int cpu) {
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    CPU_SET(cpu, &set);
+    if (pthread_setaffinity_np(thread, sizeof set, &set) == 0) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "cannot pin a thread to core %d: this process has no such core", cpu);
+}
+
+void cpu_request_short_slices(void) {
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes = {0};
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0 ||
+        attributes.policy != SCHED_OTHER)
+        return;
+    attributes.runtime = 300 * NS_PER_US;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
 }

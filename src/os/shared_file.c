@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/file_limit.h"
 #include "base/types.h"
+#include "os/pages.h"
 #include "os/process_lock.h"
 
 struct shared_file {
@@ -92,6 +93,10 @@ gsync_status shared_file_grow(struct shared_file *file, uint64_t bytes) {
     return ftruncate(file->fd, (off_t)bytes) == 0 ? GSYNC_OK : FAIL_ERRNO("cannot grow shared memory");
 }
 
+void shared_file_discard(const struct shared_file *file, uint64_t offset, size_t bytes) {
+    fallocate(file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)bytes);
+}
+
 static gsync_status fail_to_map(size_t bytes) {
     return FAIL_ERRNO("cannot map %zu bytes of shared memory, within ulimit -v and vm.max_map_count", bytes);
 }
@@ -123,7 +128,7 @@ gsync_status shared_file_map(struct shared_file *file, size_t bytes, void **addr
     if (!file->mapping) {
         status = shared_file_map_range(file, 0, bytes, &file->mapping);
         file->mapped = bytes;
-        if (status == GSYNC_OK) madvise(file->mapping, bytes, MADV_DONTFORK);
+        if (status == GSYNC_OK) pages_hide_from_children(file->mapping, bytes);
     }
     if (status == GSYNC_OK) *address = file->mapping;
     process_unlock(&lock);

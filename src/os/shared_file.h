@@ -20,13 +20,14 @@ int shared_file_descriptor(const struct shared_file *file);
 /* A file only grows, so that no mapping of it can fault. */
 gsync_status shared_file_grow(struct shared_file *file, uint64_t bytes);
 
+/* Frees the pages of a range, which then reads as zeroes. */
+void shared_file_discard(const struct shared_file *file, uint64_t offset, size_t bytes);
+
 /* Maps the whole file, which must hold `bytes`, until its last release. Forked children do not get it. */
 gsync_status shared_file_map(struct shared_file *file, size_t bytes, void **address);
 
 /* Maps a part of the file for the caller to unmap, on a huge-page boundary if it is that large. */
 gsync_status shared_file_map_range(const struct shared_file *file, uint64_t offset, size_t bytes,
                                    void **address);
-
-enum { HUGE_PAGE_BYTES = 2 << 20 };
 
 #endif

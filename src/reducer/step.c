@@ -1,11 +1,9 @@
 /* Who drives a pass, and when. Buckets go strictly in the plan's order, whatever the order of the marks, so
  * all ranks make the same calls. */
-#include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/thread.h"
+#include "os/cpu.h"
 #include "reducer/reducer.h"
 
 static bool can_drive(const gsync_reducer *reducer) {
@@ -35,27 +33,10 @@ static void drive(gsync_reducer *reducer) {
     if (status != GSYNC_OK) error_save(status, &progress->error);
 }
 
-/* This thread shares a core with the backward pass, and the link stands idle while it waits for its turn.
- * From Linux 6.12 on, a thread with a shorter time slice runs as soon as it wakes, but gets no larger share.
- */
-static void ask_for_short_slices(void) {
-    struct {
-        uint32_t size, policy;
-        uint64_t flags;
-        int32_t nice;
-        uint32_t priority;
-        uint64_t runtime, deadline, period;
-    } attributes = {0};
-    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0 ||
-        attributes.policy != SCHED_OTHER)
-        return;
-    attributes.runtime = 300 * NS_PER_US;
-    syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
-
 void *pass_thread(void *argument) {
     gsync_reducer *reducer = argument;
-    ask_for_short_slices();
+    /* This thread shares a core with the backward pass, and the link is idle while it waits for its turn. */
+    cpu_request_short_slices();
     pthread_mutex_lock(&reducer->mutex);
     while (!reducer->stopping) {
         if (!reducer->progress.in_background || !can_drive(reducer)) {

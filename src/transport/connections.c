@@ -2,13 +2,13 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include "base/clock.h"
 #include "base/thread.h"
 #include "os/fd.h"
 #include "os/interface.h"
+#include "os/wakeup.h"
 #include "transport/tcp/link.h"
 
 /* One connection carries about 10 Gbit/s: a core handles its packets, and clouds cap it. */
@@ -36,7 +36,7 @@ gsync_status mesh_create(struct team *team, enum purpose purpose, struct mesh *m
         !(mesh->bulk_links = calloc(team->size, sizeof *mesh->bulk_links)))
         return FAIL_MEMORY("a group's links");
     if (purpose != FOR_MESSAGES || team->size == 1 || team_is_in_shared_memory(team)) return GSYNC_OK;
-    mesh->kick = FD_OPEN(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    mesh->kick = wakeup_open();
     return mesh->kick < 0 ? FAIL_ERRNO("cannot open an eventfd") : GSYNC_OK;
 }
 
@@ -261,7 +261,7 @@ void mesh_sleep(struct mesh *mesh) {
         struct pollfd *kick = &mesh->polled[mesh->polled_count];
         *kick = (struct pollfd){mesh->kick, POLLIN, 0};
         ppoll(mesh->polled, mesh->polled_count + 1, &limit, NULL);
-        if (kick->revents) eventfd_read(mesh->kick, &(eventfd_t){0});
+        if (kick->revents) wakeup_clear(mesh->kick);
     }
     mesh->backoff.waited = clock_ns() - mesh->backoff.began;
     disarm(mesh);
@@ -269,5 +269,5 @@ void mesh_sleep(struct mesh *mesh) {
 
 void mesh_kick(struct mesh *mesh) {
     bell_ring(mesh->bell);
-    if (mesh->kick >= 0 && atomic_load(&mesh->bell->sleepers)) eventfd_write(mesh->kick, 1);
+    if (mesh->kick >= 0 && atomic_load(&mesh->bell->sleepers)) wakeup_signal(mesh->kick);
 }

@@ -1,0 +1,23 @@
+/* What the kernel says about this host. */
+#ifndef OS_SYSTEM_H
+#define OS_SYSTEM_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { SYSTEM_TEXT_MAX = 256 };
+
+/* Both return false if the kernel does not say. The boot id is the same in all containers of a host. */
+bool system_boot_id(char text[SYSTEM_TEXT_MAX]);
+bool system_cpu_model(char text[SYSTEM_TEXT_MAX]);
+
+/* Returns 0 if the kernel does not say. */
+int system_cpu_mhz(void);
+
+/* The bytes that can be allocated without swapping. */
+uint64_t system_memory_available(void);
+
+/* The bytes of memory and swap together, or UINT64_MAX if the kernel does not say. */
+uint64_t system_memory_and_swap(void);
+
+#endif
