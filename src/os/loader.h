@@ -1,6 +1,8 @@
-/* Libraries that are loaded at run time. A header lists the functions that we call as
+/* Libraries that are loaded at run time: device drivers, BLAS, NCCL, MPI and PMIx. The functions that we call
+ * are listed as
  *     X(field, symbol, result, (parameters))
- * and its constants as X(name, value). A test compiles the lists against the vendor's own headers. */
+ * and constants as X(name, value). A test compiles the device lists against the vendors' own headers.
+ * Libraries are never unloaded, since they keep threads of their own. */
 #ifndef OS_LOADER_H
 #define OS_LOADER_H
 
@@ -17,18 +19,42 @@ struct library {
     const char *const *files;   /* tried in turn; ends in NULL */
     const char *const *symbols; /* one for each pointer of `table`; ends in NULL */
     void *table;
+
+    /* Set for the libraries of an MPI installation. Their plug-ins need their symbols, so they are loaded
+     * globally, and the folder that mpirun names is searched before the system's. */
+    bool belongs_to_mpi;
+
     bool tried;
     char problem[LOADER_TEXT_MAX];
 };
 
-#define LIBRARY(name, FUNCTIONS, functions, ...)                                                 \
-    {                                                                                            \
-        .title = name, .files = (const char *const[]){__VA_ARGS__, NULL}, .table = &(functions), \
-        .symbols = (const char *const[]){FUNCTIONS(NAME_FUNCTION) NULL},                         \
+/* The first fields of a struct library, for its initializer. */
+#define LIBRARY_FIELDS(name, FUNCTIONS, functions, ...)                                      \
+    .title = name, .files = (const char *const[]){__VA_ARGS__, NULL}, .table = &(functions), \
+    .symbols = (const char *const[]) {                                                       \
+        FUNCTIONS(NAME_FUNCTION) NULL                                                        \
     }
+#define LIBRARY(...) \
+    { LIBRARY_FIELDS(__VA_ARGS__) }
 
-/* Fills in the table, on the first call. Fails with GSYNC_ERR_UNSUPPORTED. Libraries are never unloaded,
- * since drivers keep threads of their own. */
+/* Finds the library and fills in its table, on the first call. Fails with GSYNC_ERR_UNSUPPORTED. */
 gsync_status library_load(struct library *library);
+
+/* The steps of library_load follow, for a caller that chooses the file by rules of its own. */
+
+enum library_source {
+    LIBRARY_LOADED,        /* the program has loaded it already; a NULL file is the program itself */
+    LIBRARY_BESIDE_MPIRUN, /* Open MPI's mpirun names its own library folder, since version 5 */
+    LIBRARY_INSTALLED      /* wherever dlopen finds it */
+};
+
+/* Returns the handle, or NULL; then dlerror says why, for LIBRARY_INSTALLED. */
+void *library_open(const struct library *library, const char *file, enum library_source source);
+
+/* Stores the address of `symbol` in the function or data pointer at `pointer`. Returns whether it exists. */
+bool library_find(const struct library *library, void *handle, const char *symbol, void *pointer);
+
+/* Fills in the table. Returns the first symbol that is missing, or NULL if there is none. */
+const char *library_bind(const struct library *library, void *handle);
 
 #endif

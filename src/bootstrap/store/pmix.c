@@ -1,6 +1,5 @@
 /* The name service of Open MPI's mpirun, through the PMIx library that comes with it. The few types here
  * follow the PMIx standard's ABI, so that building needs no header. */
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,6 +8,7 @@
 
 #include "base/types.h"
 #include "bootstrap/store/store.h"
+#include "os/loader.h"
 
 enum { PMIX_OK = 0, PMIX_NOT_FOUND = -46, PMIX_BYTE_OBJECT = 27 };
 
@@ -38,41 +38,20 @@ struct pmix_found {
     struct pmix_value value;
 };
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
+#define PMIX_FUNCTIONS(X)                                                                        \
+    X(init, PMIx_Init, int, (struct pmix_process * self, struct pmix_info * info, size_t infos)) \
+    X(finalize, PMIx_Finalize, int, (const struct pmix_info *info, size_t infos))                \
+    X(publish, PMIx_Publish, int, (const struct pmix_info *info, size_t infos))                  \
+    X(lookup, PMIx_Lookup, int,                                                                  \
+      (struct pmix_found * found, size_t count, const struct pmix_info *info, size_t infos))
+
 static struct {
-    int (*init)(struct pmix_process *self, struct pmix_info *info, size_t infos);
-    int (*finalize)(const struct pmix_info *info, size_t infos);
-    int (*publish)(const struct pmix_info *info, size_t infos);
-    int (*lookup)(struct pmix_found *found, size_t count, const struct pmix_info *info, size_t infos);
+    PMIX_FUNCTIONS(DECLARE_FUNCTION)
     pid_t holder; /* the process that keeps it running until exit, or 0 */
-    char obstacle[256];
 } pmix;
 
-/* The copy that the program's own MPI has loaded, or else the one beside mpirun, or else the system's. */
-static void *open_library(void) {
-    static const char NAME[] = "libpmix.so.2";
-    char folder[SETTING_TEXT_MAX], path[SETTING_TEXT_MAX + sizeof NAME];
-    void *library = dlopen(NAME, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
-    if (!library && environment_text("OMPI_LIBDIR_LOC", folder) == GSYNC_OK && *folder) {
-        snprintf(path, sizeof path, "%s/%s", folder, NAME);
-        library = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
-    }
-    return library ? library : dlopen(NAME, RTLD_NOW | RTLD_GLOBAL); /* its plug-ins need its symbols */
-}
-
-static bool find(void *library, const char *name, void *function) {
-    void *symbol = dlsym(library, name);
-    memcpy(function, &symbol, sizeof symbol);
-    return symbol != NULL;
-}
-
-static void load(void) {
-    void *library = open_library();
-    if (!library || !find(library, "PMIx_Init", &pmix.init) ||
-        !find(library, "PMIx_Finalize", &pmix.finalize) || !find(library, "PMIx_Publish", &pmix.publish) ||
-        !find(library, "PMIx_Lookup", &pmix.lookup))
-        snprintf(pmix.obstacle, sizeof pmix.obstacle, "%s", dlerror());
-}
+static struct library library = {LIBRARY_FIELDS("PMIx", PMIX_FUNCTIONS, pmix, "libpmix.so.2"),
+                                 .belongs_to_mpi = true};
 
 /* mpirun takes a rank that ends without this for crashed. */
 static void leave_at_exit(void) {
@@ -124,13 +103,13 @@ static gsync_status look_up(__attribute__((unused)) void *context, const char *k
 gsync_status store_open_pmix(struct store *store) {
     store->keys = (gsync_store){sizeof store->keys, store, publish, look_up};
     store->name = "mpirun's name service";
-    pthread_once(&once, load);
-    int failure = *pmix.obstacle ? PMIX_OK : enter(store);
-    if (!*pmix.obstacle && !failure) return GSYNC_OK;
-    char cause[sizeof pmix.obstacle];
+    bool loaded = library_load(&library) == GSYNC_OK;
+    int failure = loaded ? enter(store) : PMIX_OK;
+    if (loaded && !failure) return GSYNC_OK;
+    char cause[LOADER_TEXT_MAX];
     snprintf(cause, sizeof cause, "PMIx_Init returned %d", failure);
     return FAIL(GSYNC_ERR_UNSUPPORTED,
                 "mpirun cannot be asked where rank 0 is (%s): put its libpmix on LD_LIBRARY_PATH, or pass "
                 "MASTER_ADDR, MASTER_PORT and GRADSYNC_SECRET with -x",
-                failure ? cause : pmix.obstacle);
+                failure ? cause : library.problem);
 }

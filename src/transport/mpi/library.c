@@ -11,6 +11,7 @@
 #include "base/settings.h"
 #include "base/types.h"
 #include "os/fd.h"
+#include "os/loader.h"
 
 /* The longest text that either kind of MPI writes. */
 enum { TEXT_MAX = 8192, THREAD_SERIALIZED = 2 };
@@ -30,6 +31,7 @@ static struct {
     struct mpi api;
     char name[MPI_NAME_MAX];         /* "" until it is loaded */
     mpi_handle (*from_fortran)(int); /* NULL where a handle is its own number */
+    mpi_handle null_comm;            /* Open MPI's */
     uint64_t starter;                /* the process in which we started it */
     bool rank_was_lost;
     struct mpi_user *users;
@@ -39,17 +41,10 @@ static struct {
 
 const struct mpi *mpi_api(void) { return &state.api; }
 
-/* The program's own symbols come first: the linker copies MPI's variables into it, and tools wrap calls. */
-static void *find(void *library, const char *name) {
-    void *symbol = dlsym(RTLD_DEFAULT, name);
-    return symbol ? symbol : dlsym(library, name);
-}
-
-static bool find_function(void *library, const char *name, void *function) {
-    void *symbol = find(library, name);
-    memcpy(function, &symbol, sizeof symbol);
-    return symbol != NULL;
-}
+#define NAME_MPI_FUNCTION(name, parameters) "MPI_" #name,
+static const struct library MPI = {.symbols = (const char *const[]){MPI_FUNCTIONS(NAME_MPI_FUNCTION) NULL},
+                                   .table = &state.api,
+                                   .belongs_to_mpi = true};
 
 /* A library of the other kind would take each rank for a job of its own, or abort. */
 static enum kind launchers_kinds(void) {
@@ -58,58 +53,42 @@ static enum kind launchers_kinds(void) {
 }
 
 static void *open_loaded(void) {
-    if (dlsym(RTLD_DEFAULT, "MPI_Init_thread")) return dlopen(NULL, RTLD_NOW);
-    void *library = NULL;
+    void *library = library_open(&MPI, NULL, LIBRARY_LOADED);
+    if (!library_find(&MPI, library, "MPI_Init_thread", &(void *){NULL})) library = NULL;
     for (size_t i = 0; i < COUNT_OF(FILES) && !library; i++)
-        library = dlopen(FILES[i].name, RTLD_NOW | RTLD_NOLOAD);
+        library = library_open(&MPI, FILES[i].name, LIBRARY_LOADED);
     return library;
 }
 
-/* Open MPI's mpirun says where its own libraries are, since version 5. */
-static void *open_beside_mpirun(void) {
-    const char *folder = getenv("OMPI_LIBDIR_LOC");
-    char path[SETTING_TEXT_MAX];
-    if (!folder) return NULL;
-    snprintf(path, sizeof path, "%s/%s", folder, FILES[0].name);
-    return dlopen(path, RTLD_NOW | RTLD_GLOBAL);
-}
-
-/* Globally, since Open MPI's plug-ins need its symbols. */
 static gsync_status open_new(void **library) {
     char file[SETTING_TEXT_MAX];
     TRY(setting_text(SETTING_MPI_LIBRARY, file));
-    if (*file && !(*library = dlopen(file, RTLD_NOW | RTLD_GLOBAL)))
+    if (*file && !(*library = library_open(&MPI, file, LIBRARY_INSTALLED)))
         return FAIL(GSYNC_ERR_UNSUPPORTED, "cannot load GRADSYNC_MPI_LIBRARY: %s", dlerror());
-    if (!*library) *library = open_beside_mpirun();
+    if (!*library) *library = library_open(&MPI, FILES[0].name, LIBRARY_BESIDE_MPIRUN);
     for (size_t i = 0; i < COUNT_OF(FILES) && !*library; i++)
-        if (FILES[i].kind & launchers_kinds()) *library = dlopen(FILES[i].name, RTLD_NOW | RTLD_GLOBAL);
+        if (FILES[i].kind & launchers_kinds())
+            *library = library_open(&MPI, FILES[i].name, LIBRARY_INSTALLED);
     if (*library) return GSYNC_OK;
     return FAIL(GSYNC_ERR_UNSUPPORTED,
                 "no MPI library was found%s: set GRADSYNC_MPI_LIBRARY to the path of libmpi.so",
                 launchers_kinds() == (KIND_OPEN_MPI | KIND_MPICH) ? "" : " that suits this launcher");
 }
 
-static gsync_status bind_functions(void *library) {
-#define BIND(name, parameters)                                  \
-    if (!find_function(library, "MPI_" #name, &state.api.name)) \
-        return FAIL(GSYNC_ERR_UNSUPPORTED, "the MPI library lacks MPI_" #name ": MPI 3 or later is needed");
-    MPI_FUNCTIONS(BIND)
-    return GSYNC_OK;
-}
-
 /* MPI 5 adds a third set of constants, which MPICH offers in a library of its own. */
 static bool has_mpich_constants(void *library, const char *version) {
     int (*abi_version)(int *, int *), major = -1, minor;
-    if (find_function(library, "MPI_Abi_get_version", &abi_version)) abi_version(&major, &minor);
+    if (library_find(&MPI, library, "MPI_Abi_get_version", &abi_version)) abi_version(&major, &minor);
     return major < 0 && (strstr(version, "MPICH") || strstr(version, "Intel"));
 }
 
 static gsync_status bind_constants(void *library, const char *version) {
     struct mpi *api = &state.api;
-    if ((api->world = (mpi_handle)find(library, "ompi_mpi_comm_world"))) {
-        api->byte = (mpi_handle)find(library, "ompi_mpi_byte");
-        api->errors_return = (mpi_handle)find(library, "ompi_mpi_errors_return");
-        find_function(library, "MPI_Comm_f2c", &state.from_fortran);
+    if (library_find(&MPI, library, "ompi_mpi_comm_world", &api->world)) {
+        library_find(&MPI, library, "ompi_mpi_byte", &api->byte);
+        library_find(&MPI, library, "ompi_mpi_errors_return", &api->errors_return);
+        library_find(&MPI, library, "ompi_mpi_comm_null", &state.null_comm);
+        library_find(&MPI, library, "MPI_Comm_f2c", &state.from_fortran);
         return GSYNC_OK;
     }
     api->world = 0x44000000;
@@ -131,7 +110,9 @@ static gsync_status load(void) {
     if (*state.name) return GSYNC_OK;
     void *library = open_loaded();
     if (!library) TRY(open_new(&library));
-    TRY(bind_functions(library));
+    const char *missing = library_bind(&MPI, library);
+    if (missing)
+        return FAIL(GSYNC_ERR_UNSUPPORTED, "the MPI library lacks %s: MPI 3 or later is needed", missing);
     char version[TEXT_MAX] = "";
     state.api.Get_library_version(version, &(int){0});
     TRY(bind_constants(library, version));
@@ -204,8 +185,8 @@ static gsync_status find_communicator(int number, mpi_handle *comm) {
         return FAIL(GSYNC_ERR_STATE, "a communicator can be used only between MPI_Init and MPI_Finalize");
     *comm = state.from_fortran ? state.from_fortran(number) : (unsigned)number;
     /* MPI itself would abort. MPICH's handles hold their storage class, 0 for null, and then their type. */
-    bool valid = state.from_fortran ? *comm && *comm != (mpi_handle)find(open_loaded(), "ompi_mpi_comm_null")
-                                    : *comm >> 30 != 0 && (*comm >> 26 & 15) == 1;
+    bool valid =
+        state.from_fortran ? *comm && *comm != state.null_comm : *comm >> 30 != 0 && (*comm >> 26 & 15) == 1;
     if (valid) return GSYNC_OK;
     return FAIL(GSYNC_ERR_ARGUMENT, "comm is %d, which is null or no communicator: pass MPI_Comm_c2f(comm)",
                 number);
