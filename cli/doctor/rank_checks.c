@@ -13,9 +13,9 @@ struct term {
     const char *value; /* however it was spelt; NULL ends a list */
 };
 
-static bool write_claim(const void *terms, size_t index, char text[CLAIM_TEXT_MAX]) {
+static bool write_fact(const void *terms, size_t index, char text[AGREE_RECORD_MAX]) {
     const struct term *term = (const struct term *)terms + index;
-    if (term->value) snprintf(text, CLAIM_TEXT_MAX, "%s=%s", setting_get(term->setting)->name, term->value);
+    if (term->value) snprintf(text, AGREE_RECORD_MAX, "%s=%s", setting_get(term->setting)->name, term->value);
     return term->value != NULL;
 }
 
@@ -29,9 +29,6 @@ gsync_status accord_check(gsync_group *group) {
                                  {SETTING_DEVICE_PATH, gsync_device_path_name((gsync_device_path)path)},
                                  {0}};
 
-    uint64_t own = claims_digest(write_claim, terms), extremes[] = {own, ~own};
-    TRY(gsync_allreduce(group, extremes, extremes, 2, GSYNC_U64, GSYNC_MAX));
-    if (extremes[0] == ~extremes[1]) return GSYNC_OK;
-    struct channel channel = channel_of(group);
-    return claims_explain(&channel, "settings", write_claim, terms);
+    struct facts facts = {"settings", write_fact, terms};
+    return agree_on_facts(group, &facts, facts_digest(&facts), NULL);
 }

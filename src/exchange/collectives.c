@@ -1,6 +1,7 @@
 /* The public collectives: check the call, agree on it with the other ranks, and hand it to a path. */
 #include "base/types.h"
 #include "exchange/state.h"
+#include "group/agree.h"
 #include "group/group.h"
 
 static gsync_status check_kind(const gsync_exchange *exchange, const char *name, size_t count,
@@ -56,11 +57,13 @@ static gsync_status place_buffers(const gsync_exchange *exchange, struct device_
 /* Chunks and NCCL would both let calls that differ run part of the way, or for ever. */
 static gsync_status agree(gsync_exchange *exchange, const struct call_id *call) {
     if (!exchange->group) return GSYNC_OK;
-    TRY(gsync_allgather(exchange->group, call, exchange->calls, sizeof *call, GSYNC_U8));
-    for (int r = 0; r < exchange->ranks; r++)
-        if (!call_equal(call, &exchange->calls[r]))
-            return watch_mismatch(group_watch(exchange->group), call, r, &exchange->calls[r]);
-    return GSYNC_OK;
+    struct disagreement found;
+    TRY(agree_on_record(exchange->group, call, sizeof *call, &found));
+    if (found.rank == NO_RANK) return GSYNC_OK;
+    bool like_first = memcmp(call, found.first, sizeof *call) == 0;
+    struct call_id theirs;
+    memcpy(&theirs, like_first ? found.theirs : found.first, sizeof theirs);
+    return watch_mismatch(group_watch(exchange->group), call, like_first ? found.rank : 0, &theirs);
 }
 
 /* An in-place reduce-scatter that was asked to leave its result at the start. */

@@ -8,6 +8,7 @@
 #include "base/thread.h"
 #include "base/types.h"
 #include "exchange/state.h"
+#include "group/agree.h"
 #include "group/group.h"
 
 /* Between ranks, chunks are small enough to overlap well; alone, large enough to hide their launches. */
@@ -92,28 +93,26 @@ gsync_status gsync_exchange_synchronize(gsync_exchange *exchange) {
 /* What a rank brings. It has no padding. */
 struct offer {
     uint8_t uuid[UUID_BYTES];
-    uint64_t devices, path, chunk_bytes, is_cuda, has_nccl;
+    uint64_t shared[3]; /* the device count, the path and chunk_bytes, which all ranks must share */
+    uint64_t is_cuda, has_nccl;
 };
 
 static int compare_uuids(const void *a, const void *b) { return memcmp(a, b, UUID_BYTES); }
 
 static gsync_status check_offers(const struct offer *offers, int ranks) {
-#define CHECK_EQUAL(field, name)                                                                            \
-    if (offers[r].field != offers[0].field)                                                                 \
-    return FAIL_RANK(GSYNC_ERR_MISMATCH, r, "the exchange's %s is %zu on rank %d, but %zu on rank 0", name, \
-                     (size_t)offers[r].field, r, (size_t)offers[0].field)
-    for (int r = 1; r < ranks; r++) {
-        CHECK_EQUAL(devices, "device_count");
-        CHECK_EQUAL(path, "path");
-        CHECK_EQUAL(chunk_bytes, "chunk_bytes");
-    }
-    return GSYNC_OK;
+    static const char *const NAMES[] = {"device_count", "path", "chunk_bytes"};
+    int rank = agree_first_differing(offers->shared, ranks, sizeof *offers, sizeof offers->shared, 0);
+    if (rank == NO_RANK) return GSYNC_OK;
+    int field = 0;
+    while (offers[rank].shared[field] == offers[0].shared[field]) field++;
+    return FAIL_RANK(GSYNC_ERR_MISMATCH, rank, "the exchange's %s is %zu on rank %d, but %zu on rank 0",
+                     NAMES[field], (size_t)offers[rank].shared[field], rank, (size_t)offers[0].shared[field]);
 }
 
 /* Sorts the offers. */
 static gsync_status check_nccl(struct offer *offers, int ranks) {
     for (int r = 0; r < ranks; r++) {
-        if (!offers[r].is_cuda || offers[r].devices != 1)
+        if (!offers[r].is_cuda || offers[r].shared[0] != 1)
             return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, r,
                              "the nccl path needs exactly one CUDA device on each rank, unlike rank %d", r);
         if (!offers[r].has_nccl)
@@ -134,9 +133,7 @@ static gsync_status agree_on_path(gsync_exchange *exchange, struct offer *offers
         wanted == GSYNC_DEVICE_PATH_NCCL || (wanted == GSYNC_DEVICE_PATH_AUTO && exchange->ranks > 1);
     const gsync_device_info *info = device_info(exchange->recipe.devices[0]);
     struct offer *ours = &offers[exchange->rank];
-    *ours = (struct offer){.devices = exchange->devices,
-                           .path = wanted,
-                           .chunk_bytes = exchange->recipe.config.chunk_bytes,
+    *ours = (struct offer){.shared = {exchange->devices, wanted, exchange->recipe.config.chunk_bytes},
                            .is_cuda = info->backend == GSYNC_DEVICE_CUDA};
     ours->has_nccl = try_nccl && ours->is_cuda && exchange->devices == 1 && nccl_load() == GSYNC_OK;
     memcpy(ours->uuid, info->uuid, UUID_BYTES);
@@ -150,9 +147,7 @@ static gsync_status agree_on_path(gsync_exchange *exchange, struct offer *offers
 /* A path that cannot be had is refused alike on all ranks, so their group can go on. */
 static gsync_status connect_ranks(gsync_exchange *exchange) {
     struct offer *offers = calloc(exchange->ranks, sizeof *offers);
-    exchange->calls = calloc(exchange->ranks, sizeof *exchange->calls);
-    gsync_status status =
-        offers && exchange->calls ? agree_on_path(exchange, offers) : FAIL_MEMORY("an exchange");
+    gsync_status status = offers ? agree_on_path(exchange, offers) : FAIL_MEMORY("an exchange");
     free(offers);
     if (status == GSYNC_ERR_UNSUPPORTED) return status;
     if (status == GSYNC_OK) status = ports_open(exchange);
@@ -168,7 +163,6 @@ static void close_exchange(gsync_exchange *exchange) {
     for (int slot = 0; slot < SLOTS; slot++) gsync_event_destroy(exchange->slot_events[slot]);
     gsync_event_destroy(exchange->last);
     if (exchange->owns_group) gsync_group_destroy(exchange->group);
-    free(exchange->calls);
     free(exchange);
 }
 

@@ -30,7 +30,6 @@ struct gsync_exchange {
     struct port ports[EXCHANGE_DEVICES_MAX];
     gsync_event *slot_events[SLOTS]; /* the last use of each */
     gsync_event *last;               /* the end of the last call */
-    struct call_id *calls;           /* every rank's, to compare */
     struct nccl *nccl;               /* NULL on our own path */
 
     _Atomic gsync_device_path path;

@@ -1,10 +1,48 @@
-/* Finding out in what ranks differ, to say so in words. */
+/* Checks that all ranks hold the same thing, such as a config, a list of tensors or a call, and finds the
+ * rank that does not. This is the only place that does so for ranks that have a group.
+ *
+ * When ranks agree, a check costs one all-reduce of 16 bytes: the maximum of a digest and of its complement,
+ * which is the complement of the minimum. Only when the digests differ does rank 0 gather the full values, so
+ * that every rank can report the same two sides. */
 #ifndef GROUP_AGREE_H
 #define GROUP_AGREE_H
 
-#include "reducer/bucket_layout.h"
+#include <gradsync/group.h>
 
-/* Calls as in gsync_optimizer_backend. */
+enum { AGREE_RECORD_MAX = 400 };
+
+/* The lowest rank whose record differs from rank 0's, and both records. */
+struct disagreement {
+    _Alignas(uint64_t) char first[AGREE_RECORD_MAX], theirs[AGREE_RECORD_MAX];
+    int32_t rank; /* NO_RANK if all agree */
+};
+
+/* Collective. Compares a record of `bytes` that has no padding, and leaves the wording of a mismatch to the
+ * caller. */
+gsync_status agree_on_record(gsync_group *group, const void *record, size_t bytes,
+                             struct disagreement *found);
+
+/* Local, for a caller that has gathered the records anyway, `stride` bytes apart. Returns the lowest rank
+ * whose first `bytes` differ from those of rank `reference`, or NO_RANK. */
+int agree_first_differing(const void *records, int ranks, size_t stride, size_t bytes, int reference);
+
+/* A list of any length that ranks must share, with each item in words, such as "bucket_bytes 1024". */
+struct facts {
+    const char *subject; /* a plural, such as "the reducers' configs" */
+    /* Writes the item `index`, and returns false past the last one. */
+    bool (*write)(const void *context, size_t index, char text[AGREE_RECORD_MAX]);
+    const void *context;
+};
+
+uint64_t facts_digest(const struct facts *facts);
+
+/* Collective. `digest` stands for the facts, and may come from anything that is equal when they are. If the
+ * digests differ, this is agree_explain. Unless `highest` is NULL, the same all-reduce replaces it with its
+ * maximum over the ranks. */
+gsync_status agree_on_facts(gsync_group *group, const struct facts *facts, uint64_t digest,
+                            uint64_t *highest);
+
+/* The two collectives that explaining needs. An optimizer may have them from its user, and no group. */
 struct channel {
     void *context;
     int rank, ranks;
@@ -12,22 +50,8 @@ struct channel {
     gsync_status (*broadcast)(void *context, void *buffer, size_t bytes, int root);
 };
 
-struct channel channel_of(gsync_group *group);
-
-enum { CLAIM_TEXT_MAX = SHAPE_TEXT_MAX + 40 };
-
-/* Writes this rank's claim number `index`, such as "bucket_bytes 1024". False past the last. */
-typedef bool claim_writer(const void *context, size_t index, char text[CLAIM_TEXT_MAX]);
-
-/* Of all claims. */
-uint64_t claims_digest(claim_writer *write, const void *context);
-
-/* Collective, and slow: for when digests differ. All ranks get the same GSYNC_ERR_MISMATCH, which shows the
- * first claim that differs from rank 0's. */
-gsync_status claims_explain(const struct channel *channel, const char *subject, claim_writer *write,
-                            const void *context);
-
-/* The claims of a plan: each tensor's shape, and then their number. */
-bool plan_claim(const void *plan, size_t index, char text[CLAIM_TEXT_MAX]);
+/* Collective, for ranks whose digests are known to differ. All get the same GSYNC_ERR_MISMATCH, which shows
+ * the first item that differs from rank 0's. It takes two collectives for each item up to that one. */
+gsync_status agree_explain(const struct channel *channel, const struct facts *facts);
 
 #endif

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/hash.h"
+#include "group/agree.h"
 #include "group/state.h"
 
 /* Gathers `count` numbers from each rank into *all, which the caller frees, as one call of `kind`. Sets *id
@@ -55,20 +56,17 @@ gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_gro
 }
 
 static gsync_status check_same_settings(const gsync_group *group, const int64_t *all) {
-    for (int rank = 1; rank < group->size; rank++) {
-        for (int field = 0; field < SHARED_FIELDS; field++) {
-            int64_t theirs = all[rank * SHARED_FIELDS + field];
-            char who[RANK_TEXT_MAX];
-            if (theirs != all[field])
-                return watch_fail(group->watch,
-                                  FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
-                                            "duplicate: %s set %s to %lld, but rank 0 set it to %lld",
-                                            watch_describe(group->watch, rank, who),
-                                            config_shared_field_name(field), (long long)theirs,
-                                            (long long)all[field]));
-        }
-    }
-    return GSYNC_OK;
+    size_t bytes = SHARED_FIELDS * sizeof *all;
+    int rank = agree_first_differing(all, group->size, bytes, bytes, 0), field = 0;
+    if (rank == NO_RANK) return GSYNC_OK;
+    const int64_t *theirs = all + rank * SHARED_FIELDS;
+    while (theirs[field] == all[field]) field++;
+    char who[RANK_TEXT_MAX];
+    return watch_fail(group->watch,
+                      FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
+                                "duplicate: %s set %s to %lld, but rank 0 set it to %lld",
+                                watch_describe(group->watch, rank, who), config_shared_field_name(field),
+                                (long long)theirs[field], (long long)all[field]));
 }
 
 gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config *config,

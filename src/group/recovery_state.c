@@ -2,6 +2,7 @@
 #include <gradsync/recovery.h>
 #include <stdlib.h>
 
+#include "group/agree.h"
 #include "group/state.h"
 #include "membership/recovery.h"
 
@@ -42,19 +43,16 @@ static int first_knowing(const struct report *reports, int size, enum knowledge 
 static gsync_status check_reports(struct watch *watch, const struct report *reports, int source) {
     if (source == NO_RANK)
         return watch_fail(watch, FAIL(GSYNC_ERR_STATE, "catch_up: no rank of this group has the state"));
-    const struct report *good = &reports[source];
-    for (int rank = 0; rank < watch->size; rank++) {
-        const struct report *report = &reports[rank];
-        char who[RANK_TEXT_MAX];
-        if (report->digest == good->digest) continue;
-        return watch_fail(watch,
-                          FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
-                                    "catch_up: %s passed regions of other sizes than rank %d: "
-                                    "%zu with %zu bytes, against %zu with %zu",
-                                    watch_describe(watch, rank, who), source, (size_t)report->regions,
-                                    (size_t)report->bytes, (size_t)good->regions, (size_t)good->bytes));
-    }
-    return GSYNC_OK;
+    int rank =
+        agree_first_differing(&reports->digest, watch->size, sizeof *reports, sizeof reports->digest, source);
+    if (rank == NO_RANK) return GSYNC_OK;
+    const struct report *theirs = &reports[rank], *good = &reports[source];
+    char who[RANK_TEXT_MAX];
+    return watch_fail(watch, FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
+                                       "catch_up: %s passed regions of other sizes than rank %d: "
+                                       "%zu with %zu bytes, against %zu with %zu",
+                                       watch_describe(watch, rank, who), source, (size_t)theirs->regions,
+                                       (size_t)theirs->bytes, (size_t)good->regions, (size_t)good->bytes));
 }
 
 /* Not a broadcast, which would overwrite the ranks that are up to date, and spoil them if it failed. */

@@ -16,9 +16,9 @@ static const double LEAST_WEIGHT = 1e-18, MOST_WEIGHT = 1e18;
 
 enum { PLAIN_BUCKET_BYTES = 25 << 20 };
 
-static bool config_claim(const void *config, size_t index, char text[CLAIM_TEXT_MAX]) {
+static bool config_fact(const void *config, size_t index, char text[AGREE_RECORD_MAX]) {
     if (index == 0)
-        snprintf(text, CLAIM_TEXT_MAX, "clip_norm %.17g",
+        snprintf(text, AGREE_RECORD_MAX, "clip_norm %.17g",
                  ((const gsync_optimizer_config *)config)->clip_norm);
     return index == 0;
 }
@@ -31,7 +31,8 @@ static gsync_status meet(gsync_optimizer *optimizer, struct report *total) {
     memcpy(&total->digest, &optimizer->config.clip_norm, sizeof total->digest);
     TRY(backend_total(optimizer, total));
     if (!total->differs) return GSYNC_OK;
-    return claims_explain(&optimizer->channel, "the optimizers' configs", config_claim, &optimizer->config);
+    return agree_explain(&optimizer->channel,
+                         &(struct facts){"the optimizers' configs", config_fact, &optimizer->config});
 }
 
 static gsync_status read_config(const gsync_optimizer_config *given, gsync_optimizer_config *config) {

@@ -27,7 +27,8 @@ static gsync_status compare_plans(gsync_optimizer *optimizer) {
     struct report total = {.digest = optimizer->plan->digest};
     TRY(backend_total(optimizer, &total));
     if (total.differs)
-        return claims_explain(&optimizer->channel, "the optimizers' tensors", plan_claim, optimizer->plan);
+        return agree_explain(&optimizer->channel,
+                             &(struct facts){"the optimizers' tensors", plan_fact, optimizer->plan});
     optimizer->plan_compared = true;
     return GSYNC_OK;
 }
@@ -120,11 +121,11 @@ static gsync_status measure_share(gsync_optimizer *optimizer, struct squares *sq
     return GSYNC_OK;
 }
 
-static bool call_claim(const void *context, size_t index, char text[CLAIM_TEXT_MAX]) {
+static bool call_fact(const void *context, size_t index, char text[AGREE_RECORD_MAX]) {
     const gsync_optimizer *optimizer = context;
     if (index == 0)
-        snprintf(text, CLAIM_TEXT_MAX, "a %s at step %" PRIu64, optimizer->outcome.drains ? "drain" : "sync",
-                 optimizer->step + 1);
+        snprintf(text, AGREE_RECORD_MAX, "a %s at step %" PRIu64,
+                 optimizer->outcome.drains ? "drain" : "sync", optimizer->step + 1);
     return index == 0;
 }
 
@@ -205,7 +206,8 @@ static gsync_status prepare(gsync_optimizer *optimizer, const gsync_tensor *grad
     }
     TRY(backend_total(optimizer, &total));
     if (total.differs)
-        return claims_explain(&optimizer->channel, "the optimizers' calls", call_claim, optimizer);
+        return agree_explain(&optimizer->channel,
+                             &(struct facts){"the optimizers' calls", call_fact, optimizer});
     if (!drains && total.next_weight == 0)
         return FAIL(GSYNC_ERR_STATE, "there is nothing to sync: no rank has accumulated any weight");
     conclude(optimizer, &total);

@@ -45,15 +45,15 @@ size_t bucket_pieces(const gsync_reducer *reducer, const struct bucket *bucket) 
     return max_size(1, divide_up(bucket->count, piece_count(reducer, bucket)));
 }
 
-static bool pass_claim(const void *context, size_t index, char text[CLAIM_TEXT_MAX]) {
+static bool pass_fact(const void *context, size_t index, char text[AGREE_RECORD_MAX]) {
     const gsync_reducer *reducer = context;
     const struct pass *pass = &reducer->pass;
-    if (index > 2) return plan_claim(&pass->layout->plan, index - 3, text);
+    if (index > 2) return plan_fact(&pass->layout->plan, index - 3, text);
     if (index == 0)
-        snprintf(text, CLAIM_TEXT_MAX, "%s in %s", pass->gathers ? "parameters" : "gradients",
+        snprintf(text, AGREE_RECORD_MAX, "%s in %s", pass->gathers ? "parameters" : "gradients",
                  pass->layout == &reducer->flat ? "a flat buffer" : "a list");
-    if (index == 1) snprintf(text, CLAIM_TEXT_MAX, "step %llu", (unsigned long long)reducer->step + 1);
-    if (index == 2) snprintf(text, CLAIM_TEXT_MAX, "the part from element %zu", pass->base);
+    if (index == 1) snprintf(text, AGREE_RECORD_MAX, "step %llu", (unsigned long long)reducer->step + 1);
+    if (index == 2) snprintf(text, AGREE_RECORD_MAX, "the part from element %zu", pass->base);
     return true;
 }
 
@@ -66,13 +66,9 @@ static gsync_status compare_with_others(gsync_reducer *reducer) {
     if (plan->bucket_count == 1 && bucket_pieces(reducer, plan->buckets) == 1 &&
         (flat || reducer->list_compared) && !reducer_compresses(reducer))
         return GSYNC_OK;
-    uint64_t facts[] = {pass->gathers, flat, reducer->step, pass->base};
-    uint64_t mine = hash_bytes(facts, sizeof facts, plan->digest), most[] = {mine, ~mine};
-    TRY(gsync_allreduce(reducer->group, most, most, COUNT_OF(most), GSYNC_U64, GSYNC_MAX));
-    if (most[0] != ~most[1]) {
-        struct channel channel = channel_of(reducer->group);
-        return claims_explain(&channel, "the reducers' steps", pass_claim, reducer);
-    }
+    uint64_t fields[] = {pass->gathers, flat, reducer->step, pass->base};
+    TRY(agree_on_facts(reducer->group, &(struct facts){"the reducers' steps", pass_fact, reducer},
+                       hash_bytes(fields, sizeof fields, plan->digest), NULL));
     reducer->list_compared |= !flat;
     return GSYNC_OK;
 }

@@ -1,5 +1,6 @@
 #include "reducer/bucket_layout.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -206,4 +207,16 @@ struct range plan_overlap(const struct plan *plan, size_t slot, struct range ran
 
 struct range plan_shard(const struct plan *plan, size_t slot, int rank, int ranks) {
     return plan_overlap(plan, slot, shard_of(plan->buckets[plan->slots[slot].bucket].count, rank, ranks));
+}
+
+_Static_assert(SHAPE_TEXT_MAX + 40 <= AGREE_RECORD_MAX, "a tensor's number and shape fit one fact");
+
+bool plan_fact(const void *plan, size_t index, char text[AGREE_RECORD_MAX]) {
+    const struct plan *listed = plan;
+    char shape[SHAPE_TEXT_MAX];
+    if (index < listed->slot_count)
+        snprintf(text, AGREE_RECORD_MAX, "tensor %zu as %s", index,
+                 shape_describe(&listed->slots[index].shape, shape));
+    else if (index == listed->slot_count) snprintf(text, AGREE_RECORD_MAX, "only %zu tensors", index);
+    return index <= listed->slot_count;
 }

@@ -3,6 +3,7 @@
 #ifndef REDUCER_BUCKET_LAYOUT_H
 #define REDUCER_BUCKET_LAYOUT_H
 
+#include "group/agree.h"
 #include "reducer/view.h"
 
 #define NO_SLOT SIZE_MAX
@@ -69,6 +70,9 @@ gsync_status plan_adopt_tensors(struct plan *plan, struct space *space, const gs
 /* Checks entry `index` of such a list against a bound plan. */
 gsync_status plan_view(const struct plan *plan, struct space *space, const gsync_tensor *tensor, size_t index,
                        enum type_rule rule, struct view *view);
+
+/* For struct facts: each tensor's shape, and then their number. */
+bool plan_fact(const void *plan, size_t index, char text[AGREE_RECORD_MAX]);
 
 /* Where a tensor lies in a slab, and in the residual. */
 gsync_memory plan_place(const struct plan *plan, size_t slot, gsync_memory slab);

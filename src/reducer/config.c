@@ -95,12 +95,12 @@ gsync_status settings_resolve(const gsync_reducer_config *given, const gsync_gro
     return GSYNC_OK;
 }
 
-bool settings_claim(const void *settings, size_t index, char text[CLAIM_TEXT_MAX]) {
+bool settings_fact(const void *settings, size_t index, char text[AGREE_RECORD_MAX]) {
     const gsync_reducer_config *config = &((const struct reducer_settings *)settings)->config;
     const struct {
         const char *field, *word;
         size_t number;
-    } claims[] = {
+    } facts[] = {
         {"strategy", gsync_strategy_name(config->strategy), 0},
         {"sum", config->sum ? "on" : "off", 0},
         {"shard_only", config->shard_only ? "on" : "off", 0},
@@ -117,8 +117,8 @@ bool settings_claim(const void *settings, size_t index, char text[CLAIM_TEXT_MAX
         {"dense_below", NULL, config->dense_below},
         {"exchange", config->exchange ? "set" : "NULL", 0},
     };
-    if (index >= COUNT_OF(claims)) return false;
-    if (claims[index].word) snprintf(text, CLAIM_TEXT_MAX, "%s %s", claims[index].field, claims[index].word);
-    else snprintf(text, CLAIM_TEXT_MAX, "%s %zu", claims[index].field, claims[index].number);
+    if (index >= COUNT_OF(facts)) return false;
+    if (facts[index].word) snprintf(text, AGREE_RECORD_MAX, "%s %s", facts[index].field, facts[index].word);
+    else snprintf(text, AGREE_RECORD_MAX, "%s %zu", facts[index].field, facts[index].number);
     return true;
 }

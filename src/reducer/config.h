@@ -3,7 +3,7 @@
 #define REDUCER_CONFIG_H
 
 #include "compress/compression.h"
-#include "group/agree.h"
+#include "reducer/bucket_layout.h"
 
 struct reducer_settings {
     gsync_reducer_config config; /* its compression points to the text below */
@@ -14,7 +14,7 @@ struct reducer_settings {
 gsync_status settings_resolve(const gsync_reducer_config *given, const gsync_group *group,
                               struct reducer_settings *settings);
 
-/* The claims of the settings that ranks must share. */
-bool settings_claim(const void *settings, size_t index, char text[CLAIM_TEXT_MAX]);
+/* For struct facts: the settings that ranks must share. */
+bool settings_fact(const void *settings, size_t index, char text[AGREE_RECORD_MAX]);
 
 #endif

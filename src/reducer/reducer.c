@@ -94,14 +94,10 @@ static gsync_status allocate(gsync_reducer *reducer, size_t max_count) {
 /* Compares the settings, and brings a rank that has just joined to the step of the others. This runs on the
  * caller's group, since the duplicate is made from those very settings. */
 static gsync_status agree_on_settings(gsync_reducer *reducer, gsync_group *group) {
-    uint64_t mine = claims_digest(settings_claim, &reducer->settings);
-    uint64_t most[] = {mine, ~mine, reducer->step};
-    TRY(gsync_allreduce(group, most, most, COUNT_OF(most), GSYNC_U64, GSYNC_MAX));
-    if (most[0] != ~most[1]) {
-        struct channel channel = channel_of(group);
-        return claims_explain(&channel, "the reducers' configs", settings_claim, &reducer->settings);
-    }
-    reducer_set_step(reducer, most[2]);
+    struct facts facts = {"the reducers' configs", settings_fact, &reducer->settings};
+    uint64_t step = reducer->step;
+    TRY(agree_on_facts(group, &facts, facts_digest(&facts), &step));
+    reducer_set_step(reducer, step);
     return GSYNC_OK;
 }
 
