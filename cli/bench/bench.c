@@ -139,7 +139,7 @@ static void bench_as_rank(const struct bench *bench) {
 int command_bench(int argc, char **argv) {
     struct bench bench = {0};
     parse_options(argc, argv, &bench);
-    struct launch launch;
+    struct launcher_info launch;
     check(launcher_read(&launch));
     if (launch.size == 0) return launch_self(bench.ranks ? bench.ranks : DEFAULT_RANKS, argc, argv);
     if (bench.ranks && bench.ranks != launch.size)

@@ -22,7 +22,7 @@ static const char USAGE[] =
 enum { PATIENCE_MS = 30000 };
 
 /* A rank with a problem may be unable to meet the others, so it speaks for itself. */
-static bool vet_rank(const struct launch *launch) {
+static bool vet_rank(const struct launcher_info *launch) {
     gsync_status status = vet_settings(launch);
     if (status == GSYNC_OK) return true;
     char host[HOST_TEXT_MAX] = "";
@@ -53,8 +53,8 @@ int command_doctor(int argc, char **argv) {
     next_option(argc, argv, "", OPTIONS, USAGE);
     expect_no_arguments(argc, argv);
 
-    struct launch launch;
-    if (launcher_read(&launch) != GSYNC_OK) launch = (struct launch){0}; /* the survey says why */
+    struct launcher_info launch;
+    if (launcher_read(&launch) != GSYNC_OK) launch = (struct launcher_info){0}; /* the survey says why */
     bool good = launch.rank != 0 || survey_print();
     good &= vet_rank(&launch);
     if (good && launch.size > 1) good = test_job(launch.rank);

@@ -106,7 +106,7 @@ static bool print_launcher(void) {
     static const char *const VARIABLES[] = {"RANK",        "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
                                             "MASTER_ADDR", "MASTER_PORT"};
     puts("\nLauncher");
-    struct launch launch;
+    struct launcher_info launch;
     bool good = passes(launcher_read(&launch));
     if (good && launch.size) ROW(launch.name, "rank %d of %d", launch.rank, launch.size);
     else if (good)

@@ -31,8 +31,8 @@ struct census {
 };
 
 static int host_of(const gsync_group *group, int rank) {
-    const struct watch *watch = group_watch(group);
-    return job_member(watch->job, watch->members[rank])->host;
+    const struct health *health = group_health(group);
+    return job_member(health->job, health->members[rank])->host;
 }
 
 /* Every rank meets the one whose number differs from its own in the bits of `mask`. */
@@ -153,7 +153,7 @@ static void print_verdict(const struct census *census) {
             char who[RANK_TEXT_MAX];
             if (tallies[rank][kind].links > 1 && tallies[rank][kind].slow == tallies[rank][kind].links)
                 printf("%s is slow on all its links %s.\n",
-                       watch_describe(group_watch(census->group), rank, who),
+                       health_describe(group_health(census->group), rank, who),
                        kind == WITHIN_HOST ? "within its host" : "to other hosts");
         }
     free(tallies);

@@ -37,7 +37,7 @@ static gsync_status vet_trace_file(void) {
     return GSYNC_OK;
 }
 
-gsync_status vet_settings(const struct launch *launch) {
+gsync_status vet_settings(const struct launcher_info *launch) {
     gsync_group_config config;
     TRY(group_resolve_config(NULL, &config));
     TRY(vet_meeting(launch, &config));

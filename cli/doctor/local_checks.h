@@ -8,10 +8,10 @@
 #include "bootstrap/launcher.h"
 
 /* Fails at the first. With no launcher, this process stands for rank 0 of a job to come. Changes no file. */
-gsync_status vet_settings(const struct launch *launch);
+gsync_status vet_settings(const struct launcher_info *launch);
 
 /* Two of its parts, kept apart because the private headers of their layers cannot be included together. */
-gsync_status vet_meeting(const struct launch *launch, const gsync_group_config *resolved);
+gsync_status vet_meeting(const struct launcher_info *launch, const gsync_group_config *resolved);
 gsync_status vet_device_path(void);
 
 /* Whether the file that setting `id` names could be created, which the library finds out by doing it. */

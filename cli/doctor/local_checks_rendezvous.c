@@ -3,22 +3,22 @@
 #include "doctor/local_checks.h"
 #include "os/fd.h"
 
-static gsync_status vet_store_file(const struct plan *plan) {
+static gsync_status vet_store_file(const struct bootstrap_config *plan) {
     if (!setting_is_set(SETTING_STORE_FILE)) return GSYNC_OK;
     struct store store = {.plan = plan};
-    TRY(STORE_IN_FILE.read(&store, &(struct sign){0}));
+    TRY(STORE_IN_FILE.read(&store, &(struct unique_id){0}));
     return is_chair(plan) ? vet_folder(SETTING_STORE_FILE, plan->file) : GSYNC_OK;
 }
 
-static gsync_status vet_plan(const gsync_group_config *config, struct plan *plan) {
-    TRY(plan_read(config, plan));
+static gsync_status vet_plan(const gsync_group_config *config, struct bootstrap_config *plan) {
+    TRY(bootstrap_read(config, plan));
     return vet_store_file(plan);
 }
 
 /* A group of one reads nothing about meeting, so plan for two. A file that is never opened stands in for the
  * address that their launcher would give. Real ranks try the ports as they meet. */
 static gsync_status vet_plan_to_come(gsync_group_config config) {
-    struct plan plan;
+    struct bootstrap_config plan;
     config.world_size = 2;
     if (!setting_is_set(SETTING_STORE_FILE)) config.store_file = "unused";
     TRY(vet_plan(&config, &plan));
@@ -30,6 +30,6 @@ static gsync_status vet_plan_to_come(gsync_group_config config) {
     return GSYNC_OK;
 }
 
-gsync_status vet_meeting(const struct launch *launch, const gsync_group_config *resolved) {
-    return launch->size > 1 ? vet_plan(resolved, &(struct plan){0}) : vet_plan_to_come(*resolved);
+gsync_status vet_meeting(const struct launcher_info *launch, const gsync_group_config *resolved) {
+    return launch->size > 1 ? vet_plan(resolved, &(struct bootstrap_config){0}) : vet_plan_to_come(*resolved);
 }

@@ -11,9 +11,9 @@ enum { UNTIMED_SPINS = 64 };
 static const struct {
     int64_t spin_ns, yield_ns;
 } PATIENCE[] = {
-    [PACE_ALONE] = {30 * NS_PER_US, NS_PER_MS},
-    [PACE_CROWDED] = {0, NS_PER_MS},
-    [PACE_THROTTLED] = {0, 5 * NS_PER_US},
+    [WAIT_DEDICATED] = {30 * NS_PER_US, NS_PER_MS},
+    [WAIT_OVERSUBSCRIBED] = {0, NS_PER_MS},
+    [WAIT_THROTTLED] = {0, 5 * NS_PER_US},
 };
 
 /* The library's own threads share a core with the trainer's computation. Yielding to it gives away a
@@ -21,19 +21,20 @@ static const struct {
 static const int64_t BACKGROUND_YIELD_NS = 50 * NS_PER_US;
 
 bool backoff_spin(struct backoff *backoff) {
-    if (backoff->pace == PACE_ALONE && backoff->spins++ < UNTIMED_SPINS) {
+    if (backoff->wait_policy == WAIT_DEDICATED && backoff->spins++ < UNTIMED_SPINS) {
         cpu_relax();
         return true;
     }
     int64_t now = clock_ns();
     if (!backoff->began) backoff->began = now;
     backoff->waited = now - backoff->began;
-    if (backoff->waited < PATIENCE[backoff->pace].spin_ns) {
+    if (backoff->waited < PATIENCE[backoff->wait_policy].spin_ns) {
         cpu_relax();
         return true;
     }
-    if (backoff->waited >= PATIENCE[backoff->pace].yield_ns) return false;
-    if (thread_is_background() && (backoff->pace == PACE_ALONE || backoff->waited >= BACKGROUND_YIELD_NS))
+    if (backoff->waited >= PATIENCE[backoff->wait_policy].yield_ns) return false;
+    if (thread_is_background() &&
+        (backoff->wait_policy == WAIT_DEDICATED || backoff->waited >= BACKGROUND_YIELD_NS))
         return false;
     sched_yield();
     return true;

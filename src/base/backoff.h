@@ -5,15 +5,15 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum pace {
-    PACE_ALONE,    /* each rank has a core */
-    PACE_CROWDED,  /* more ranks than cores: whoever we wait for may need ours, so yield at once */
-    PACE_THROTTLED /* a CPU quota binds: even yielding would spend what the others need */
+enum wait_policy {
+    WAIT_DEDICATED,      /* each rank has a core */
+    WAIT_OVERSUBSCRIBED, /* more ranks than cores: whoever we wait for may need ours, so yield at once */
+    WAIT_THROTTLED       /* a CPU quota binds: even yielding would spend what the others need */
 };
 
 /* Start from {.pace = ...}, and again whenever there is progress. */
 struct backoff {
-    enum pace pace;
+    enum wait_policy wait_policy;
     unsigned spins;
     int64_t began, waited; /* zero in the first microsecond or so, which reads no clock */
 };

@@ -28,13 +28,13 @@ static const struct {
     [CALL_KINDS] = {"unknown", 0},
 };
 
-static unsigned kind_of(const struct call_id *call) {
+static unsigned kind_of(const struct call_signature *call) {
     return call->kind < CALL_KINDS ? call->kind : CALL_KINDS;
 }
 
-const char *call_name(const struct call_id *call) { return KINDS[kind_of(call)].name; }
+const char *call_name(const struct call_signature *call) { return KINDS[kind_of(call)].name; }
 
-void call_describe(const struct call_id *call, char text[CALL_TEXT_MAX]) {
+void call_describe(const struct call_signature *call, char text[CALL_TEXT_MAX]) {
     unsigned fields = KINDS[kind_of(call)].fields;
     char data[32] = "", uneven[32] = "", op[12] = "", root[20] = "", algorithm[20] = "";
     const char *type = gsync_dtype_name(call->dtype);

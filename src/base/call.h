@@ -25,7 +25,7 @@ enum call_kind {
 };
 
 /* Fields that a kind does not use are zero. There is no padding. */
-struct call_id {
+struct call_signature {
     uint64_t number; /* collectives count from 1; other calls have 0 */
     uint64_t count;  /* with uneven counts, their sum */
     uint64_t digest; /* of uneven counts */
@@ -35,12 +35,13 @@ struct call_id {
 
 enum { CALL_TEXT_MAX = 128 };
 
-static inline bool call_equal(const struct call_id *a, const struct call_id *b) {
+static inline bool call_equal(const struct call_signature *a, const struct call_signature *b) {
     return memcmp(a, b, sizeof *a) == 0;
 }
 
 /* Both accept anything that came over a wire. */
-const char *call_name(const struct call_id *call);                        /* "allreduce" */
-void call_describe(const struct call_id *call, char text[CALL_TEXT_MAX]); /* "allreduce(1000 x f32, sum)" */
+const char *call_name(const struct call_signature *call); /* "allreduce" */
+void call_describe(const struct call_signature *call,
+                   char text[CALL_TEXT_MAX]); /* "allreduce(1000 x f32, sum)" */
 
 #endif

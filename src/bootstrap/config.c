@@ -17,26 +17,27 @@ static const enum setting_id TERM_SETTINGS[TERMS] = {
     SETTING_TRANSPORT,   SETTING_ALGORITHM,   SETTING_LOCAL_GROUP_SIZE, SETTING_PIPELINE_DEPTH,
     SETTING_CHUNK_BYTES, SETTING_CONNECTIONS, SETTING_CHECKSUM};
 
-const struct setting *plan_term(int term) { return setting_get(TERM_SETTINGS[term]); }
+const struct setting *bootstrap_term(int term) { return setting_get(TERM_SETTINGS[term]); }
 
-uint64_t plan_launch_id(const struct plan *plan) {
-    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->seats, plan->file_id};
+uint64_t bootstrap_launch_id(const struct bootstrap_config *plan) {
+    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->launch_size, plan->file_id};
     return secret_digest(facts, sizeof facts);
 }
 
-int plan_derived_port(const struct plan *plan, int use, int choice) {
+int bootstrap_derived_port(const struct bootstrap_config *plan, int use, int choice) {
     struct port_range range = plan->ports.first ? plan->ports : DERIVED_PORTS;
-    uint64_t facts[] = {plan_launch_id(plan), (uint64_t)use};
+    uint64_t facts[] = {bootstrap_launch_id(plan), (uint64_t)use};
     uint64_t place = (secret_digest(facts, sizeof facts) >> 1) + (uint64_t)choice;
     return range.first + (int)(place % (uint64_t)(range.last - range.first + 1));
 }
 
-int plan_master_port(const struct plan *plan, int choice) {
+int bootstrap_master_port(const struct bootstrap_config *plan, int choice) {
     if (plan->port) return choice == 0 ? plan->port : 0;
-    return choice < PORT_CHOICES ? plan_derived_port(plan, USE_MEETING, choice) : 0;
+    return choice < PORT_CHOICES ? bootstrap_derived_port(plan, USE_MEETING, choice) : 0;
 }
 
-gsync_status plan_find_master(const struct plan *plan, struct lookup *lookup, struct addresses *found) {
+gsync_status bootstrap_find_master(const struct bootstrap_config *plan, struct lookup *lookup,
+                                   struct addresses *found) {
     if (!plan->one_host || address_is_literal(plan->master)) TRY(lookup_try(lookup, plan->master, 0, found));
     if (plan->one_host && !(address_is_literal(plan->master) && address_is_loopback(&found->at[0])))
         return address_parse("localhost", 0, found);
@@ -63,8 +64,8 @@ static gsync_status read_text(const char *given, const char *name, char *text, s
     return copy_text(name, given && *given ? given : value, text, capacity);
 }
 
-static gsync_status read_identity(const gsync_group_config *config, struct launch *launch,
-                                  struct plan *plan) {
+static gsync_status read_identity(const gsync_group_config *config, struct launcher_info *launch,
+                                  struct bootstrap_config *plan) {
     gsync_status status = launcher_read(launch);
     if (config->world_size == 0) {
         plan->rank = launch->rank;
@@ -83,7 +84,7 @@ static gsync_status read_identity(const gsync_group_config *config, struct launc
     /* The launcher speaks only for its own ranks, which these may be some of, or not be at all. */
     bool one_host = status == GSYNC_OK && launch->one_host && launch->size >= plan->size;
     if (status != GSYNC_OK || launch->rank != plan->rank || launch->size != plan->size)
-        *launch = (struct launch){.one_host = one_host, .many_hosts = launch->many_hosts};
+        *launch = (struct launcher_info){.one_host = one_host, .many_hosts = launch->many_hosts};
     return GSYNC_OK;
 }
 
@@ -101,7 +102,7 @@ static gsync_status read_ports(struct port_range *range) {
     return GSYNC_OK;
 }
 
-static gsync_status read_network(const gsync_group_config *config, struct plan *plan) {
+static gsync_status read_network(const gsync_group_config *config, struct bootstrap_config *plan) {
     int64_t port = config->master_port;
     if (port < 0 || port > PORT_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "config.master_port is %d: expected 1 to %d", config->master_port,
@@ -126,7 +127,7 @@ static gsync_status read_network(const gsync_group_config *config, struct plan *
     return read_ports(&plan->ports);
 }
 
-static gsync_status read_store(const gsync_store *store, struct plan *plan) {
+static gsync_status read_store(const gsync_store *store, struct bootstrap_config *plan) {
     TRY(sized_read("gsync_store", store, &plan->store, sizeof plan->store));
     if (!plan->store.set || !plan->store.get)
         return FAIL(GSYNC_ERR_ARGUMENT, "config.store needs both set and get");
@@ -158,8 +159,8 @@ static uint64_t identify_file(const char *path) {
 }
 
 /* What the program says comes before what the user exported, and that before what the launcher offers. */
-static gsync_status choose_way(const gsync_group_config *config, const struct launch *launch,
-                               struct plan *plan) {
+static gsync_status choose_way(const gsync_group_config *config, const struct launcher_info *launch,
+                               struct bootstrap_config *plan) {
     if (config->store) return read_store(config->store, plan);
     bool addressed = (config->master_addr && *config->master_addr) || config->master_port;
     if (config->store_file || !addressed)
@@ -184,8 +185,8 @@ static gsync_status choose_way(const gsync_group_config *config, const struct la
 
 /* A launcher's id is left out where the user names the place, so that a rank started by hand, or by
  * another launch, can come there too. */
-static gsync_status read_pass(const gsync_group_config *config, const struct launch *launch,
-                              struct plan *plan) {
+static gsync_status read_pass(const gsync_group_config *config, const struct launcher_info *launch,
+                              struct bootstrap_config *plan) {
     char id[SETTING_TEXT_MAX + HOST_TEXT_MAX];
     TRY(read_text(config->job_id, "GRADSYNC_JOB_ID", id, SETTING_TEXT_MAX));
     if (plan->way == WAY_LAUNCHER_STORE || (plan->way == WAY_ADDRESS && !plan->port))
@@ -196,7 +197,7 @@ static gsync_status read_pass(const gsync_group_config *config, const struct lau
 /* Rank 0's host may call itself localhost although the launcher knows of other hosts.
  * An address that somebody typed, with a secret to go with it, is meant; otherwise one host needs only
  * loopback, whatever it is called. */
-static bool stays_on_host(const struct launch *launch, const struct plan *plan) {
+static bool stays_on_host(const struct launcher_info *launch, const struct bootstrap_config *plan) {
     struct addresses found;
     bool literal = address_is_literal(plan->master);
     bool guarded = plan->way != WAY_ADDRESS || plan->secrecy != SECRET_MISSING;
@@ -205,17 +206,17 @@ static bool stays_on_host(const struct launch *launch, const struct plan *plan) 
     return launch->one_host && !(literal && plan->way == WAY_ADDRESS && guarded);
 }
 
-gsync_status plan_read(const gsync_group_config *config, struct plan *plan) {
-    *plan = (struct plan){
+gsync_status bootstrap_read(const gsync_group_config *config, struct bootstrap_config *plan) {
+    *plan = (struct bootstrap_config){
         .version = GSYNC_VERSION_MAJOR << 16 | GSYNC_VERSION_MINOR << 8 | GSYNC_VERSION_PATCH,
         .terms = {config->transport, config->algorithm, config->local_group_size, config->pipeline_depth,
                   (int64_t)config->chunk_bytes, config->connections, config->checksum},
         .timeout_ns = config->timeout_ms * NS_PER_MS,
         .silence_ns = config->silence_ms * NS_PER_MS};
-    struct launch launch;
+    struct launcher_info launch;
     TRY(read_identity(config, &launch, plan));
-    plan->seat = plan->rank;
-    plan->seats = plan->size;
+    plan->launch_rank = plan->rank;
+    plan->launch_size = plan->size;
     if (plan->size == 1) return GSYNC_OK;
     TRY(read_network(config, plan));
     TRY(choose_way(config, &launch, plan));

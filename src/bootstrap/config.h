@@ -22,10 +22,10 @@ enum way {
 
 enum { TERMS = 7, PORT_CHOICES = 4 };
 
-struct plan {
+struct bootstrap_config {
     int rank, size;
-    int chair;       /* the rank that hosts the meeting */
-    int seat, seats; /* rank and size at the launch */
+    int chair;                    /* the rank that hosts the meeting */
+    int launch_rank, launch_size; /* rank and size at the launch */
     uint32_t version;
     int64_t terms[TERMS]; /* the settings that all ranks must share */
     int64_t timeout_ns, silence_ns;
@@ -39,34 +39,35 @@ struct plan {
     enum launcher_store launcher_store;
     char file[SETTING_TEXT_MAX];
     uint64_t file_id; /* the same however the path is spelt */
-    struct sign sign;
+    struct unique_id sign;
 
-    struct pass pass;
+    struct job_key pass;
     enum secrecy secrecy;
     char interface[IF_NAMESIZE];
     struct port_range ports;
 };
 
-gsync_status plan_read(const gsync_group_config *config, struct plan *plan);
+gsync_status bootstrap_read(const gsync_group_config *config, struct bootstrap_config *plan);
 
-static inline bool is_chair(const struct plan *plan) { return plan->rank == plan->chair; }
+static inline bool is_chair(const struct bootstrap_config *plan) { return plan->rank == plan->chair; }
 
 /* The setting behind terms[term]. */
-const struct setting *plan_term(int term);
+const struct setting *bootstrap_term(int term);
 
 /* The same for all ranks of a launch, restarted ones too. Jobs may share a secret and a job id, but hardly
  * their meeting place as well. */
-uint64_t plan_launch_id(const struct plan *plan);
+uint64_t bootstrap_launch_id(const struct bootstrap_config *plan);
 
 enum { USE_MEETING = -1 };
 
 /* A port that all ranks compute alike, for the meeting or for the door of the seat `use`. It may be taken,
  * so there are PORT_CHOICES of them. */
-int plan_derived_port(const struct plan *plan, int use, int choice);
+int bootstrap_derived_port(const struct bootstrap_config *plan, int use, int choice);
 
 /* For WAY_ADDRESS: the ports that the meeting may be at, and 0 past the last; and the chair's addresses,
  * by lookup_try. */
-int plan_master_port(const struct plan *plan, int choice);
-gsync_status plan_find_master(const struct plan *plan, struct lookup *lookup, struct addresses *found);
+int bootstrap_master_port(const struct bootstrap_config *plan, int choice);
+gsync_status bootstrap_find_master(const struct bootstrap_config *plan, struct lookup *lookup,
+                                   struct addresses *found);
 
 #endif

@@ -4,10 +4,10 @@
 
 #include "os/fd.h"
 
-static gsync_status await_master(const struct plan *plan, struct deadline *deadline, struct lookup *lookup,
-                                 struct addresses *found) {
+static gsync_status await_master(const struct bootstrap_config *plan, struct deadline *deadline,
+                                 struct lookup *lookup, struct addresses *found) {
     gsync_status status;
-    while ((status = plan_find_master(plan, lookup, found)) == GSYNC_ERR_PEER) {
+    while ((status = bootstrap_find_master(plan, lookup, found)) == GSYNC_ERR_PEER) {
         struct saved_error unresolved;
         error_save(status, &unresolved);
         status = deadline_poll(deadline, NULL, 0, NS_PER_S);
@@ -18,7 +18,7 @@ static gsync_status await_master(const struct plan *plan, struct deadline *deadl
 }
 
 /* A name says little of where to listen: on its own host it often stands for loopback. */
-static gsync_status choose_listening_address(const struct plan *plan, struct deadline *deadline,
+static gsync_status choose_listening_address(const struct bootstrap_config *plan, struct deadline *deadline,
                                              struct address *address) {
     *address = address_any(0);
     if (!plan->one_host && !address_is_literal(plan->master) && plan->secrecy != SECRET_MISSING)
@@ -33,11 +33,12 @@ static gsync_status choose_listening_address(const struct plan *plan, struct dea
     return GSYNC_OK;
 }
 
-static gsync_status open_at_master(const struct plan *plan, struct deadline *deadline, struct venue *venue) {
+static gsync_status open_at_master(const struct bootstrap_config *plan, struct deadline *deadline,
+                                   struct venue *venue) {
     struct address address;
     TRY(choose_listening_address(plan, deadline, &address));
-    for (int choice = 0; plan_master_port(plan, choice) && venue->listener < 0; choice++) {
-        address = address_with_port(address, plan_master_port(plan, choice));
+    for (int choice = 0; bootstrap_master_port(plan, choice) && venue->listener < 0; choice++) {
+        address = address_with_port(address, bootstrap_master_port(plan, choice));
         venue->listener = socket_listen(&address);
         if (venue->listener >= 0 || errno != EADDRNOTAVAIL || address_is_loopback(&address)) continue;
         address = address_any(address.port); /* the address is a router's, which forwards the port */
@@ -52,8 +53,9 @@ static gsync_status open_at_master(const struct plan *plan, struct deadline *dea
                 address_format(&address, text));
 }
 
-gsync_status venue_open_signed(const struct plan *plan, struct venue *venue, struct sign *sign) {
-    *sign = (struct sign){.addresses.count = 1};
+gsync_status venue_open_signed(const struct bootstrap_config *plan, struct venue *venue,
+                               struct unique_id *sign) {
+    *sign = (struct unique_id){.addresses.count = 1};
     sign->addresses.at[0] = plan->one_host ? address_loopback(FAMILY_IPV4, 0) : address_any(0);
     secret_random(sign->token, sizeof sign->token);
     venue->pass = secret_derive(&plan->pass, sign->token);
@@ -61,7 +63,7 @@ gsync_status venue_open_signed(const struct plan *plan, struct venue *venue, str
 }
 
 /* Nobody says which of this host's addresses the others can reach, so they are given all to try. */
-static gsync_status list_own_addresses(const struct plan *plan, struct addresses *own) {
+static gsync_status list_own_addresses(const struct bootstrap_config *plan, struct addresses *own) {
     int port = own->at[0].port;
     TRY(address_list_interfaces(plan->interface, own));
     if (own->count == 0) own->at[own->count++] = address_loopback(FAMILY_IPV4, 0);
@@ -78,10 +80,10 @@ static gsync_status list_own_addresses(const struct plan *plan, struct addresses
     return GSYNC_OK;
 }
 
-gsync_status venue_open(const struct plan *plan, struct deadline *deadline, struct venue *venue) {
+gsync_status venue_open(const struct bootstrap_config *plan, struct deadline *deadline, struct venue *venue) {
     *venue = (struct venue){.listener = -1, .pass = plan->pass};
     if (plan->way == WAY_ADDRESS) return open_at_master(plan, deadline, venue);
-    struct sign sign;
+    struct unique_id sign;
     TRY(store_open(plan, deadline, &venue->store));
     TRY(venue_open_signed(plan, venue, &sign));
     if (!plan->one_host) TRY(list_own_addresses(plan, &sign.addresses));

@@ -7,18 +7,20 @@
 struct venue {
     int listener;
     bool taken; /* it failed to open because somebody listens there already */
-    struct pass pass;
+    struct job_key pass;
     struct store store;
 };
 
 /* Close the venue whether or not it opened. */
-gsync_status venue_open(const struct plan *plan, struct deadline *deadline, struct venue *venue);
+gsync_status venue_open(const struct bootstrap_config *plan, struct deadline *deadline, struct venue *venue);
 void venue_close(struct venue *venue);
 
 /* Listens on a port that a sign will name. Sets the sign's token, and the port of its one address. */
-gsync_status venue_open_signed(const struct plan *plan, struct venue *venue, struct sign *sign);
+gsync_status venue_open_signed(const struct bootstrap_config *plan, struct venue *venue,
+                               struct unique_id *sign);
 
 /* Dials until the chair admits this rank. */
-gsync_status venue_reach(const struct plan *plan, struct deadline *deadline, int *fd, struct pass *pass);
+gsync_status venue_reach(const struct bootstrap_config *plan, struct deadline *deadline, int *fd,
+                         struct job_key *pass);
 
 #endif

@@ -16,7 +16,7 @@ static bool is_set(const char *name) {
     return environment_text(name, text) != GSYNC_OK || *text;
 }
 
-static gsync_status add_to_id(struct launch *launch, const char *name) {
+static gsync_status add_to_id(struct launcher_info *launch, const char *name) {
     char text[SETTING_TEXT_MAX];
     TRY(environment_text(name, text));
     size_t length = strlen(launch->id);
@@ -25,7 +25,7 @@ static gsync_status add_to_id(struct launch *launch, const char *name) {
 }
 
 /* torchrun's agent keeps MASTER_PORT for a store of its own. */
-static gsync_status read_torchrun(struct launch *launch) {
+static gsync_status read_torchrun(struct launcher_info *launch) {
     char text[SETTING_TEXT_MAX];
     TRY(environment_text("TORCHELASTIC_USE_AGENT_STORE", text));
     if (strcasecmp(text, "true") != 0) return GSYNC_OK;
@@ -34,13 +34,13 @@ static gsync_status read_torchrun(struct launch *launch) {
     return GSYNC_OK;
 }
 
-static gsync_status read_open_mpi(struct launch *launch) {
+static gsync_status read_open_mpi(struct launcher_info *launch) {
     launch->store = STORE_PMIX;
     return add_to_id(launch, "PMIX_NAMESPACE");
 }
 
 /* Hydra gives a launch no name; but on one host, all ranks hold a socket to the same proxy. */
-static gsync_status read_hydra(struct launch *launch) {
+static gsync_status read_hydra(struct launcher_info *launch) {
     int64_t fd = -1;
     TRY(environment_integer("PMI_FD", 0, INT_MAX, &fd));
     snprintf(launch->id, sizeof launch->id, "/hydra/%d", launch->one_host ? unix_peer_pid((int)fd) : 0);
@@ -67,7 +67,7 @@ gsync_status launcher_first_node(const char *list, char host[HOST_TEXT_MAX]) {
                 list);
 }
 
-static gsync_status read_slurm(struct launch *launch) {
+static gsync_status read_slurm(struct launcher_info *launch) {
     char list[SETTING_TEXT_MAX];
     int64_t nodes = 0;
     TRY(environment_integer("SLURM_STEP_NUM_NODES", 1, INT_MAX, &nodes));
@@ -82,7 +82,7 @@ static gsync_status read_slurm(struct launch *launch) {
  * A batch script has SLURM_PROCID and SLURM_NTASKS as well, but is one process; only a step has tasks. */
 static const struct launcher {
     const char *name, *mark, *rank, *size, *local_size;
-    gsync_status (*read)(struct launch *launch);
+    gsync_status (*read)(struct launcher_info *launch);
 } LAUNCHERS[] = {
     {"RANK and WORLD_SIZE", "WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", read_torchrun},
     {"Open MPI", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -92,18 +92,19 @@ static const struct launcher {
     {"PMI", "PMI_SIZE", "PMI_RANK", "PMI_SIZE", NULL, read_hydra},
 };
 
-static gsync_status read_launcher(const struct launcher *launcher, int64_t size, struct launch *launch) {
+static gsync_status read_launcher(const struct launcher *launcher, int64_t size,
+                                  struct launcher_info *launch) {
     int64_t rank = 0, local_size = 0;
     TRY(environment_integer(launcher->rank, 0, size - 1, &rank));
     if (launcher->local_size) TRY(environment_integer(launcher->local_size, 1, INT_MAX, &local_size));
-    *launch = (struct launch){launcher->name, (int)rank, (int)size, .one_host = local_size == size};
+    *launch = (struct launcher_info){launcher->name, (int)rank, (int)size, .one_host = local_size == size};
     launch->many_hosts = local_size && local_size < size;
     return launcher->read(launch);
 }
 
 /* Scripts often export WORLD_SIZE and leave the rank to srun or mpirun, so a size alone is passed over. */
-gsync_status launcher_read(struct launch *launch) {
-    *launch = (struct launch){0};
+gsync_status launcher_read(struct launcher_info *launch) {
+    *launch = (struct launcher_info){0};
     const struct launcher *rankless = NULL;
     for (const struct launcher *launcher = LAUNCHERS; launcher < LAUNCHERS + COUNT_OF(LAUNCHERS);
          launcher++) {

@@ -7,7 +7,7 @@
 /* A store that the launcher itself runs. */
 enum launcher_store { STORE_NONE, STORE_TORCHRUN, STORE_PMI, STORE_PMIX };
 
-struct launch {
+struct launcher_info {
     const char *name; /* for people; NULL with no launcher */
     int rank, size;   /* a size of 0: no launcher */
     bool one_host;    /* it says that all ranks are on this host */
@@ -17,7 +17,7 @@ struct launch {
     char id[HOST_TEXT_MAX];         /* tells this launch from others, or "" */
 };
 
-gsync_status launcher_read(struct launch *launch);
+gsync_status launcher_read(struct launcher_info *launch);
 
 /* The first name of a Slurm node list: "gpu[07-09,12],cpu3" gives "gpu07". */
 gsync_status launcher_first_node(const char *list, char host[HOST_TEXT_MAX]);

@@ -76,7 +76,7 @@ static gsync_status send_to(struct meeting *meeting, int rank, const void *data,
     return blame(meeting, rank, meeting_send(meeting->fds[rank], data, bytes, &meeting->deadline));
 }
 
-gsync_status meeting_open(const struct plan *plan, const _Atomic gsync_status *cancel,
+gsync_status meeting_open(const struct bootstrap_config *plan, const _Atomic gsync_status *cancel,
                           struct meeting *meeting) {
     *meeting = (struct meeting){.plan = plan, .deadline = deadline_in(plan->timeout_ns)};
     meeting->deadline.cancel = cancel;

@@ -8,11 +8,11 @@
 #include "os/cpu.h"
 
 /* What every member learns of every other. */
-struct card {
-    struct member member;
+struct peer_info {
+    struct job_member member;
     struct address local;   /* its Unix listener */
     struct address network; /* its TCP listener; of no family: wherever you reached the chair */
-    int32_t seat;
+    int32_t launch_rank;
 };
 
 /* What a rank brings to the meeting. */
@@ -24,13 +24,13 @@ struct claim {
     int64_t silence_ns;
     double quota;
     struct cpu_mask cpus;
-    struct card card;
+    struct peer_info card;
 };
 
 struct meeting {
-    const struct plan *plan;
+    const struct bootstrap_config *plan;
     struct deadline deadline;
-    struct pass pass;
+    struct job_key pass;
     int *fds;             /* by rank; a guest has only the chair's */
     struct claim *claims; /* by rank, at the chair */
     bool told;            /* the error came from the chair, or has gone out from it */
@@ -38,7 +38,7 @@ struct meeting {
 };
 
 /* Close the meeting whether or not it opened. */
-gsync_status meeting_open(const struct plan *plan, const _Atomic gsync_status *cancel,
+gsync_status meeting_open(const struct bootstrap_config *plan, const _Atomic gsync_status *cancel,
                           struct meeting *meeting);
 
 /* If `status` is a failure, first tells the others, and returns the failure that they will all report. */

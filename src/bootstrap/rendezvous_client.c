@@ -10,12 +10,12 @@
 static const int64_t HEAD_START_NS = 100 * NS_PER_MS, DIAL_LIMIT_NS = 5 * NS_PER_S;
 
 struct search {
-    const struct plan *plan;
+    const struct bootstrap_config *plan;
     struct deadline *deadline;
     struct store store;
     struct lookup lookup;
     struct lobby lobby;
-    struct sign sign; /* the addresses to try, whichever way they were found */
+    struct unique_id sign; /* the addresses to try, whichever way they were found */
     int fd;
     gsync_status refusal;
     int starved; /* the errno for which this process cannot dial, or 0 */
@@ -55,7 +55,7 @@ static void finish_dial(void *context, struct visit *visit) {
 
 static gsync_status list_master_addresses(struct search *search) {
     struct addresses found, *list = &search->sign.addresses;
-    gsync_status status = plan_find_master(search->plan, &search->lookup, &found);
+    gsync_status status = bootstrap_find_master(search->plan, &search->lookup, &found);
     if (status == GSYNC_ERR_PEER) {
         if (list->count == 0)
             snprintf(search->obstacle, sizeof search->obstacle, "%.400s", gsync_last_error());
@@ -63,9 +63,10 @@ static gsync_status list_master_addresses(struct search *search) {
     }
     TRY(status);
     list->count = 0;
-    for (int choice = 0; plan_master_port(search->plan, choice); choice++)
+    for (int choice = 0; bootstrap_master_port(search->plan, choice); choice++)
         for (int i = 0; i < found.count && list->count < ADDRESSES_MAX; i++)
-            list->at[list->count++] = address_with_port(found.at[i], plan_master_port(search->plan, choice));
+            list->at[list->count++] =
+                address_with_port(found.at[i], bootstrap_master_port(search->plan, choice));
     return GSYNC_OK;
 }
 
@@ -86,7 +87,7 @@ static gsync_status await_dials(struct search *search, int64_t ns, bool even_if_
 }
 
 static gsync_status search_chair(struct search *search) {
-    struct intent intent = {.purpose = PURPOSE_MEET, .from = search->plan->rank};
+    struct connect_request intent = {.purpose = PURPOSE_MEET, .from = search->plan->rank};
     while (!is_settled(search)) {
         TRY(refresh_addresses(search));
         for (int i = 0; i < search->sign.addresses.count && !is_settled(search); i++) {
@@ -115,7 +116,8 @@ static gsync_status explain_search(struct search *search, gsync_status status) {
                                                     : "check MASTER_PORT and GRADSYNC_JOB_ID");
 }
 
-gsync_status venue_reach(const struct plan *plan, struct deadline *deadline, int *fd, struct pass *pass) {
+gsync_status venue_reach(const struct bootstrap_config *plan, struct deadline *deadline, int *fd,
+                         struct job_key *pass) {
     struct search search = {plan, deadline, .sign = plan->sign, .fd = -1,
                             .obstacle = "it has posted no address"};
     gsync_status status = lobby_open(&search.lobby, &plan->pass, NULL, finish_dial, &search);

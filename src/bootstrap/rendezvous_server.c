@@ -31,7 +31,7 @@ struct reception {
     char refused[160]; /* the last rank that was turned away */
 };
 
-static bool is_guest(void *context, const struct intent *intent) {
+static bool is_guest(void *context, const struct connect_request *intent) {
     const struct reception *reception = context;
     return intent->purpose == PURPOSE_MEET && reception->count < reception->capacity;
 }
@@ -52,7 +52,7 @@ static void greet(void *context, struct visit *visit) {
 }
 
 static const char *term_text(int term, int64_t value, char text[32]) {
-    const struct setting *setting = plan_term(term);
+    const struct setting *setting = bootstrap_term(term);
     if (setting->type == SETTING_FLAG) return value ? "on" : "off";
     if (setting->choices && value >= 0 && value <= setting->most) return setting->choices[value];
     snprintf(text, 32, "%" PRId64, value);
@@ -83,8 +83,8 @@ static gsync_status check_claim(const struct reception *reception, const struct 
     for (int term = 0; term < TERMS; term++)
         if (claim->terms[term] != own->terms[term])
             return FAIL_RANK(GSYNC_ERR_MISMATCH, rank, "%s has %s=%s, but rank %d has %s", who,
-                             plan_term(term)->name, term_text(term, claim->terms[term], theirs), own->rank,
-                             term_text(term, own->terms[term], ours));
+                             bootstrap_term(term)->name, term_text(term, claim->terms[term], theirs),
+                             own->rank, term_text(term, own->terms[term], ours));
     return GSYNC_OK;
 }
 
@@ -113,7 +113,7 @@ static int list_missing(const struct reception *reception, char *text, size_t ca
 
 /* `waited` is "timed out after 600 s", here or at a guest. */
 static gsync_status fail_missing(const struct reception *reception, const char *waited) {
-    const struct plan *plan = reception->meeting->plan;
+    const struct bootstrap_config *plan = reception->meeting->plan;
     char missing[32 + RUNS_SHOWN * 16];
     int first = list_missing(reception, missing, sizeof missing);
     bool shut_in = plan->way == WAY_ADDRESS && plan->secrecy == SECRET_MISSING && !plan->one_host;

@@ -5,7 +5,7 @@
 #include "net/secret.h"
 
 /* Where a meeting is, and the random token that its key is derived from. Travels as it is. */
-struct sign {
+struct unique_id {
     uint8_t token[KEY_BYTES];
     struct addresses addresses;
 };

@@ -8,7 +8,7 @@
 /* For the gathering kinds `send` is this rank's part alone, and for the scattering kinds `recv` is. In
  * place, that part lies where it belongs in the other buffer. A broadcast has send == recv. */
 struct task {
-    struct call_id id; /* the user's call, which may take several tasks */
+    struct call_signature id; /* the user's call, which may take several tasks */
     enum call_kind kind;
     gsync_dtype dtype;
     gsync_op op;

@@ -15,10 +15,10 @@ gsync_status communicator_check_algorithm(const struct communicator *communicato
                 "the algorithm is direct, which needs all ranks in shared memory: use auto");
 }
 
-gsync_status communicator_create(struct watch *watch, const gsync_group_config *config,
+gsync_status communicator_create(struct health *health, const gsync_group_config *config,
                                  struct communicator *communicator) {
     struct team *team = &communicator->team;
-    TRY(team_create(watch, config, team));
+    TRY(team_create(health, config, team));
     TRY(communicator_check_algorithm(communicator, config->algorithm));
     if (team->size == 1) return GSYNC_OK;
     if (team_is_in_shared_memory(team)) TRY(direct_create(team, &communicator->direct));
@@ -60,7 +60,7 @@ static gsync_status run_schedule(struct communicator *communicator, const struct
     if (communicator->direct) TRY(direct_check(communicator->direct, &task->id));
     gsync_status status =
         executor_run(communicator->executor, schedule, &problem, communicator->direct != NULL);
-    return status == GSYNC_OK ? status : watch_fail(team->watch, status);
+    return status == GSYNC_OK ? status : health_fail(team->health, status);
 }
 
 gsync_status communicator_run(struct communicator *communicator, const struct task *task) {

@@ -16,7 +16,7 @@ struct communicator {
 };
 
 /* Collective. The communicator starts zeroed, and must be destroyed even on failure. */
-gsync_status communicator_create(struct watch *watch, const gsync_group_config *config,
+gsync_status communicator_create(struct health *health, const gsync_group_config *config,
                                  struct communicator *communicator);
 void communicator_destroy(struct communicator *communicator);
 

@@ -149,7 +149,7 @@ static gsync_status advance_parcels(struct executor *executor, bool *moved, int 
 
 static gsync_status finish_parcels(struct executor *executor) {
     struct mesh *mesh = &executor->mesh;
-    struct stall stall = {0};
+    struct watchdog watchdog = {0};
     for (int awaited = NO_RANK;;) {
         bool moved = false;
         int was_awaited = awaited;
@@ -157,10 +157,10 @@ static gsync_status finish_parcels(struct executor *executor) {
         if (moved || awaited == NO_RANK) {
             if (was_awaited != NO_RANK) tally(&executor->team->waited_ns[was_awaited], mesh->backoff.waited);
             mesh_moved(mesh);
-            stall = (struct stall){0};
+            watchdog = (struct watchdog){0};
             if (awaited == NO_RANK) return GSYNC_OK;
         } else if (mesh_idle(mesh)) {
-            TRY(watch_stalled(executor->team->watch, &executor->task->id, awaited, &stall));
+            TRY(watchdog_check(executor->team->health, &executor->task->id, awaited, &watchdog));
             for (size_t i = 0; i < executor->parcel_count; i++)
                 if (!executor->parcels[i].done) mesh_await(mesh, &executor->parcels[i].transfer);
             mesh_sleep(mesh);

@@ -59,7 +59,7 @@ static gsync_status run_blocks(struct communicator *communicator, const struct t
 gsync_status mean_run(struct communicator *communicator, const struct task *task) {
     size_t total = task_whole_count(task, communicator->team.size);
     int64_t *block = malloc(min_size(total, BLOCK_COUNT) * sizeof *block);
-    if (!block) return watch_fail(communicator->team.watch, FAIL_MEMORY("a mean of integers"));
+    if (!block) return health_fail(communicator->team.health, FAIL_MEMORY("a mean of integers"));
     gsync_status status = run_blocks(communicator, task, total, block);
     free(block);
     return status;

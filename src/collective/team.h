@@ -12,10 +12,10 @@
 enum lane { LANE_SEGMENT = 0, LANE_COLLECTIVES = 16, LANE_MESSAGES = 32, LANE_BULK = 48 };
 
 struct team {
-    struct watch *watch;
+    struct health *health;
     int rank, size;
     gsync_group_config config;
-    enum pace pace;
+    enum wait_policy wait_policy;
     struct topology topology;
     struct segment segment;
     struct mpi_route *mpi; /* if that is the transport */
@@ -26,7 +26,7 @@ struct team {
 };
 
 /* Collective. On failure the team must still be destroyed. */
-gsync_status team_create(struct watch *watch, const gsync_group_config *config, struct team *team);
+gsync_status team_create(struct health *health, const gsync_group_config *config, struct team *team);
 void team_destroy(struct team *team);
 
 static inline bool team_shares_memory(const struct team *team, int peer) {
@@ -42,9 +42,9 @@ static inline bool team_is_on_loopback(const struct team *team) {
 }
 
 /* Between the pieces of a long call that never has to wait, so that a failure still ends it. */
-static inline gsync_status team_check(const struct team *team, const struct call_id *call) {
-    if (atomic_load_explicit(&team->watch->status, memory_order_relaxed) == GSYNC_OK) return GSYNC_OK;
-    return watch_stalled(team->watch, call, NO_RANK, &(struct stall){0});
+static inline gsync_status team_check(const struct team *team, const struct call_signature *call) {
+    if (atomic_load_explicit(&team->health->status, memory_order_relaxed) == GSYNC_OK) return GSYNC_OK;
+    return watchdog_check(team->health, call, NO_RANK, &(struct watchdog){0});
 }
 
 /* For a counter with one writer. */

@@ -21,7 +21,7 @@ static void describe(const struct sync *sync, int rank, const void *record, char
     struct compression compression = {.codec = (enum codec)signature.codec, .ratio = signature.ratio};
     char who[RANK_TEXT_MAX], how[COMPRESSION_TEXT_MAX];
     snprintf(text, SYNC_TEXT_MAX, "%s passed %zu x %s as %s, for the %s",
-             watch_describe(group_watch(sync->group), rank, who), (size_t)signature.count,
+             health_describe(group_health(sync->group), rank, who), (size_t)signature.count,
              gsync_dtype_name((gsync_dtype)signature.dtype), compression_format(&compression, how),
              signature.divisor > 1 ? "mean" : "sum");
 }
@@ -35,6 +35,6 @@ gsync_status agree_on_sync(const struct sync *sync) {
     char first[SYNC_TEXT_MAX], theirs[SYNC_TEXT_MAX];
     describe(sync, 0, found.first, first);
     describe(sync, found.rank, found.theirs, theirs);
-    return watch_fail(group_watch(sync->group), FAIL_RANK(GSYNC_ERR_MISMATCH, found.rank,
-                                                          "compressed sync: %s, but %s", theirs, first));
+    return health_fail(group_health(sync->group), FAIL_RANK(GSYNC_ERR_MISMATCH, found.rank,
+                                                            "compressed sync: %s, but %s", theirs, first));
 }

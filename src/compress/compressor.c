@@ -111,10 +111,10 @@ static gsync_status run(struct compressor *compressor, struct sync *sync,
     const struct source *source = sync->source;
     if (sync->codec == CODEC_NONE || !may_use(compressor, sync->codec) ||
         source->count > compressor->config.max_count)
-        return watch_fail(group_watch(sync->group),
-                          FAIL(GSYNC_ERR_STATE,
-                               "compressed sync: the compressor has no room for %zu elements as %s",
-                               source->count, codec_name(sync->codec)));
+        return health_fail(group_health(sync->group),
+                           FAIL(GSYNC_ERR_STATE,
+                                "compressed sync: the compressor has no room for %zu elements as %s",
+                                source->count, codec_name(sync->codec)));
     TRY(agree_on_sync(sync));
     struct layout layout = layout_of(source->count, largest_chunk(compressor, sync));
     TRY(pipeline_run(sync, &layout, compressor->buffers, &outcome->finite));

@@ -113,7 +113,7 @@ gsync_status pipeline_run(const struct sync *sync, const struct layout *layout, 
         *finite = pipeline.finite;
         return GSYNC_OK;
     }
-    watch_fail(group_watch(sync->group), status);
+    health_fail(group_health(sync->group), status);
     for (int i = 0; i < PIPELINE_SLOTS; i++) await(&pipeline.slots[i]);
-    return watch_error(group_watch(sync->group));
+    return health_error(group_health(sync->group));
 }

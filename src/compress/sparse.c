@@ -128,21 +128,21 @@ static gsync_status send(const struct sync *sync, const struct chunk *chunk) {
 static gsync_status check_entries(const struct sync *sync, const struct chunk *chunk,
                                   const struct entries *entries, size_t capacity, int sender, int owner) {
     char who[RANK_TEXT_MAX];
-    const struct watch *watch = group_watch(sync->group);
+    const struct health *health = group_health(sync->group);
     if (entries->count > capacity)
         return FAIL_RANK(GSYNC_ERR_CORRUPT, sender,
                          "compressed sync: %s sent %zu entries, where at most %zu fit",
-                         watch_describe(watch, sender, who), entries->count, capacity);
+                         health_describe(health, sender, who), entries->count, capacity);
     for (size_t i = 0; i < entries->count; i++) {
         int32_t index = entries->indices[i];
         if (index < 0 || (size_t)index >= chunk->count)
             return FAIL_RANK(GSYNC_ERR_CORRUPT, sender,
                              "compressed sync: %s sent index %" PRId32 ", out of range for %zu elements",
-                             watch_describe(watch, sender, who), index, chunk->count);
+                             health_describe(health, sender, who), index, chunk->count);
         if ((i > 0 && index <= entries->indices[i - 1]) || owner_of(index, sync->ranks) != owner)
             return FAIL_RANK(GSYNC_ERR_CORRUPT, sender,
                              "compressed sync: %s sent index %" PRId32 " out of its place",
-                             watch_describe(watch, sender, who), index);
+                             health_describe(health, sender, who), index);
     }
     return GSYNC_OK;
 }

@@ -55,15 +55,15 @@ static gsync_status place_buffers(const gsync_exchange *exchange, struct device_
 }
 
 /* Chunks and NCCL would both let calls that differ run part of the way, or for ever. */
-static gsync_status agree(gsync_exchange *exchange, const struct call_id *call) {
+static gsync_status agree(gsync_exchange *exchange, const struct call_signature *call) {
     if (!exchange->group) return GSYNC_OK;
     struct disagreement found;
     TRY(agree_on_record(exchange->group, call, sizeof *call, &found));
     if (found.rank == NO_RANK) return GSYNC_OK;
     bool like_first = memcmp(call, found.first, sizeof *call) == 0;
-    struct call_id theirs;
+    struct call_signature theirs;
     memcpy(&theirs, like_first ? found.theirs : found.first, sizeof theirs);
-    return watch_mismatch(group_watch(exchange->group), call, like_first ? found.rank : 0, &theirs);
+    return health_mismatch(group_health(exchange->group), call, like_first ? found.rank : 0, &theirs);
 }
 
 /* An in-place reduce-scatter that was asked to leave its result at the start. */

@@ -32,7 +32,8 @@ gsync_device_path exchange_path(const gsync_exchange *exchange) { return exchang
 void exchange_note_own_path(gsync_exchange *exchange) { exchange->path = GSYNC_DEVICE_PATH_OWN; }
 
 gsync_status exchange_fail(gsync_exchange *exchange, gsync_status status) {
-    return status != GSYNC_OK && exchange->group ? watch_fail(group_watch(exchange->group), status) : status;
+    return status != GSYNC_OK && exchange->group ? health_fail(group_health(exchange->group), status)
+                                                 : status;
 }
 
 gsync_status exchange_status(gsync_exchange *exchange) {
@@ -50,7 +51,7 @@ gsync_status exchange_pause(gsync_exchange *exchange, struct patience *patience,
     TRY(exchange_status(exchange));
     if (thread_interrupted())
         return exchange_fail(exchange, FAIL(GSYNC_ERR_ABORTED, "interrupted while waiting for %s", awaited));
-    if (exchange->group && waited > group_watch(exchange->group)->timeout_ns)
+    if (exchange->group && waited > group_health(exchange->group)->timeout_ns)
         return exchange_fail(exchange, FAIL_RANK(GSYNC_ERR_TIMEOUT, exchange->rank,
                                                  "rank %d timed out after %.1f s waiting for %s",
                                                  exchange->rank, (double)waited / NS_PER_S, awaited));

@@ -105,7 +105,7 @@ static void tell_guard(struct nccl *nccl, bool *news) {
 /* After a failure. On return the guard has no more need of the exchange. */
 static void let_guard_end(const gsync_exchange *exchange) {
     struct nccl *nccl = exchange->nccl;
-    int64_t timeout = exchange->group ? group_watch(exchange->group)->timeout_ns : FAREWELL_NS;
+    int64_t timeout = exchange->group ? group_health(exchange->group)->timeout_ns : FAREWELL_NS;
     if (!nccl->give_up_at) nccl->give_up_at = clock_ns() + min_ns(timeout, FAREWELL_NS);
     while (nccl->stage == GUARDING || (nccl->stage == ENDING && clock_ns() < nccl->give_up_at))
         clock_sleep(NS_PER_MS);
@@ -189,7 +189,7 @@ void nccl_close(gsync_exchange *exchange) {
     free(nccl);
 }
 
-bool nccl_can_run(const struct call_id *call) {
+bool nccl_can_run(const struct call_signature *call) {
     if (call->kind == CALL_BROADCAST || call->kind == CALL_ALLGATHER) return true;
     return call->op <= GSYNC_MAX && call->dtype != GSYNC_I16 && call->dtype != GSYNC_U16 &&
            !is_narrow_mean(call->dtype, call->op);
@@ -206,7 +206,7 @@ static unsigned enqueue(ncclComm_t communicator, const struct device_call *job, 
         [GSYNC_BF16] = ncclBfloat16, [GSYNC_I8] = ncclInt8,     [GSYNC_U8] = ncclUint8,
         [GSYNC_I32] = ncclInt32,     [GSYNC_U32] = ncclUint32,  [GSYNC_I64] = ncclInt64,
         [GSYNC_U64] = ncclUint64};
-    const struct call_id *call = &job->call;
+    const struct call_signature *call = &job->call;
     void *send = memory_pointer(job->send[0]), *recv = memory_pointer(job->recv[0]);
     size_t bytes = call->count * dtype_size(call->dtype);
     if (call->kind == CALL_BROADCAST)

@@ -56,32 +56,32 @@ static gsync_status spread(gsync_exchange *exchange, int owner, gsync_queue *que
     return GSYNC_OK;
 }
 
-static bool reduces(const struct call_id *call) {
+static bool reduces(const struct call_signature *call) {
     return call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE_SCATTER;
 }
 
-static bool has_parts(const struct call_id *call) {
+static bool has_parts(const struct call_signature *call) {
     return call->kind == CALL_ALLGATHER || call->kind == CALL_REDUCE_SCATTER;
 }
 
-static gsync_dtype staged_type(const gsync_exchange *exchange, const struct call_id *call) {
+static gsync_dtype staged_type(const gsync_exchange *exchange, const struct call_signature *call) {
     if (!reduces(call) || exchange->devices == 1) return call->dtype;
     return is_narrow_mean(call->dtype, call->op) ? GSYNC_I64 : dtype_wide(call->dtype);
 }
 
-static uint32_t divisor_of(const gsync_exchange *exchange, const struct call_id *call) {
+static uint32_t divisor_of(const gsync_exchange *exchange, const struct call_signature *call) {
     return call->op == GSYNC_AVG ? exchange->ranks * exchange->devices : 1;
 }
 
 /* Where the chunk lies in a buffer with a part for every device, for the owner's counterpart on `rank`. */
-static size_t place_in_whole(const gsync_exchange *exchange, const struct call_id *call, struct chunk chunk,
-                             int rank) {
+static size_t place_in_whole(const gsync_exchange *exchange, const struct call_signature *call,
+                             struct chunk chunk, int rank) {
     return chunk.first +
            (has_parts(call) ? call->count * ((size_t)rank * exchange->devices + chunk.owner) : 0);
 }
 
 static gsync_status run_alone(gsync_exchange *exchange, const struct device_call *job, struct chunk chunk) {
-    const struct call_id *call = &job->call;
+    const struct call_signature *call = &job->call;
     const struct port *port = &exchange->ports[chunk.owner];
     size_t size = dtype_size(call->dtype), place = place_in_whole(exchange, call, chunk, 0);
     bool scatters = call->kind == CALL_REDUCE_SCATTER;
@@ -109,12 +109,12 @@ static gsync_memory partials_of(const gsync_exchange *exchange, struct chunk chu
     return memory_at(exchange->ports[chunk.owner].partials, chunk.slot * exchange->chunk_bytes);
 }
 
-static bool is_root_here(const gsync_exchange *exchange, const struct call_id *call) {
+static bool is_root_here(const gsync_exchange *exchange, const struct call_signature *call) {
     return call->root / exchange->devices == exchange->rank;
 }
 
 static gsync_status collect(gsync_exchange *exchange, const struct device_call *job, struct chunk chunk) {
-    const struct call_id *call = &job->call;
+    const struct call_signature *call = &job->call;
     const struct port *port = &exchange->ports[chunk.owner];
     gsync_dtype staged = staged_type(exchange, call);
     size_t bytes = chunk.count * dtype_size(staged);
@@ -140,7 +140,7 @@ static gsync_status collect(gsync_exchange *exchange, const struct device_call *
     return queue_mark(port->device, port->collecting, &exchange->slot_events[chunk.slot]);
 }
 
-static gsync_status cross(gsync_exchange *exchange, const struct call_id *call, struct chunk chunk) {
+static gsync_status cross(gsync_exchange *exchange, const struct call_signature *call, struct chunk chunk) {
     gsync_dtype staged = staged_type(exchange, call);
     gsync_op op = call->op == GSYNC_AVG && exchange->devices > 1 ? GSYNC_SUM : call->op;
     char *all = staging_of(exchange, chunk);
@@ -154,7 +154,7 @@ static gsync_status cross(gsync_exchange *exchange, const struct call_id *call, 
     return gsync_reduce_scatter(exchange->group, all, ours, chunk.count, staged, op);
 }
 
-static gsync_status take_back(gsync_exchange *exchange, const struct call_id *call, struct chunk chunk,
+static gsync_status take_back(gsync_exchange *exchange, const struct call_signature *call, struct chunk chunk,
                               gsync_memory to, const void *from) {
     const struct port *port = &exchange->ports[chunk.owner];
     gsync_dtype staged = staged_type(exchange, call);
@@ -175,7 +175,7 @@ static gsync_status take_back(gsync_exchange *exchange, const struct call_id *ca
 }
 
 static gsync_status deliver(gsync_exchange *exchange, const struct device_call *job, struct chunk chunk) {
-    const struct call_id *call = &job->call;
+    const struct call_signature *call = &job->call;
     const struct port *port = &exchange->ports[chunk.owner];
     size_t size = dtype_size(call->dtype), bytes = chunk.count * dtype_size(staged_type(exchange, call));
     bool scatters = call->kind == CALL_REDUCE_SCATTER;
@@ -225,7 +225,7 @@ static gsync_status end(gsync_exchange *exchange, gsync_queue *const *queues) {
 }
 
 /* With parts, each device looks after its own; otherwise they take turns. */
-static struct chunk chunk_at(const gsync_exchange *exchange, const struct call_id *call, size_t step,
+static struct chunk chunk_at(const gsync_exchange *exchange, const struct call_signature *call, size_t step,
                              size_t index) {
     size_t first = step * (has_parts(call) ? index / exchange->devices : index);
     int owner = (int)((call->kind == CALL_BROADCAST ? (size_t)call->root : index) % exchange->devices);
@@ -233,7 +233,7 @@ static struct chunk chunk_at(const gsync_exchange *exchange, const struct call_i
 }
 
 gsync_status staged_run(gsync_exchange *exchange, const struct device_call *call) {
-    const struct call_id *id = &call->call;
+    const struct call_signature *id = &call->call;
     size_t step =
         exchange->chunk_bytes / dtype_size(staged_type(exchange, id)) / (has_parts(id) ? exchange->ranks : 1);
     size_t chunks = divide_up(id->count, step) * (has_parts(id) ? exchange->devices : 1);

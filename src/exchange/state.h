@@ -38,7 +38,7 @@ struct gsync_exchange {
 
 /* A checked call. `call.count` is of one device's part where there are parts. */
 struct device_call {
-    struct call_id call;
+    struct call_signature call;
     gsync_memory send[EXCHANGE_DEVICES_MAX], recv[EXCHANGE_DEVICES_MAX];
     gsync_queue *queues[EXCHANGE_DEVICES_MAX];
 };
@@ -81,7 +81,7 @@ extern const struct builtin VECTOR_KERNELS;
 gsync_status nccl_load(void);
 gsync_status nccl_open(gsync_exchange *exchange); /* collective */
 void nccl_close(gsync_exchange *exchange);
-bool nccl_can_run(const struct call_id *call);
+bool nccl_can_run(const struct call_signature *call);
 gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call);
 
 #endif

@@ -56,7 +56,7 @@ gsync_status agree_on_record(gsync_group *group, const void *record, size_t byte
     if (equal) return GSYNC_OK;
     struct channel channel = channel_of(group);
     gsync_status status = compare_records(&channel, record, bytes, found);
-    return status == GSYNC_OK ? GSYNC_OK : watch_fail(group_watch(group), status);
+    return status == GSYNC_OK ? GSYNC_OK : health_fail(group_health(group), status);
 }
 
 uint64_t facts_digest(const struct facts *facts) {

@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "base/hash.h"
 
-#define REFUSE(kind_, format, ...)                                                                  \
-    FAIL(GSYNC_ERR_ARGUMENT, "%s: " format, call_name(&(struct call_id){.kind = (uint8_t)(kind_)}), \
+#define REFUSE(kind_, format, ...)                                                                         \
+    FAIL(GSYNC_ERR_ARGUMENT, "%s: " format, call_name(&(struct call_signature){.kind = (uint8_t)(kind_)}), \
          __VA_ARGS__)
 
 gsync_status check_buffer(enum call_kind kind, const char *name, const void *buffer, size_t count,
@@ -129,10 +129,10 @@ static gsync_status prepare_parts(struct call *call, int rank, int size) {
 gsync_status call_prepare(struct call *call, int rank, int size) {
     struct task *task = &call->task;
     TRY(check_op_and_root(task, size));
-    task->id = (struct call_id){.root = task->root,
-                                .kind = (uint8_t)task->kind,
-                                .dtype = (uint8_t)task->dtype,
-                                .op = (uint8_t)task->op};
+    task->id = (struct call_signature){.root = task->root,
+                                       .kind = (uint8_t)task->kind,
+                                       .dtype = (uint8_t)task->dtype,
+                                       .op = (uint8_t)task->op};
     if (task_is_whole(task)) return prepare_whole(task, rank);
     if (task->kind == CALL_BARRIER) return GSYNC_OK;
     if (task->kind == CALL_ALLTOALL || task->kind == CALL_ALLTOALLV)

@@ -10,7 +10,7 @@
 static gsync_status exchange(gsync_group *group, enum call_kind kind, const int64_t *mine, size_t count,
                              int64_t **all, uint64_t *id) {
     *all = calloc(count * group->size, sizeof **all);
-    if (!*all) return watch_fail(group->watch, FAIL_MEMORY("a new group"));
+    if (!*all) return health_fail(group->health, FAIL_MEMORY("a new group"));
     struct call call = {.task = {.id.kind = (uint8_t)kind,
                                  .kind = CALL_ALLGATHER,
                                  .dtype = GSYNC_I64,
@@ -18,7 +18,7 @@ static gsync_status exchange(gsync_group *group, enum call_kind kind, const int6
                                  .send = (const char *)mine,
                                  .recv = (char *)*all}};
     TRY(queue_run(group, &call));
-    *id = hash_add(group->watch->id, call.task.id.number);
+    *id = hash_add(group->health->id, call.task.id.number);
     return GSYNC_OK;
 }
 
@@ -34,8 +34,8 @@ static gsync_status open_part(gsync_group *group, int color, int64_t *choices, u
     for (int rank = 0; rank < group->size; rank++)
         if (choices[2 * rank] == color) members[count++] = rank;
     qsort_r(members, count, sizeof *members, by_key_then_rank, choices);
-    for (int i = 0; i < count; i++) members[i] = group->watch->members[members[i]];
-    return group_open(group->watch->job, hash_add(id, color), members, count, group_config(group), NULL,
+    for (int i = 0; i < count; i++) members[i] = group->health->members[members[i]];
+    return group_open(group->health->job, hash_add(id, color), members, count, group_config(group), NULL,
                       part);
 }
 
@@ -44,7 +44,7 @@ gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_gro
     if (!part) return FAIL(GSYNC_ERR_ARGUMENT, "split: part is NULL");
     /* Before the exchange, after which the others wait in the new group and no longer in this one. */
     int *members = malloc(group->size * sizeof *members);
-    if (!members) return watch_fail(group->watch, FAIL_MEMORY("a new group"));
+    if (!members) return health_fail(group->health, FAIL_MEMORY("a new group"));
     int64_t *choices;
     uint64_t id = 0;
     gsync_status status = exchange(group, CALL_SPLIT, (int64_t[]){color, key}, 2, &choices, &id);
@@ -62,11 +62,11 @@ static gsync_status check_same_settings(const gsync_group *group, const int64_t 
     const int64_t *theirs = all + rank * SHARED_FIELDS;
     while (theirs[field] == all[field]) field++;
     char who[RANK_TEXT_MAX];
-    return watch_fail(group->watch,
-                      FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
-                                "duplicate: %s set %s to %lld, but rank 0 set it to %lld",
-                                watch_describe(group->watch, rank, who), config_shared_field_name(field),
-                                (long long)theirs[field], (long long)all[field]));
+    return health_fail(group->health,
+                       FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
+                                 "duplicate: %s set %s to %lld, but rank 0 set it to %lld",
+                                 health_describe(group->health, rank, who), config_shared_field_name(field),
+                                 (long long)theirs[field], (long long)all[field]));
 }
 
 gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config *config,
@@ -82,6 +82,6 @@ gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config 
     if (status == GSYNC_OK) status = check_same_settings(group, all);
     free(all);
     TRY(status);
-    struct watch *watch = group->watch;
-    return group_open(watch->job, id, watch->members, watch->size, &resolved, watch, duplicate);
+    struct health *health = group->health;
+    return group_open(health->job, id, health->members, health->size, &resolved, health, duplicate);
 }

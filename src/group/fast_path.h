@@ -7,9 +7,9 @@
 #include "group/state.h"
 
 /* Takes the baton, and numbers the call. */
-static inline bool shortcut_begin(gsync_group *group, size_t bytes, struct call_id *call) {
+static inline bool shortcut_begin(gsync_group *group, size_t bytes, struct call_signature *call) {
     if (!group || !group_is_ours(group) || bytes >= group->communicator.small_below ||
-        atomic_load_explicit(&group->watch->status, memory_order_relaxed) != GSYNC_OK ||
+        atomic_load_explicit(&group->health->status, memory_order_relaxed) != GSYNC_OK ||
         atomic_load_explicit(&group->algorithm, memory_order_relaxed) != GSYNC_ALGORITHM_AUTO ||
         !worker_take_idle(&group->collectives))
         return false;
@@ -17,13 +17,13 @@ static inline bool shortcut_begin(gsync_group *group, size_t bytes, struct call_
     return true;
 }
 
-static inline void shortcut_end(gsync_group *group, const struct call_id *call, gsync_status status) {
+static inline void shortcut_end(gsync_group *group, const struct call_signature *call, gsync_status status) {
     if (status == GSYNC_OK) group_finish_call(group, call->number);
     worker_give(&group->collectives);
 }
 
 static inline bool shortcut_barrier(gsync_group *group, gsync_status *status) {
-    struct call_id call = {.kind = CALL_BARRIER};
+    struct call_signature call = {.kind = CALL_BARRIER};
     if (!shortcut_begin(group, 0, &call)) return false;
     *status = direct_check(group->communicator.direct, &call);
     shortcut_end(group, &call, *status);

@@ -20,31 +20,31 @@ static gsync_status equip(gsync_group *group, gsync_group_config config) {
     group->last_words = calloc(1, sizeof *group->last_words);
     if (!group->starts || !group->last_words) return FAIL_MEMORY("a group");
     group->recv_starts = group->starts + group->size + 1;
-    return communicator_create(group->watch, &config, &group->communicator);
+    return communicator_create(group->health, &config, &group->communicator);
 }
 
 gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
-                        const gsync_group_config *config, struct watch *twin, gsync_group **group) {
-    struct watch *watch;
-    TRY(watch_create(job, id, members, size, config->timeout_ms, twin, &watch));
+                        const gsync_group_config *config, struct health *twin, gsync_group **group) {
+    struct health *health;
+    TRY(health_create(job, id, members, size, config->timeout_ms, twin, &health));
     gsync_group *made = malloc(sizeof *made);
     if (!made) {
-        gsync_status status = watch_fail(watch, FAIL_MEMORY("a group"));
-        watch_destroy(watch);
+        gsync_status status = health_fail(health, FAIL_MEMORY("a group"));
+        health_destroy(health);
         return status;
     }
     *made = (gsync_group){.process = process_token(),
-                          .rank = watch->rank,
+                          .rank = health->rank,
                           .size = size,
                           .collectives = {.group = made, .drive = queue_drive},
                           .algorithm = config->algorithm,
                           .messenger = {.group = made, .drive = messages_drive, .kick = messages_kick},
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .references = 1,
-                          .watch = watch};
+                          .health = health};
     gsync_status status = equip(made, without_pointers(*config));
     if (status != GSYNC_OK) {
-        status = watch_fail(watch, status);
+        status = health_fail(health, status);
         gsync_group_destroy(made);
         return status;
     }
@@ -96,12 +96,12 @@ void gsync_group_destroy(gsync_group *group) {
     communicator_destroy(&group->communicator);
     free(group->starts);
 
-    struct watch *watch = group->watch;
+    struct health *health = group->health;
     pthread_mutex_lock(&group->lock);
-    if (group->last_words) error_save(watch_error(watch), group->last_words);
-    group->watch = NULL;
+    if (group->last_words) error_save(health_error(health), group->last_words);
+    group->health = NULL;
     pthread_mutex_unlock(&group->lock);
-    watch_destroy(watch);
+    health_destroy(health);
     group_release(group);
     error_restore(&callers);
 }
@@ -110,17 +110,17 @@ void gsync_group_abort(gsync_group *group, const char *reason) {
     if (!group || !group_is_ours(group)) return;
     char who[RANK_TEXT_MAX];
     pthread_mutex_lock(&group->lock);
-    if (group->watch)
-        watch_fail(group->watch, FAIL_RANK(GSYNC_ERR_ABORTED, group->rank, "aborted by %s%s%s",
-                                           watch_describe(group->watch, group->rank, who), reason ? ": " : "",
-                                           reason ? reason : ""));
+    if (group->health)
+        health_fail(group->health, FAIL_RANK(GSYNC_ERR_ABORTED, group->rank, "aborted by %s%s%s",
+                                             health_describe(group->health, group->rank, who),
+                                             reason ? ": " : "", reason ? reason : ""));
     pthread_mutex_unlock(&group->lock);
 }
 
 gsync_status gsync_group_status(gsync_group *group) {
     TRY(group_check(group));
     pthread_mutex_lock(&group->lock);
-    gsync_status status = group->watch ? watch_error(group->watch) : error_restore(group->last_words);
+    gsync_status status = group->health ? health_error(group->health) : error_restore(group->last_words);
     pthread_mutex_unlock(&group->lock);
     return status;
 }
@@ -129,7 +129,7 @@ gsync_status gsync_group_set_timeout(gsync_group *group, int64_t timeout_ms) {
     TRY(group_check(group));
     if (timeout_ms == 0) timeout_ms = group_config(group)->timeout_ms;
     TRY(setting_resolve(SETTING_TIMEOUT_MS, "timeout_ms", timeout_ms, &timeout_ms));
-    group->watch->timeout_ns = timeout_ms * NS_PER_MS;
+    group->health->timeout_ns = timeout_ms * NS_PER_MS;
     return GSYNC_OK;
 }
 
@@ -166,7 +166,7 @@ gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *
     gsync_transport transport = team->config.transport;
     if (transport == GSYNC_TRANSPORT_AUTO)
         transport = team->topology.hosts == 1 ? GSYNC_TRANSPORT_SHM : GSYNC_TRANSPORT_TCP;
-    gsync_group_stats ours = {.calls = atomic_load(&group->watch->finished),
+    gsync_group_stats ours = {.calls = atomic_load(&group->health->finished),
                               .sent_bytes =
                                   atomic_load(&team->sent_bytes) + atomic_load(&group->message_bytes),
                               .algorithm = atomic_load(&group->communicator.last_algorithm),
@@ -175,8 +175,8 @@ gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *
     return sized_write("gsync_group_stats", &ours, sizeof ours, stats);
 }
 
-struct watch *group_watch(const gsync_group *group) {
-    return group->watch;
+struct health *group_health(const gsync_group *group) {
+    return group->health;
 }
 
 const gsync_group_config *group_config(const gsync_group *group) { return &group->communicator.team.config; }

@@ -6,16 +6,16 @@
 
 #include "membership/health.h"
 
-/* For watch_fail, which fails the group with an error found above it, and for watch_describe. */
-struct watch *group_watch(const gsync_group *group);
+/* For health_fail, which fails the group with an error found above it, and for health_describe. */
+struct health *group_health(const gsync_group *group);
 
 /* The settings in force. Only the timeouts and the fields on how data moves are set. */
 const gsync_group_config *group_config(const gsync_group *group);
 
 /* Forms the group of `members` of `job`. Every one of them calls it, with the same `id`, which is new to
- * the job, and a resolved `config`. `twin` may be NULL; see watch_create. */
+ * the job, and a resolved `config`. `twin` may be NULL; see health_create. */
 gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
-                        const gsync_group_config *config, struct watch *twin, gsync_group **group);
+                        const gsync_group_config *config, struct health *twin, gsync_group **group);
 
 /* The same, for all members of a new job. Releases `job`. */
 gsync_status group_open_world(struct job *job, const gsync_group_config *config, gsync_group **group);

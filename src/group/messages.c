@@ -12,27 +12,27 @@ enum notice { OFFER, ACCEPTANCE, ANNOUNCEMENT };
 struct offer {
     struct entry entry; /* first, so that it has the offer's address */
     uint64_t arrival;
-    struct call_id id;
+    struct call_signature id;
 };
 
 /* The frame that is on its way in one direction. */
 struct stream {
     bool busy;
     gsync_request *data; /* whose data it is; NULL for a notice */
-    struct call_id id;
+    struct call_signature id;
     struct iovec parts[2];
     struct transfer transfer;
 };
 
 struct peer {
     struct stream streams[2];
-    struct requests due;      /* with a notice to send */
-    struct requests accepted; /* receives that wait for their data, in the order in which it comes */
-    int open;                 /* requests that name this peer or have matched it */
-    int unmatched;            /* those of them that it has not answered */
-    struct call_id awaited;   /* one that a thread waits for, or else the latest */
-    bool gone;                /* as of the last sleep */
-    struct stall stall;
+    struct requests due;           /* with a notice to send */
+    struct requests accepted;      /* receives that wait for their data, in the order in which it comes */
+    int open;                      /* requests that name this peer or have matched it */
+    int unmatched;                 /* those of them that it has not answered */
+    struct call_signature awaited; /* one that a thread waits for, or else the latest */
+    bool gone;                     /* as of the last sleep */
+    struct watchdog watchdog;
 };
 
 struct messages {
@@ -65,22 +65,22 @@ static gsync_request *request_of(struct entry *entry) {
 }
 
 static gsync_status accept_offer(struct messages *messages, gsync_request *request, int source,
-                                 const struct call_id *offer) {
+                                 const struct call_signature *offer) {
     struct message *receive = &request->message;
     struct peer *named = peer_of(messages, receive->peer), *peer = &messages->peers[source];
     named->open--, named->unmatched--, peer->open++;
-    named->stall = (struct stall){0};
+    named->watchdog = (struct watchdog){0};
     peer->awaited = receive->id;
     receive->peer = source;
     receive->ticket = offer->digest;
     requests_push(&peer->due, request);
     if (offer->count == receive->id.count && offer->dtype == receive->id.dtype) return GSYNC_OK;
-    struct watch *watch = messages->group->watch;
+    struct health *health = messages->group->health;
     char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
     return FAIL_RANK(GSYNC_ERR_MISMATCH, source,
                      "recv with tag %d: %s sent %llu x %s, but %s expects %llu x %s", offer->root,
-                     watch_describe(watch, source, sender), (unsigned long long)offer->count,
-                     gsync_dtype_name(offer->dtype), watch_describe(watch, watch->rank, receiver),
+                     health_describe(health, source, sender), (unsigned long long)offer->count,
+                     gsync_dtype_name(offer->dtype), health_describe(health, health->rank, receiver),
                      (unsigned long long)receive->id.count, gsync_dtype_name(receive->id.dtype));
 }
 
@@ -113,7 +113,7 @@ static gsync_status take_posted(struct messages *messages) {
         pthread_mutex_unlock(&group->lock);
         if (!request) return GSYNC_OK;
         struct peer *peer = peer_of(messages, request->message.peer);
-        if (peer->open++ == 0) peer->stall = (struct stall){0};
+        if (peer->open++ == 0) peer->watchdog = (struct watchdog){0};
         peer->unmatched++;
         peer->awaited = request->message.id;
         messages->moved = true;
@@ -131,7 +131,7 @@ static gsync_request *take_receive(struct messages *messages, int source, int ta
     return request_of(index_take(&messages->receives, takes_named ? source : GSYNC_ANY_SOURCE, tag));
 }
 
-static gsync_status on_offer(struct messages *messages, int source, const struct call_id *id) {
+static gsync_status on_offer(struct messages *messages, int source, const struct call_signature *id) {
     gsync_request *receive = take_receive(messages, source, id->root);
     if (receive) return accept_offer(messages, receive, source, id);
     struct offer *offer = malloc(sizeof *offer);
@@ -165,7 +165,7 @@ static void begin_frame(struct messages *messages, int rank, enum direction dire
 static gsync_status on_notice(struct messages *messages, int source) {
     struct peer *peer = &messages->peers[source];
     struct stream *stream = &peer->streams[INCOMING];
-    struct call_id id = stream->transfer.header.call;
+    struct call_signature id = stream->transfer.header.call;
     if (id.op == OFFER) return on_offer(messages, source, &id);
     if (id.op == ACCEPTANCE && on_acceptance(messages, source, id.digest)) return GSYNC_OK;
     if (id.op != ANNOUNCEMENT || !peer->accepted.first || peer->accepted.first->message.ticket != id.digest)
@@ -178,7 +178,7 @@ static gsync_status on_notice(struct messages *messages, int source) {
 static void begin_notice(struct messages *messages, int rank) {
     struct peer *peer = &messages->peers[rank];
     const struct message *message = &peer->due.first->message;
-    struct call_id *id = &peer->streams[OUTGOING].id;
+    struct call_signature *id = &peer->streams[OUTGOING].id;
     *id = message->id;
     id->digest = message->ticket;
     id->op = id->kind == CALL_RECV ? ACCEPTANCE : message->accepted ? ANNOUNCEMENT : OFFER;
@@ -199,7 +199,7 @@ static gsync_status advance(struct messages *messages, int rank, enum direction 
     struct stream *stream = &peer->streams[direction];
     if (!stream->busy && direction == OUTGOING && peer->due.first) begin_notice(messages, rank);
     if (!stream->busy && direction == INCOMING) {
-        stream->id = (struct call_id){.kind = CALL_RECV};
+        stream->id = (struct call_signature){.kind = CALL_RECV};
         begin_frame(messages, rank, INCOMING, NULL);
     }
     if (!stream->busy) return GSYNC_OK;
@@ -208,7 +208,7 @@ static gsync_status advance(struct messages *messages, int rank, enum direction 
     TRY(mesh_advance(&messages->mesh, rank, &stream->transfer, &state));
     if (state == TRANSFER_WAITING) return GSYNC_OK;
     messages->moved = true;
-    peer->stall = (struct stall){0};
+    peer->watchdog = (struct watchdog){0};
     if (state != TRANSFER_DONE) return GSYNC_OK;
 
     gsync_request *data = stream->data;
@@ -241,13 +241,14 @@ static gsync_status pass(struct messages *messages) {
 /* The timeout runs only for the peers of messages that a thread waits for. */
 static void find_awaited(struct messages *messages) {
     gsync_group *group = messages->group;
-    for (struct peer *peer = messages->peers; peer <= messages->anybody; peer++) peer->stall.unhurried = true;
+    for (struct peer *peer = messages->peers; peer <= messages->anybody; peer++)
+        peer->watchdog.unhurried = true;
     pthread_mutex_lock(&group->lock);
     const gsync_request *request;
     LIST_FOREACH(request, &group->awaited, among_awaited) {
         if (atomic_load(&request->done)) continue;
         struct peer *peer = peer_of(messages, request->message.peer);
-        peer->stall.unhurried = false;
+        peer->watchdog.unhurried = false;
         peer->awaited = request->message.id;
     }
     pthread_mutex_unlock(&group->lock);
@@ -259,10 +260,10 @@ static gsync_status rest(struct messages *messages) {
     for (int rank = 0; rank <= group->size; rank++) {
         struct peer *peer = &messages->peers[rank];
         int awaited = peer == messages->anybody ? NO_RANK : rank;
-        peer->stall.answered = peer->unmatched == 0;
-        if (peer->open > 0) TRY(watch_stalled(group->watch, &peer->awaited, awaited, &peer->stall));
+        peer->watchdog.answered = peer->unmatched == 0;
+        if (peer->open > 0) TRY(watchdog_check(group->health, &peer->awaited, awaited, &peer->watchdog));
         if (peer == messages->anybody) break;
-        if (messages->anybody->open > 0 && !peer->gone) peer->gone = watch_is_gone(group->watch, rank);
+        if (messages->anybody->open > 0 && !peer->gone) peer->gone = health_is_gone(group->health, rank);
         if (peer->streams[OUTGOING].busy) mesh_await(&messages->mesh, &peer->streams[OUTGOING].transfer);
         if (listens_to(messages, rank)) mesh_await(&messages->mesh, &peer->streams[INCOMING].transfer);
     }
@@ -307,13 +308,13 @@ static gsync_status give_up(struct messages *messages) {
     fail_index(messages, &messages->receives, GSYNC_ERR_ABORTED);
     if (atomic_load(&group->messenger.pending) == 0) return GSYNC_OK;
     gsync_group_abort(group, DESTROYED_WITH_REQUESTS);
-    return watch_error(group->watch);
+    return health_error(group->health);
 }
 
 static gsync_status finish_some(struct messages *messages) {
     for (messages->finished = false; !messages->finished;) {
         messages->moved = false;
-        TRY(team_check(messages->mesh.team, &(struct call_id){.kind = CALL_RECV}));
+        TRY(team_check(messages->mesh.team, &(struct call_signature){.kind = CALL_RECV}));
         if (atomic_load(&messages->group->messenger.stopping)) return give_up(messages);
         TRY(pass(messages));
         if (messages->moved) mesh_moved(&messages->mesh);
@@ -326,9 +327,9 @@ static gsync_status finish_some(struct messages *messages) {
 
 void messages_drive(gsync_group *group) {
     struct messages *messages = group->messages;
-    gsync_status status = messages->failed ? watch_error(group->watch) : finish_some(messages);
+    gsync_status status = messages->failed ? health_error(group->health) : finish_some(messages);
     messages->failed = status != GSYNC_OK;
-    if (messages->failed) fail_all(messages, watch_fail(group->watch, status));
+    if (messages->failed) fail_all(messages, health_fail(group->health, status));
 }
 
 void messages_destroy(struct messages *messages) {

@@ -27,10 +27,10 @@ static void *serve(void *argument) {
     while (!atomic_load(&worker->stopping)) {
         while (atomic_exchange(&worker->wanted, false)) clock_sleep(STAND_BACK_NS);
         if (drive_once(worker, NULL)) continue;
-        uint32_t ticket = bell_arm(&worker->work);
+        uint32_t ticket = event_count_prepare(&worker->work);
         if (!can_drive(worker) && !atomic_load(&worker->stopping))
-            bell_sleep(&worker->work, ticket, 3600 * NS_PER_S);
-        bell_disarm(&worker->work);
+            event_count_wait(&worker->work, ticket, 3600 * NS_PER_S);
+        event_count_cancel(&worker->work);
     }
     return NULL;
 }
@@ -43,7 +43,7 @@ gsync_status worker_start(struct worker *worker) {
                               : thread_start("gsync-requests", serve, worker, &worker->thread);
     atomic_store(&worker->started, status == GSYNC_OK);
     pthread_mutex_unlock(&worker->group->lock);
-    return status == GSYNC_OK ? status : watch_fail(worker->group->watch, status);
+    return status == GSYNC_OK ? status : health_fail(worker->group->health, status);
 }
 
 /* Another thread may be destroying the group. The lock keeps worker_stop from returning during a kick. */
@@ -57,21 +57,21 @@ static void relieve(struct worker *worker) {
 
 /* The driver may share this thread's core, so this hardly spins. */
 void worker_await(struct worker *worker, const _Atomic bool *done) {
-    struct backoff backoff = {.pace = PACE_THROTTLED};
+    struct backoff backoff = {.wait_policy = WAIT_THROTTLED};
     while (!atomic_load(done)) {
         if (worker->kick) relieve(worker);
         if (drive_once(worker, done) || backoff_spin(&backoff)) continue;
         if (thread_interrupted()) gsync_group_abort(worker->group, "interrupted");
-        uint32_t ticket = bell_arm(&worker->finished);
+        uint32_t ticket = event_count_prepare(&worker->finished);
         if (!atomic_load(done) && !can_drive(worker))
-            bell_sleep(&worker->finished, ticket, CHECK_INTERVAL_NS);
-        bell_disarm(&worker->finished);
+            event_count_wait(&worker->finished, ticket, CHECK_INTERVAL_NS);
+        event_count_cancel(&worker->finished);
     }
 }
 
 void worker_stop(struct worker *worker) {
     atomic_store(&worker->stopping, true);
-    bell_ring(&worker->work);
+    event_count_notify(&worker->work);
     if (atomic_load(&worker->started)) pthread_join(worker->thread, NULL);
     atomic_store(&worker->wanted, false);
     while (atomic_load(&worker->pending) > 0 || atomic_load(&worker->driven))

@@ -11,7 +11,7 @@
 struct worker {
     _Atomic bool driven; /* the baton */
     _Atomic int pending;
-    struct bell work, finished;
+    struct event_count work, finished;
     gsync_group *group;
     void (*drive)(gsync_group *group); /* finishes at least one request, unless relieved; there is one */
 
@@ -33,8 +33,8 @@ static inline bool worker_take_idle(struct worker *worker) {
 static inline void worker_give(struct worker *worker) {
     atomic_exchange(&worker->driven, false);
     if (atomic_load(&worker->pending) == 0) return;
-    bell_ring(&worker->work);
-    bell_ring(&worker->finished);
+    event_count_notify(&worker->work);
+    event_count_notify(&worker->finished);
 }
 
 /* For a driver with nothing to do but wait: whether it should return instead. */
@@ -45,7 +45,7 @@ static inline bool worker_is_relieved(const struct worker *worker) {
 /* Has the thread take up a request that nobody waits for. */
 static inline void worker_summon(struct worker *worker) {
     atomic_store(&worker->wanted, false);
-    bell_ring(&worker->work);
+    event_count_notify(&worker->work);
 }
 
 /* Makes sure that the thread runs, or else fails the group. */

@@ -22,12 +22,12 @@ static gsync_status compare_counts(gsync_group *group, const struct call *call) 
     for (int peer = 0; peer < group->size; peer++) {
         if (offered[peer] == call->recv_counts[peer]) continue;
         char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
-        return watch_fail(
-            group->watch,
+        return health_fail(
+            group->health,
             FAIL_RANK(GSYNC_ERR_MISMATCH, peer, "alltoallv #%llu: %s sends %zu x %s to %s, which expects %zu",
-                      (unsigned long long)exchange.id.number, watch_describe(group->watch, peer, sender),
+                      (unsigned long long)exchange.id.number, health_describe(group->health, peer, sender),
                       offered[peer], gsync_dtype_name(call->task.dtype),
-                      watch_describe(group->watch, group->rank, receiver), call->recv_counts[peer]));
+                      health_describe(group->health, group->rank, receiver), call->recv_counts[peer]));
     }
     return GSYNC_OK;
 }
@@ -67,7 +67,7 @@ static gsync_status keep_counts(gsync_request *request) {
     struct call *call = &request->call;
     size_t size = request->group->size, bytes = size * sizeof(size_t);
     if (!request->counts && !(request->counts = malloc(2 * bytes)))
-        return watch_fail(request->group->watch, FAIL_MEMORY("a request"));
+        return health_fail(request->group->health, FAIL_MEMORY("a request"));
     call->counts = memcpy(request->counts, call->counts, bytes);
     if (call->recv_counts) call->recv_counts = memcpy(request->counts + size, call->recv_counts, bytes);
     return GSYNC_OK;
@@ -91,7 +91,7 @@ static gsync_status enqueue(gsync_group *group, const struct call *call, gsync_r
 gsync_status queue_start(gsync_group *group, const struct call *call, gsync_request **request) {
     TRY(worker_start(&group->collectives));
     TRY(enqueue(group, call, request));
-    bell_ring(&group->collectives.work);
+    event_count_notify(&group->collectives.work);
     return GSYNC_OK;
 }
 

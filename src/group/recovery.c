@@ -16,16 +16,16 @@ static gsync_status check_arguments(const char *function, const gsync_group *gro
 
 /* The first call on the new group also shows that it works. */
 static gsync_status compare_progress(gsync_group *group, bool *state_survives) {
-    struct watch *watch = group_watch(group);
-    struct progress *progress = job_progress(watch->job);
+    struct health *health = group_health(group);
+    struct training_state *progress = job_training_state(health->job);
     uint64_t most[] = {atomic_load(&progress->reached), atomic_load(&progress->knowledge) != KNOWS_NOTHING};
     TRY(gsync_allreduce(group, most, most, 2, GSYNC_U64, GSYNC_MAX));
-    if (watch_is_whole(watch)) atomic_store(&progress->skipped, most[0]);
+    if (health_is_whole(health)) atomic_store(&progress->skipped, most[0]);
     *state_survives = most[1];
     return GSYNC_OK;
 }
 
-static gsync_status open_survivors(struct watch *agreed, const gsync_group_config *config,
+static gsync_status open_survivors(struct health *agreed, const gsync_group_config *config,
                                    gsync_group **survivors) {
     gsync_group *group;
     bool state_survives;
@@ -41,14 +41,14 @@ static gsync_status open_survivors(struct watch *agreed, const gsync_group_confi
 
 /* Some ranks may get the new group while others see it fail. The former then shrink it, and meet the latter
  * here, who do the same without having returned. Destroys `agreed`. */
-static gsync_status settle(struct watch *agreed, const gsync_group_config *config, gsync_group **survivors) {
+static gsync_status settle(struct health *agreed, const gsync_group_config *config, gsync_group **survivors) {
     for (int fruitless = 0;;) {
-        struct watch *next = NULL;
+        struct health *next = NULL;
         gsync_status status = open_survivors(agreed, config, survivors);
         bool caused_elsewhere = status != GSYNC_OK && gsync_last_error_rank() != NO_RANK;
         if (caused_elsewhere && fruitless < FRUITLESS_ATTEMPTS_MAX) status = survivors_agree(agreed, &next);
         fruitless += next && next->size == agreed->size;
-        watch_destroy(agreed);
+        health_destroy(agreed);
         if (!next) return status;
         agreed = next;
     }
@@ -56,8 +56,8 @@ static gsync_status settle(struct watch *agreed, const gsync_group_config *confi
 
 gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **survivors) {
     TRY(check_arguments("gsync_group_shrink", failed, survivors));
-    struct watch *agreed;
-    TRY(survivors_agree(group_watch(failed), &agreed));
+    struct health *agreed;
+    TRY(survivors_agree(group_health(failed), &agreed));
     if (!agreed) return FAIL(GSYNC_ERR_PEER, "shrink: the others went on without this rank");
     return settle(agreed, group_config(failed), survivors);
 }
@@ -81,31 +81,31 @@ gsync_status gsync_group_join(const gsync_group_config *config, gsync_group **gr
 
 /* What rank 0 has found. */
 struct offer {
-    struct sign sign;
+    struct unique_id sign;
     uint8_t waiting[]; /* by seat */
 };
 
 /* Trouble with the newcomers is no reason to stop the training; an interrupt is. */
-static gsync_status tolerate(struct watch *watch, gsync_status status) {
+static gsync_status tolerate(struct health *health, gsync_status status) {
     if (status == GSYNC_OK) return status;
-    if (status == GSYNC_ERR_ABORTED) return watch_fail(watch, status);
+    if (status == GSYNC_ERR_ABORTED) return health_fail(health, status);
     log_line(LOG_INFO, "restarted ranks were not admitted: %s", gsync_last_error());
     return GSYNC_OK;
 }
 
-static gsync_status invite_restarted(struct watch *watch, struct offer *offer, bool *any) {
+static gsync_status invite_restarted(struct health *health, struct offer *offer, bool *any) {
     bool found;
-    TRY(job_find_restarted(watch, offer->waiting, &found));
-    if (found) TRY(job_invite(watch, offer->waiting, &offer->sign));
+    TRY(job_find_restarted(health, offer->waiting, &found));
+    if (found) TRY(job_invite(health, offer->waiting, &offer->sign));
     *any = found;
     return GSYNC_OK;
 }
 
 static gsync_status hear_offer(gsync_group *group, struct offer *offer, size_t bytes, bool *any) {
-    struct watch *watch = group_watch(group);
-    gsync_status status = watch->rank == 0 ? invite_restarted(watch, offer, any) : GSYNC_OK;
-    if (status != GSYNC_OK) job_stop_finding(watch->job);
-    TRY(tolerate(watch, status));
+    struct health *health = group_health(group);
+    gsync_status status = health->rank == 0 ? invite_restarted(health, offer, any) : GSYNC_OK;
+    if (status != GSYNC_OK) job_stop_finding(health->job);
+    TRY(tolerate(health, status));
     TRY(gsync_broadcast(group, any, sizeof *any, GSYNC_U8, 0));
     return *any ? gsync_broadcast(group, offer, bytes, GSYNC_U8, 0) : GSYNC_OK;
 }
@@ -113,8 +113,8 @@ static gsync_status hear_offer(gsync_group *group, struct offer *offer, size_t b
 /* The old group failed while its ranks made sure that all have the new one, so some may have moved and
  * some not. Both sides must not go on: all follow if any moved, and else all shrink. */
 static gsync_status resolve_doubt(gsync_group *group, gsync_group *candidate, gsync_group **grown) {
-    struct watch *agreed = NULL;
-    gsync_status status = survivors_agree(group_watch(group), &agreed);
+    struct health *agreed = NULL;
+    gsync_status status = survivors_agree(group_health(group), &agreed);
     if (status != GSYNC_OK || agreed) {
         gsync_group_destroy(candidate);
         return agreed ? settle(agreed, group_config(group), grown) : status;
@@ -126,12 +126,12 @@ static gsync_status resolve_doubt(gsync_group *group, gsync_group *candidate, gs
 
 /* A failure of the last barrier stays with the new group, for the caller to shrink. */
 static gsync_status regrow(gsync_group *group, const struct offer *offer, gsync_group **grown) {
-    struct watch *watch = group_watch(group);
+    struct health *health = group_health(group);
     struct job *job;
     gsync_group *candidate = NULL;
-    gsync_status status = job_regrow(watch, offer->waiting, &offer->sign, &job);
+    gsync_status status = job_regrow(health, offer->waiting, &offer->sign, &job);
     if (status == GSYNC_OK) status = group_open_world(job, group_config(group), &candidate);
-    TRY(tolerate(watch, status));
+    TRY(tolerate(health, status));
     uint8_t all_have_it = candidate != NULL;
     status = gsync_allreduce(group, &all_have_it, &all_have_it, 1, GSYNC_U8, GSYNC_MIN);
     if (status != GSYNC_OK && candidate) return resolve_doubt(group, candidate, grown);
@@ -139,30 +139,30 @@ static gsync_status regrow(gsync_group *group, const struct offer *offer, gsync_
         gsync_group_destroy(candidate);
         return status;
     }
-    survivors_move(watch);
+    survivors_move(health);
     gsync_barrier(candidate);
     *grown = candidate;
     return GSYNC_OK;
 }
 
 static gsync_status hold_admission(gsync_group *group, gsync_group **grown) {
-    struct watch *watch = group_watch(group);
-    size_t bytes = sizeof(struct offer) + (size_t)job_seats(watch->job);
+    struct health *health = group_health(group);
+    size_t bytes = sizeof(struct offer) + (size_t)job_launch_size(health->job);
     struct offer *offer = calloc(1, bytes);
-    if (!offer) return watch_fail(watch, FAIL_MEMORY("admitting ranks"));
+    if (!offer) return health_fail(health, FAIL_MEMORY("admitting ranks"));
     bool any = false;
     gsync_status status = hear_offer(group, offer, bytes, &any);
     if (status == GSYNC_OK && any) status = regrow(group, offer, grown);
-    if (any) job_stop_finding(watch->job);
+    if (any) job_stop_finding(health->job);
     free(offer);
     return status;
 }
 
 gsync_status gsync_group_admit(gsync_group *group, uint64_t step, gsync_group **grown) {
     TRY(check_arguments("gsync_group_admit", group, grown));
-    struct watch *watch = group_watch(group);
-    struct progress *progress = job_progress(watch->job);
-    if (!watch_is_whole(watch))
+    struct health *health = group_health(group);
+    struct training_state *progress = job_training_state(health->job);
+    if (!health_is_whole(health))
         return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_admit: the group is only a part of its job");
     if (gsync_group_rejoined(group))
         return FAIL(GSYNC_ERR_STATE,
@@ -170,7 +170,7 @@ gsync_status gsync_group_admit(gsync_group *group, uint64_t step, gsync_group **
     atomic_store(&progress->knowledge, KNOWS_STATE);
     atomic_store(&progress->reached, step + 1);
     gsync_group *next = NULL;
-    if (watch->size < job_seats(watch->job) && step >= atomic_load(&progress->skipped))
+    if (health->size < job_launch_size(health->job) && step >= atomic_load(&progress->skipped))
         TRY(hold_admission(group, &next));
     *grown = next;
     return GSYNC_OK;

@@ -13,13 +13,13 @@ struct report {
 };
 
 bool gsync_group_rejoined(const gsync_group *group) {
-    return group && atomic_load(&job_progress(group_watch(group)->job)->knowledge) == KNOWS_NOTHING;
+    return group && atomic_load(&job_training_state(group_health(group)->job)->knowledge) == KNOWS_NOTHING;
 }
 
 int gsync_launch_rank(const gsync_group *group, int rank) {
     if (rank < 0 || rank >= gsync_world_size(group)) return -1;
-    const struct watch *watch = group_watch(group);
-    return job_seat(watch->job, watch->members[rank]);
+    const struct health *health = group_health(group);
+    return job_launch_rank(health->job, health->members[rank]);
 }
 
 static gsync_status describe_regions(const gsync_region *regions, size_t count, struct report *report) {
@@ -40,19 +40,19 @@ static int first_knowing(const struct report *reports, int size, enum knowledge 
     return NO_RANK;
 }
 
-static gsync_status check_reports(struct watch *watch, const struct report *reports, int source) {
+static gsync_status check_reports(struct health *health, const struct report *reports, int source) {
     if (source == NO_RANK)
-        return watch_fail(watch, FAIL(GSYNC_ERR_STATE, "catch_up: no rank of this group has the state"));
-    int rank =
-        agree_first_differing(&reports->digest, watch->size, sizeof *reports, sizeof reports->digest, source);
+        return health_fail(health, FAIL(GSYNC_ERR_STATE, "catch_up: no rank of this group has the state"));
+    int rank = agree_first_differing(&reports->digest, health->size, sizeof *reports, sizeof reports->digest,
+                                     source);
     if (rank == NO_RANK) return GSYNC_OK;
     const struct report *theirs = &reports[rank], *good = &reports[source];
     char who[RANK_TEXT_MAX];
-    return watch_fail(watch, FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
-                                       "catch_up: %s passed regions of other sizes than rank %d: "
-                                       "%zu with %zu bytes, against %zu with %zu",
-                                       watch_describe(watch, rank, who), source, (size_t)theirs->regions,
-                                       (size_t)theirs->bytes, (size_t)good->regions, (size_t)good->bytes));
+    return health_fail(health, FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
+                                         "catch_up: %s passed regions of other sizes than rank %d: "
+                                         "%zu with %zu bytes, against %zu with %zu",
+                                         health_describe(health, rank, who), source, (size_t)theirs->regions,
+                                         (size_t)theirs->bytes, (size_t)good->regions, (size_t)good->bytes));
 }
 
 /* Not a broadcast, which would overwrite the ranks that are up to date, and spoil them if it failed. */
@@ -69,27 +69,27 @@ static gsync_status pass_region(gsync_group *group, const struct report *reports
 
 static gsync_status bring_state(gsync_group *group, const struct report *own, struct report *reports,
                                 const gsync_region *regions) {
-    struct watch *watch = group_watch(group);
+    struct health *health = group_health(group);
     TRY(gsync_allgather(group, own, reports, sizeof *own, GSYNC_U8));
-    int source = first_knowing(reports, watch->size, KNOWS_STATE);
+    int source = first_knowing(reports, health->size, KNOWS_STATE);
     bool starting = source == NO_RANK;
-    if (starting) source = first_knowing(reports, watch->size, KNOWS_START);
-    TRY(check_reports(watch, reports, source));
+    if (starting) source = first_knowing(reports, health->size, KNOWS_START);
+    TRY(check_reports(health, reports, source));
     for (size_t i = 0; i < own->regions; i++)
         TRY(starting ? gsync_broadcast(group, regions[i].data, regions[i].bytes, GSYNC_U8, source)
                      : pass_region(group, reports, source, &regions[i]));
-    atomic_store(&job_progress(watch->job)->knowledge, KNOWS_STATE);
+    atomic_store(&job_training_state(health->job)->knowledge, KNOWS_STATE);
     return gsync_barrier(group);
 }
 
 gsync_status gsync_group_catch_up(gsync_group *group, const gsync_region *regions, size_t count) {
     TRY(group_check(group));
-    struct watch *watch = group_watch(group);
-    struct report own = {.knowledge = (uint64_t)atomic_load(&job_progress(watch->job)->knowledge)};
+    struct health *health = group_health(group);
+    struct report own = {.knowledge = (uint64_t)atomic_load(&job_training_state(health->job)->knowledge)};
     TRY(describe_regions(regions, count, &own));
-    struct report *reports = malloc((size_t)watch->size * sizeof *reports);
-    gsync_status status =
-        reports ? bring_state(group, &own, reports, regions) : watch_fail(watch, FAIL_MEMORY("catching up"));
+    struct report *reports = malloc((size_t)health->size * sizeof *reports);
+    gsync_status status = reports ? bring_state(group, &own, reports, regions)
+                                  : health_fail(health, FAIL_MEMORY("catching up"));
     free(reports);
     return status;
 }

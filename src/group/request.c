@@ -16,7 +16,7 @@ gsync_status request_create(struct worker *worker, gsync_request **request) {
         return FAIL(GSYNC_ERR_STATE,
                     "%d requests are open, which is the limit: give each to gsync_request_wait",
                     REQUESTS_MAX);
-    if (!made) return watch_fail(group->watch, FAIL_MEMORY("a request"));
+    if (!made) return health_fail(group->health, FAIL_MEMORY("a request"));
     *made = (gsync_request){.group = group, .worker = worker, .counts = made->counts};
     *request = made;
     return GSYNC_OK;
@@ -36,7 +36,8 @@ gsync_status group_prepare_requests(gsync_group *group, int count) {
     for (gsync_request *made; count > 0 && (made = calloc(1, sizeof *made)); count--)
         requests_push(&group->spare, made);
     pthread_mutex_unlock(&group->lock);
-    return count > 0 ? watch_fail(group->watch, FAIL_MEMORY("a request")) : worker_start(&group->collectives);
+    return count > 0 ? health_fail(group->health, FAIL_MEMORY("a request"))
+                     : worker_start(&group->collectives);
 }
 
 void request_submit(gsync_request *request, struct requests *list) {
@@ -52,7 +53,7 @@ void request_finish(gsync_request *request, gsync_status status) {
     request->failed = status != GSYNC_OK;
     atomic_fetch_sub(&worker->pending, 1);
     atomic_store(&request->done, true);
-    bell_ring(&worker->finished);
+    event_count_notify(&worker->finished);
 }
 
 bool gsync_request_test(const gsync_request *request) {

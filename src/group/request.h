@@ -11,7 +11,7 @@
 enum { REQUESTS_MAX = 1 << 20 };
 
 struct message {
-    struct call_id id; /* the tag is its root */
+    struct call_signature id; /* the tag is its root */
     char *buffer;
     int peer;
     int *sender;

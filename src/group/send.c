@@ -18,7 +18,7 @@ static gsync_status open_messages(gsync_group *group) {
     gsync_status status = messages ? GSYNC_OK : messages_create(group, &messages);
     group->messages = messages;
     pthread_mutex_unlock(&group->lock);
-    return status == GSYNC_OK ? status : watch_fail(group->watch, status);
+    return status == GSYNC_OK ? status : health_fail(group->health, status);
 }
 
 /* With `blocks`, waits rather than giving out the request. */

@@ -28,7 +28,7 @@ struct gsync_group {
     struct requests posted; /* messages that the driver has not seen */
     struct requests spare;
     LIST_HEAD(, gsync_request) awaited; /* messages that a thread waits for */
-    struct watch *watch;                /* NULL once destroyed */
+    struct health *health;              /* NULL once destroyed */
     struct saved_error *last_words;     /* its status by then */
 };
 
@@ -47,20 +47,20 @@ static inline gsync_status group_check(const gsync_group *group) {
 /* For a call that is to start now. */
 static inline gsync_status group_check_sound(const gsync_group *group) {
     TRY(group_check(group));
-    return atomic_load_explicit(&group->watch->status, memory_order_relaxed) == GSYNC_OK
+    return atomic_load_explicit(&group->health->status, memory_order_relaxed) == GSYNC_OK
                ? GSYNC_OK
-               : watch_error(group->watch);
+               : health_error(group->health);
 }
 
 /* With the baton. Collectives count from 1, and the watch tells other ranks how far this one has come. */
 static inline uint64_t group_start_call(gsync_group *group) {
-    uint64_t number = atomic_load_explicit(&group->watch->started, memory_order_relaxed) + 1;
-    atomic_store_explicit(&group->watch->started, number, memory_order_relaxed);
+    uint64_t number = atomic_load_explicit(&group->health->started, memory_order_relaxed) + 1;
+    atomic_store_explicit(&group->health->started, number, memory_order_relaxed);
     return number;
 }
 
 static inline void group_finish_call(gsync_group *group, uint64_t number) {
-    atomic_store_explicit(&group->watch->finished, number, memory_order_relaxed);
+    atomic_store_explicit(&group->health->finished, number, memory_order_relaxed);
 }
 
 /* Runs a prepared call after those before it, and sets its number; or only queues it. */

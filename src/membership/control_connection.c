@@ -12,16 +12,16 @@
 enum { QUEUE_BYTES_MAX = 8 << 20 };
 
 /* The queue has room from the start, so that a member can still say that it has run out of memory. */
-static struct link *allocate_link(struct job *job) {
+static struct control_connection *allocate_link(struct job *job) {
     if (!ARRAY_RESERVE(job->links, job->link_capacity, (size_t)job->link_count + 1)) return NULL;
-    struct link *link = calloc(1, sizeof *link);
+    struct control_connection *link = calloc(1, sizeof *link);
     if (!link || ARRAY_RESERVE(link->queue, link->capacity, (size_t)NOTICE_BYTES_MAX)) return link;
     free(link);
     return NULL;
 }
 
 void link_add(struct job *job, int member, int *fd) {
-    struct link *link = allocate_link(job);
+    struct control_connection *link = allocate_link(job);
     if (!link) {
         job->starved = ENOMEM;
         return;
@@ -39,14 +39,14 @@ void link_add(struct job *job, int member, int *fd) {
     pthread_cond_broadcast(&job->changed);
 }
 
-void link_free(struct link *link) {
+void link_free(struct control_connection *link) {
     fd_close(&link->fd);
     free(link->queue);
     free(link);
 }
 
 /* A failure to send is left for the reading side to find, after whatever the other member said last. */
-void link_flush(struct link *link) {
+void link_flush(struct control_connection *link) {
     if (link->queued == 0) return;
     ssize_t sent = send(link->fd, link->queue, link->queued, MSG_NOSIGNAL);
     size_t gone = sent >= 0 ? (size_t)sent : socket_would_block() ? 0 : link->queued;
@@ -54,7 +54,7 @@ void link_flush(struct link *link) {
     memmove(link->queue, link->queue + gone, link->queued);
 }
 
-void link_queue(struct link *link, const struct notice *notice, const char *text) {
+void link_queue(struct control_connection *link, const struct control_message *notice, const char *text) {
     size_t needed = link->queued + sizeof *notice + notice->text_bytes;
     if (needed > QUEUE_BYTES_MAX || !ARRAY_RESERVE(link->queue, link->capacity, needed)) return;
     memcpy(link->queue + link->queued, notice, sizeof *notice);
@@ -62,14 +62,14 @@ void link_queue(struct link *link, const struct notice *notice, const char *text
     link->queued = needed;
 }
 
-void link_send(struct link *link, const struct notice *notice, const char *text) {
+void link_send(struct control_connection *link, const struct control_message *notice, const char *text) {
     link_queue(link, notice, text);
     link_flush(link);
 }
 
 static bool is_member(const struct job *job, int member) { return member >= 0 && member < job->plan.size; }
 
-static bool is_well_formed(const struct job *job, const struct notice *notice) {
+static bool is_well_formed(const struct job *job, const struct control_message *notice) {
     if (notice->kind >= NOTICE_KINDS || notice->text_bytes >= ERROR_TEXT_MAX) return false;
     if (!is_member(job, notice->origin) || (notice->to != TO_ALL && !is_member(job, notice->to)))
         return false;
@@ -79,9 +79,9 @@ static bool is_well_formed(const struct job *job, const struct notice *notice) {
 }
 
 /* Returns false if what came is not a notice. */
-static bool take_notices(struct job *job, struct link *link) {
+static bool take_notices(struct job *job, struct control_connection *link) {
     size_t used = 0;
-    struct notice notice;
+    struct control_message notice;
     while (link->got - used >= sizeof notice) {
         memcpy(&notice, link->input + used, sizeof notice);
         if (!is_well_formed(job, &notice)) return false;
@@ -109,17 +109,17 @@ static bool was_just_in_touch(const struct job *job, int member) {
 
 /* A dialler may give up a link that we already hold, so one that was never confirmed proves nothing.
  * Nor does any once we are leaving, since closing it is how the others answer our farewell. */
-static void end_link(struct job *job, struct link *link, int cause) {
+static void end_link(struct job *job, struct control_connection *link, int cause) {
     link->ended = true;
     job->mend_at = job->mend_at ? job->mend_at : job->clock;
     if (!link->confirmed || job->leaving) return;
-    bool local = job->cards[link->member].member.host == job->cards[job->plan.rank].member.host;
+    bool local = job->peers[link->member].member.host == job->peers[job->plan.rank].member.host;
     bool closed = cause == 0 || cause == ECONNRESET || cause == EPIPE;
     gossip_declare(job, link->member,
                    closed && (local || was_just_in_touch(job, link->member)) ? FATE_DEAD : FATE_SILENT);
 }
 
-void link_read(struct job *job, struct link *link) {
+void link_read(struct job *job, struct control_connection *link) {
     ssize_t got = recv(link->fd, link->input + link->got, sizeof link->input - link->got, 0);
     if (got < 0 && socket_would_block()) return;
     if (got <= 0) {

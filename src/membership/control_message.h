@@ -22,15 +22,15 @@ enum notice_kind {
 
 enum { TO_ALL = -1 };
 
-struct notice {
+struct control_message {
     uint16_t kind, text_bytes;
     int32_t origin, to; /* members */
     int32_t subject;
     uint64_t number; /* counts the origin's floods; on a notice to one member, the hops so far */
     uint64_t group, value;
-    struct call_id call;
+    struct call_signature call;
 };
 
-enum { NOTICE_BYTES_MAX = sizeof(struct notice) + ERROR_TEXT_MAX };
+enum { NOTICE_BYTES_MAX = sizeof(struct control_message) + ERROR_TEXT_MAX };
 
 #endif

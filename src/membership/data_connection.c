@@ -10,8 +10,8 @@
 /* A port that refuses for this long, with no news of why, is blocked. */
 static const int64_t REFUSAL_LIMIT_NS = 700 * NS_PER_MS;
 
-bool connection_is_expected(const struct job *job, const struct intent *intent) {
-    return !job->leaving && !watch_was_left(job, intent->group);
+bool connection_is_expected(const struct job *job, const struct connect_request *intent) {
+    return !job->leaving && !health_was_left(job, intent->group);
 }
 
 int connection_count_parked(const struct job *job, uint64_t group) {
@@ -22,14 +22,14 @@ int connection_count_parked(const struct job *job, uint64_t group) {
 }
 
 static void count_change(struct job *job, uint64_t group, int change) {
-    for (struct watch *watch = job->watches; watch; watch = watch->state->next)
-        if (watch->id == group) atomic_fetch_add(&watch->state->parked, change);
+    for (struct health *health = job->healths; health; health = health->state->next)
+        if (health->id == group) atomic_fetch_add(&health->state->parked, change);
 }
 
-void connection_park(struct job *job, const struct intent *intent, int *fd) {
+void connection_park(struct job *job, const struct connect_request *intent, int *fd) {
     struct parked *parked = malloc(sizeof *parked), **end = &job->parked;
-    struct watch *starved = parked ? NULL : watch_find(job, intent->group);
-    if (starved) watch_fail_locked(starved, FAIL_MEMORY("a connection"));
+    struct health *starved = parked ? NULL : health_find(job, intent->group);
+    if (starved) health_fail_locked(starved, FAIL_MEMORY("a connection"));
     if (!parked) return;
     *parked = (struct parked){NULL, *intent, *fd};
     *fd = -1;
@@ -59,76 +59,76 @@ void connection_close_parked(struct job *job, const uint64_t *group) {
     }
 }
 
-static int take_parked(struct watch *watch, uint32_t lane, int *rank) {
-    for (struct parked **place = &watch->job->parked; *place; place = &(*place)->next) {
-        const struct intent *intent = &(*place)->intent;
-        int from = watch->state->ranks[intent->from];
-        if (intent->group != watch->id || intent->lane != lane || from == NO_RANK) continue;
+static int take_parked(struct health *health, uint32_t lane, int *rank) {
+    for (struct parked **place = &health->job->parked; *place; place = &(*place)->next) {
+        const struct connect_request *intent = &(*place)->intent;
+        int from = health->state->ranks[intent->from];
+        if (intent->group != health->id || intent->lane != lane || from == NO_RANK) continue;
         if (*rank != NO_RANK && *rank != from) continue;
         *rank = from;
-        return unpark(watch->job, place);
+        return unpark(health->job, place);
     }
     return -1;
 }
 
-static int take_within(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank) {
-    struct job *job = watch->job;
+static int take_within(struct health *health, uint32_t lane, int64_t wait_ns, int *rank) {
+    struct job *job = health->job;
     int64_t end = clock_ns() + wait_ns;
     int fd;
     pthread_mutex_lock(&job->lock);
-    while ((fd = take_parked(watch, lane, rank)) < 0 && (wait_ns = end - clock_ns()) > 0)
+    while ((fd = take_parked(health, lane, rank)) < 0 && (wait_ns = end - clock_ns()) > 0)
         thread_wait(&job->changed, &job->lock, wait_ns);
     pthread_mutex_unlock(&job->lock);
     return fd;
 }
 
-int job_take(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank) {
-    struct watch_state *state = watch->state;
+int job_take(struct health *health, uint32_t lane, int64_t wait_ns, int *rank) {
+    struct health_state *state = health->state;
     bool looks = wait_ns > 0 || atomic_load_explicit(&state->parked, memory_order_relaxed) > 0;
-    int fd = looks ? take_within(watch, lane, wait_ns, rank) : -1;
+    int fd = looks ? take_within(health, lane, wait_ns, rank) : -1;
     if (fd < 0) atomic_store_explicit(&state->awaits_connection, true, memory_order_relaxed);
     return fd;
 }
 
 struct dial {
-    struct watch *watch;
+    struct health *health;
     int rank;
     const struct address *address;
     struct handshake handshake;
     struct deadline deadline;
-    struct stall stall;
+    struct watchdog watchdog;
 };
 
 static gsync_status fail_dial(struct dial *dial) {
     char who[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX], why[CAUSE_TEXT_MAX];
-    watch_describe(dial->watch, dial->rank, who);
-    if (dial->handshake.outcome == OUTCOME_DECLINED || watch_is_gone(dial->watch, dial->rank))
+    health_describe(dial->health, dial->rank, who);
+    if (dial->handshake.outcome == OUTCOME_DECLINED || health_is_gone(dial->health, dial->rank))
         return FAIL_RANK(GSYNC_ERR_PEER, dial->rank, "%s has left the group", who);
     bool blocked = !dial->handshake.challenged && dial->address->family != FAMILY_UNIX;
     return FAIL_RANK(
-        GSYNC_ERR_PEER, dial->rank, "rank %d cannot reach %s at %s: %s%s", dial->watch->rank, who,
+        GSYNC_ERR_PEER, dial->rank, "rank %d cannot reach %s at %s: %s%s", dial->health->rank, who,
         address_format(dial->address, where), handshake_explain(&dial->handshake, why),
         blocked ? ". If a firewall blocks that port, open a range and name it in GRADSYNC_LISTEN_PORTS" : "");
 }
 
 static gsync_status wait_once(struct dial *dial, int fd, int64_t ns) {
-    TRY(stall_check_failure(dial->watch, &dial->stall));
+    TRY(watchdog_check_failure(dial->health, &dial->watchdog));
     gsync_status status = deadline_poll(&dial->deadline, &(struct pollfd){fd, POLLIN, 0}, 1, ns);
     return status == GSYNC_ERR_TIMEOUT ? fail_dial(dial) : status;
 }
 
-static gsync_status try_dial(struct dial *dial, struct intent intent) {
+static gsync_status try_dial(struct dial *dial, struct connect_request intent) {
     int fd = socket_connect(dial->address);
     if (fd < 0 && socket_is_shortage(errno))
         return FAIL_ERRNO("cannot open a connection to rank %d", dial->rank);
-    handshake_dial(&dial->handshake, fd, &dial->watch->job->pass, intent);
+    handshake_dial(&dial->handshake, fd, &dial->health->job->pass, intent);
     while (handshake_step(&dial->handshake, NULL, NULL) == OUTCOME_PENDING)
         TRY(wait_once(dial, fd, NS_PER_S));
     return GSYNC_OK;
 }
 
 /* A busy listener drops callers, and a dead one refuses them a moment before the news arrives. */
-static gsync_status keep_dialling(struct dial *dial, struct intent intent) {
+static gsync_status keep_dialling(struct dial *dial, struct connect_request intent) {
     for (;;) {
         TRY(try_dial(dial, intent));
         const struct handshake *handshake = &dial->handshake;
@@ -140,19 +140,19 @@ static gsync_status keep_dialling(struct dial *dial, struct intent intent) {
     }
 }
 
-gsync_status job_dial(struct watch *watch, int rank, enum route route, uint32_t lane, int *fd) {
-    const struct job *job = watch->job;
-    int member = watch->members[rank];
+gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t lane, int *fd) {
+    const struct job *job = health->job;
+    int member = health->members[rank];
     /* A little over the silence limit, so that a rank which has fallen silent is reported as that. */
-    int64_t limit_ns = min_ns(watch->timeout_ns, job->plan.silence_ns + NS_PER_S);
+    int64_t limit_ns = min_ns(health->timeout_ns, job->plan.silence_ns + NS_PER_S);
     struct dial dial = {
-        watch, rank, job_address(job, member, route), {.fd = -1}, .deadline = deadline_in(limit_ns)};
-    gsync_status status =
-        keep_dialling(&dial, (struct intent){PURPOSE_DATA, job->plan.rank, member, lane, watch->id});
+        health, rank, job_address(job, member, route), {.fd = -1}, .deadline = deadline_in(limit_ns)};
+    gsync_status status = keep_dialling(
+        &dial, (struct connect_request){PURPOSE_DATA, job->plan.rank, member, lane, health->id});
     if (status == GSYNC_OK) {
         *fd = dial.handshake.fd;
         return GSYNC_OK;
     }
     fd_close(&dial.handshake.fd);
-    return watch_fail(watch, status);
+    return health_fail(health, status);
 }

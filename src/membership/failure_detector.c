@@ -24,7 +24,7 @@ struct sentry {
     int capacity; /* of `fds`, in links */
 };
 
-static bool is_welcome(void *context, const struct intent *intent) {
+static bool is_welcome(void *context, const struct connect_request *intent) {
     const struct job *job = context;
     if (intent->to != job->plan.rank || intent->from < 0 || intent->from >= job->plan.size) return false;
     if (intent->purpose == PURPOSE_CONTROL) return intent->from != job->plan.rank;
@@ -47,7 +47,7 @@ static void note_failed_dial(struct job *job, const struct visit *visit) {
 static void finish_visit(void *context, struct visit *visit) {
     struct job *job = context;
     struct handshake *handshake = &visit->handshake;
-    const struct intent *intent = &handshake->hello.intent;
+    const struct connect_request *intent = &handshake->hello.intent;
     if (handshake->outcome != OUTCOME_ADMITTED) {
         if (handshake->dialled) note_failed_dial(job, visit);
     } else if (intent->purpose == PURPOSE_DATA) {
@@ -111,8 +111,9 @@ static bool check_members(struct job *job) {
         if (contact->fate == FATE_ALIVE && (contact->links || contact->sought)) check_silence(job, member);
         if (!contact->sought) continue;
         seeking = true;
-        lobby_dial(&job->lobby, job_control_address(job, member),
-                   (struct intent){.purpose = PURPOSE_CONTROL, .from = job->plan.rank, .to = member});
+        lobby_dial(
+            &job->lobby, job_control_address(job, member),
+            (struct connect_request){.purpose = PURPOSE_CONTROL, .from = job->plan.rank, .to = member});
     }
     return seeking;
 }
@@ -123,7 +124,7 @@ static void beat(struct sentry *sentry) {
     sentry->next_beat = job->clock + job->heartbeat_ns;
     for (int i = 0; i < job->link_count; i++)
         if (job->contacts[job->links[i]->member].fate == FATE_ALIVE)
-            link_send(job->links[i], &(struct notice){NOTICE_HEARTBEAT, .to = TO_ALL}, NULL);
+            link_send(job->links[i], &(struct control_message){NOTICE_HEARTBEAT, .to = TO_ALL}, NULL);
 }
 
 /* This clock also runs while the machine is suspended. */
@@ -147,7 +148,7 @@ static void advance_clock(struct sentry *sentry) {
 /* Closing our end is how a member that leaves learns that its last words arrived. */
 static void drop_ended_links(struct job *job) {
     for (int i = job->link_count - 1; i >= 0; i--) {
-        struct link *link = job->links[i];
+        struct control_connection *link = job->links[i];
         struct contact *contact = &job->contacts[link->member];
         if (!link->ended && contact->fate != FATE_DEAD) continue;
         contact->links--;
@@ -267,7 +268,7 @@ static gsync_status check_links(const struct job *job, bool overdue, bool *linke
         *linked &= !contact->sought;
         if (!fate_is_proven(contact->fate) && !is_out_of_reach(contact, overdue)) continue;
         char who[RANK_TEXT_MAX], self[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX];
-        member_describe(&job->cards[member].member, member, who);
+        member_describe(&job->peers[member].member, member, who);
         if (fate_is_proven(contact->fate))
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s died while the ranks met", who);
         if (job_control_address(job, member)->family == FAMILY_UNIX)

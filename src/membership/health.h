@@ -9,10 +9,10 @@
 #include "base/error.h"
 #include "membership/job.h"
 
-struct watch_state;
+struct health_state;
 
-struct watch {
-    _Atomic gsync_status status; /* not GSYNC_OK: no new call may start; ask watch_error */
+struct health {
+    _Atomic gsync_status status; /* not GSYNC_OK: no new call may start; ask health_error */
 
     /* This rank's last collectives. The group stores their numbers, relaxed; the job thread reports them. */
     _Atomic uint64_t started, finished;
@@ -22,36 +22,36 @@ struct watch {
     int rank, size;
     const int *members; /* by rank */
     _Atomic int64_t timeout_ns;
-    struct watch_state *state;
+    struct health_state *state;
 };
 
 /* Starts watching the group of `members`, which is copied and includes this one. Retains the job.
  * If `twin` is not NULL, a failure of the new watch, of the twin or of any twin of theirs fails all.
  * If this call fails, the group fails on the other ranks. */
-gsync_status watch_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
-                          struct watch *twin, struct watch **watch);
+gsync_status health_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
+                           struct health *twin, struct health **health);
 
 /* Tells the other ranks that this one left after `finished`, and closes connections never taken.
  * Leaving fails only those who wait for something that this rank did not do. */
-void watch_destroy(struct watch *watch);
+void health_destroy(struct health *health);
 
 /* Fails the group with `status` and this thread's last error, unless it has failed already, and tells the
- * other ranks. Returns watch_error. */
-gsync_status watch_fail(struct watch *watch, gsync_status status);
+ * other ranks. Returns health_error. */
+gsync_status health_fail(struct health *health, gsync_status status);
 
 /* The group's first failure, made this thread's last error; or GSYNC_OK. */
-gsync_status watch_error(struct watch *watch);
+gsync_status health_error(struct health *health);
 
-/* These fail the group as watch_fail does, with a message that starts with the call: "allreduce #412: ".
+/* These fail the group as health_fail does, with a message that starts with the call: "allreduce #412: ".
  * Mismatch: `rank` made the call `theirs` instead. Broken: a connection to `rank` ended with `cause` (an
  * errno, or 0 for end of file); it first waits briefly for the job thread to hear the real reason, since
  * that rank may only have given up because of another. */
-gsync_status watch_mismatch(struct watch *watch, const struct call_id *call, int rank,
-                            const struct call_id *theirs);
-gsync_status watch_broken(struct watch *watch, const struct call_id *call, int rank, int cause);
+gsync_status health_mismatch(struct health *health, const struct call_signature *call, int rank,
+                             const struct call_signature *theirs);
+gsync_status health_broken(struct health *health, const struct call_signature *call, int rank, int cause);
 
 /* A wait that has stopped spinning. Zero it whenever the call makes progress. */
-struct stall {
+struct watchdog {
     int64_t last, look, waited, next_note;
     int64_t since_failure, since_absence, since_shortage;
     int64_t excused; /* the part of `waited` that the timeout does not count */
@@ -69,12 +69,13 @@ struct stall {
  *   - After a while it compares notes with the next rank, to catch collectives that never meet.
  *   - At the timeout it asks all ranks where they are, and names those that have not arrived.
  *   - It runs the thread's interrupt check. */
-gsync_status watch_stalled(struct watch *watch, const struct call_id *call, int rank, struct stall *stall);
+gsync_status watchdog_check(struct health *health, const struct call_signature *call, int rank,
+                            struct watchdog *watchdog);
 
 /* Whether `rank` is proven to run no longer, or to have left. */
-bool watch_is_gone(struct watch *watch, int rank);
+bool health_is_gone(struct health *health, int rank);
 
 /* "rank 2 (node7, pid 3811)". Returns `text`. */
-const char *watch_describe(const struct watch *watch, int rank, char text[RANK_TEXT_MAX]);
+const char *health_describe(const struct health *health, int rank, char text[RANK_TEXT_MAX]);
 
 #endif

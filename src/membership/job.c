@@ -5,7 +5,7 @@
 #include "os/fd.h"
 #include "os/wakeup.h"
 
-gsync_status job_allocate(const struct plan *plan, struct job **job) {
+gsync_status job_allocate(const struct bootstrap_config *plan, struct job **job) {
     struct job *made = calloc(1, sizeof *made);
     if (!made) return FAIL_MEMORY("the job");
     atomic_init(&made->references, 1);
@@ -13,19 +13,19 @@ gsync_status job_allocate(const struct plan *plan, struct job **job) {
     made->wake = made->venue.listener = -1;
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->changed, NULL);
-    made->cards = calloc((size_t)plan->size, sizeof *made->cards);
+    made->peers = calloc((size_t)plan->size, sizeof *made->peers);
     made->contacts = calloc((size_t)plan->size, sizeof *made->contacts);
-    made->homes = calloc((size_t)plan->seats, sizeof *made->homes);
+    made->homes = calloc((size_t)plan->launch_size, sizeof *made->homes);
     gsync_status status = lobby_open(&made->lobby, &plan->pass, NULL, NULL, made);
-    if (!made->cards || !made->contacts || !made->homes) status = FAIL_MEMORY("the job");
+    if (!made->peers || !made->contacts || !made->homes) status = FAIL_MEMORY("the job");
     if (status == GSYNC_OK) *job = made;
     else job_release(made);
     return status;
 }
 
 gsync_status job_create(const gsync_group_config *config, struct job **job) {
-    struct plan plan;
-    TRY(plan_read(config, &plan));
+    struct bootstrap_config plan;
+    TRY(bootstrap_read(config, &plan));
     return job_form(&plan, NULL, NULL, job);
 }
 
@@ -44,7 +44,7 @@ void job_release(struct job *job) {
     free(job->links);
     free(job->contacts);
     free(job->homes);
-    free(job->cards);
+    free(job->peers);
     free(job);
 }
 
@@ -54,15 +54,15 @@ int job_size(const struct job *job) { return job->plan.size; }
 
 int job_self(const struct job *job) { return job->plan.rank; }
 
-const struct member *job_member(const struct job *job, int member) { return &job->cards[member].member; }
+const struct job_member *job_member(const struct job *job, int member) { return &job->peers[member].member; }
 
-const char *member_describe(const struct member *member, int rank, char text[RANK_TEXT_MAX]) {
+const char *member_describe(const struct job_member *member, int rank, char text[RANK_TEXT_MAX]) {
     snprintf(text, RANK_TEXT_MAX, "rank %d (%.63s, pid %d)", rank, member->name, member->pid);
     return text;
 }
 
 const struct address *job_address(const struct job *job, int member, enum route route) {
-    return route == ROUTE_UNIX ? &job->cards[member].local : &job->cards[member].network;
+    return route == ROUTE_UNIX ? &job->peers[member].local : &job->peers[member].network;
 }
 
 const struct address *job_control_address(const struct job *job, int member) {

@@ -7,11 +7,11 @@
 #include <gradsync/group.h>
 
 struct job;
-struct watch;
+struct health;
 
 enum { JOB_MEMBERS_MAX = 65536 };
 
-struct member {
+struct job_member {
     int host;         /* equal for members that can pass descriptors to each other, and only for those */
     uint64_t process; /* its process_token */
     int pid;
@@ -22,7 +22,7 @@ struct member {
 enum { RANK_TEXT_MAX = 112 };
 
 /* "rank 2 (node7, pid 3811)". Returns `text`. */
-const char *member_describe(const struct member *member, int rank, char text[RANK_TEXT_MAX]);
+const char *member_describe(const struct job_member *member, int rank, char text[RANK_TEXT_MAX]);
 
 /* Meets the other members, as `config` and the launcher's variables say. timeout_ms, silence_ms and the
  * fields on how data moves are already resolved; members that differ in the latter fail, naming the
@@ -39,7 +39,7 @@ uint64_t job_nonce(const struct job *job);
 
 int job_size(const struct job *job);
 int job_self(const struct job *job);
-const struct member *job_member(const struct job *job, int member);
+const struct job_member *job_member(const struct job *job, int member);
 
 /* Connections between two ranks of a watched group. A group numbers its lanes as it likes. Descriptors
  * come from FD_OPEN, are non-blocking, and hold no unread byte of the handshake. */
@@ -47,11 +47,11 @@ enum route { ROUTE_TCP, ROUTE_UNIX }; /* a Unix socket reaches only this host; T
 
 /* Connects to `rank`. Its job thread admits the connection, so that rank need not be in a call, nor watch
  * the group yet. A failure fails the watch. */
-gsync_status job_dial(struct watch *watch, int rank, enum route route, uint32_t lane, int *fd);
+gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t lane, int *fd);
 
 /* Takes a connection that `*rank` dialled on `lane`, waiting at most `wait_ns` for it; -1 if none came.
  * If `*rank` is NO_RANK it takes anybody's, and sets `*rank`. With no wait and nothing there, this takes
  * no lock. */
-int job_take(struct watch *watch, uint32_t lane, int64_t wait_ns, int *rank);
+int job_take(struct health *health, uint32_t lane, int64_t wait_ns, int *rank);
 
 #endif

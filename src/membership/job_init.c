@@ -24,7 +24,7 @@ struct place {
     struct address network;
 };
 
-static void fill_claim(const struct plan *plan, struct claim *claim) {
+static void fill_claim(const struct bootstrap_config *plan, struct claim *claim) {
     memset(claim, 0, sizeof *claim); /* its padding travels too */
     claim->version = plan->version;
     claim->rank = plan->rank;
@@ -34,7 +34,7 @@ static void fill_claim(const struct plan *plan, struct claim *claim) {
     claim->silence_ns = plan->silence_ns;
     claim->quota = cpu_quota();
     cpu_affinity(&claim->cpus);
-    claim->card.seat = plan->seat;
+    claim->card.launch_rank = plan->launch_rank;
     claim->card.member.process = process_token();
     claim->card.member.pid = getpid();
     gethostname(claim->card.member.name, sizeof claim->card.member.name - 1);
@@ -78,17 +78,17 @@ static gsync_status share_cards(struct job *job, struct meeting *meeting, bool *
     secret_random(minutes.token, sizeof minutes.token);
     for (int rank = 0; meeting->claims && rank < job->plan.size; rank++) {
         const struct claim *claim = &meeting->claims[rank];
-        job->cards[rank] = claim->card;
+        job->peers[rank] = claim->card;
         minutes.heartbeat_ns = min_ns(minutes.heartbeat_ns, claim->silence_ns / BEATS_IN_SILENCE);
         minutes.all_near &= claim->near != 0;
     }
     TRY(meeting_share(meeting, &minutes, sizeof minutes));
     meeting->deadline.spent = 0; /* all have come */
-    TRY(meeting_share(meeting, job->cards, (size_t)job->plan.size * sizeof *job->cards));
-    for (struct card *card = job->cards; card < job->cards + job->plan.size; card++) {
+    TRY(meeting_share(meeting, job->peers, (size_t)job->plan.size * sizeof *job->peers));
+    for (struct peer_info *card = job->peers; card < job->peers + job->plan.size; card++) {
         card->member.name[sizeof card->member.name - 1] = '\0';
         card->local.family = FAMILY_UNIX;
-        if (card->seat < 0 || card->seat >= job->plan.seats)
+        if (card->launch_rank < 0 || card->launch_rank >= job->plan.launch_size)
             return FAIL(GSYNC_ERR_MISMATCH, "a rank was launched in a job of another size");
     }
     job->pass = secret_derive(&meeting->pass, minutes.token);
@@ -101,7 +101,7 @@ static gsync_status share_cards(struct job *job, struct meeting *meeting, bool *
 static gsync_status find_first_on_host(const struct job *job, int32_t *first) {
     for (*first = 0; *first < job->plan.rank; ++*first) {
         bool reached;
-        TRY(socket_probe(&job->cards[*first].local, &reached));
+        TRY(socket_probe(&job->peers[*first].local, &reached));
         if (reached) break;
     }
     return GSYNC_OK;
@@ -109,7 +109,7 @@ static gsync_status find_first_on_host(const struct job *job, int32_t *first) {
 
 /* A connection of the meeting, which shows the addresses that work. */
 static int meeting_fd(const struct meeting *meeting) {
-    const struct plan *plan = meeting->plan;
+    const struct bootstrap_config *plan = meeting->plan;
     return meeting->fds[is_chair(plan) ? (plan->rank + 1) % plan->size : plan->chair];
 }
 
@@ -159,13 +159,13 @@ static void note_places(struct job *job, const struct meeting *meeting, const st
     struct address peer = socket_peer(meeting_fd(meeting));
     struct address chair = is_chair(&job->plan) ? address_loopback(FAMILY_IPV4, 0) : peer;
     for (int rank = 0; rank < job->plan.size; rank++) {
-        struct card *card = &job->cards[rank];
+        struct peer_info *card = &job->peers[rank];
         card->member.host = places[rank].host;
         card->member.cores = places[rank].cores;
         card->network = places[rank].network;
         if (card->network.family == FAMILY_NONE) card->network = address_with_port(chair, card->network.port);
         if (card->network.scope) card->network.scope = peer.scope;
-        job->homes[card->seat] = card->network;
+        job->homes[card->launch_rank] = card->network;
     }
 }
 
@@ -213,8 +213,8 @@ static gsync_status hold_meeting(struct job *job, struct meeting *meeting, struc
 static gsync_status meet(struct job *job, struct venue *venue, const _Atomic gsync_status *cancel) {
     struct claim claim;
     fill_claim(&job->plan, &claim);
-    job->cards[job->plan.rank] = claim.card;
-    job->cards[job->plan.rank].member.cores = cpu_count(&claim.cpus, claim.quota);
+    job->peers[job->plan.rank] = claim.card;
+    job->peers[job->plan.rank].member.cores = cpu_count(&claim.cpus, claim.quota);
     if (job->plan.size == 1) return GSYNC_OK;
     TRY(listen_locally(job, &claim.card.local));
     for (int64_t spent = 0;;) {
@@ -229,8 +229,8 @@ static gsync_status meet(struct job *job, struct venue *venue, const _Atomic gsy
     }
 }
 
-gsync_status job_form(const struct plan *plan, struct venue *venue, const _Atomic gsync_status *cancel,
-                      struct job **job) {
+gsync_status job_form(const struct bootstrap_config *plan, struct venue *venue,
+                      const _Atomic gsync_status *cancel, struct job **job) {
     struct venue unopened = {.listener = -1};
     struct job *formed = NULL;
     if (!venue) venue = &unopened;
@@ -244,8 +244,8 @@ gsync_status job_form(const struct plan *plan, struct venue *venue, const _Atomi
     char where[ADDRESS_TEXT_MAX];
     if (plan->size > 1)
         log_line(LOG_INFO, "rank %d of %d is on host %d, at %s", plan->rank, plan->size,
-                 formed->cards[plan->rank].member.host,
-                 address_format(&formed->cards[plan->rank].network, where));
+                 formed->peers[plan->rank].member.host,
+                 address_format(&formed->peers[plan->rank].network, where));
     *job = formed;
     return GSYNC_OK;
 }

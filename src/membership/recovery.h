@@ -11,38 +11,38 @@
 enum knowledge { KNOWS_START, KNOWS_NOTHING, KNOWS_STATE };
 
 /* Where this process stands in the training. A new job inherits it. */
-struct progress {
+struct training_state {
     atomic_int knowledge;
     _Atomic uint64_t reached; /* one more than the last step that it was at; 0 if none */
     _Atomic uint64_t skipped; /* no admission is held for steps below this */
 };
 
-struct progress *job_progress(struct job *job);
-int job_seats(const struct job *job);
-int job_seat(const struct job *job, int member);
+struct training_state *job_training_state(struct job *job);
+int job_launch_size(const struct job *job);
+int job_launch_rank(const struct job *job, int member);
 
 /* Whether the group holds every member of its job but those that were lost. */
-bool watch_is_whole(const struct watch *watch);
+bool health_is_whole(const struct health *health);
 
 /* Agrees with the other ranks of the failed group on who goes on, and returns a watch of them for
  * group_open to take its id and members from. If that fails, it is the group to shrink next.
  * `*survivors` is NULL if they have gone on in a new job instead; see survivors_move. */
-gsync_status survivors_agree(struct watch *failed, struct watch **survivors);
+gsync_status survivors_agree(struct health *failed, struct health **survivors);
 
 /* Says that this rank goes on in the new job that all ranks of `watch` are known to have formed. */
-void survivors_move(struct watch *watch);
+void survivors_move(struct health *health);
 
 /* job_create, unless a running job finds this rank first. Then its progress says KNOWS_NOTHING. */
 gsync_status job_join(const gsync_group_config *config, struct job **job);
 
 /* On rank 0 of a whole group: looks for the seats that it lacks, from now until the job ends, and sets
  * `waiting[seat]` for those that have been found. */
-gsync_status job_find_restarted(struct watch *watch, uint8_t *waiting, bool *any);
+gsync_status job_find_restarted(struct health *health, uint8_t *waiting, bool *any);
 
 /* Rank 0 opens the meeting of a new job, and invites the `waiting` seats. The other ranks of the group
  * need the `sign`. Then all pass it to job_regrow. */
-gsync_status job_invite(struct watch *watch, const uint8_t *waiting, struct sign *sign);
-gsync_status job_regrow(struct watch *watch, const uint8_t *waiting, const struct sign *sign,
+gsync_status job_invite(struct health *health, const uint8_t *waiting, struct unique_id *sign);
+gsync_status job_regrow(struct health *health, const uint8_t *waiting, const struct unique_id *sign,
                         struct job **job);
 
 /* Rank 0 stops looking, and calls off a meeting that has not been held. */

@@ -15,19 +15,19 @@ struct invitation {
     uint8_t token[KEY_BYTES];
 };
 
-struct progress *job_progress(struct job *job) {
+struct training_state *job_training_state(struct job *job) {
     return &job->progress;
 }
 
-int job_seats(const struct job *job) { return job->plan.seats; }
+int job_launch_size(const struct job *job) { return job->plan.launch_size; }
 
-int job_seat(const struct job *job, int member) { return job->cards[member].seat; }
+int job_launch_rank(const struct job *job, int member) { return job->peers[member].launch_rank; }
 
 /* `address` is the chair's. */
-static gsync_status attend(const struct plan *launched, const struct invitation *invitation,
+static gsync_status attend(const struct bootstrap_config *launched, const struct invitation *invitation,
                            struct address address, struct venue *venue, const _Atomic gsync_status *cancel,
                            struct job **job) {
-    struct plan plan = *launched;
+    struct bootstrap_config plan = *launched;
     plan.way = WAY_INVITED;
     plan.may_rejoin = false;
     plan.rank = invitation->rank;
@@ -42,22 +42,22 @@ static gsync_status attend(const struct plan *launched, const struct invitation 
 
 /* Seats that are still empty are looked for where they were last. */
 static void inherit_homes(struct job *job, const struct address *homes) {
-    for (int seat = 0; seat < job->plan.seats; seat++)
-        if (job->homes[seat].family == FAMILY_NONE) job->homes[seat] = homes[seat];
+    for (int launch_rank = 0; launch_rank < job->plan.launch_size; launch_rank++)
+        if (job->homes[launch_rank].family == FAMILY_NONE) job->homes[launch_rank] = homes[launch_rank];
 }
 
-static gsync_status accept_invitation(const struct plan *plan, int fd, struct address *homes,
+static gsync_status accept_invitation(const struct bootstrap_config *plan, int fd, struct address *homes,
                                       struct job **job) {
     struct invitation invitation;
     struct deadline deadline = deadline_in(MEETING_LIMIT_NS);
     TRY(socket_read(fd, &invitation, sizeof invitation, &deadline));
-    TRY(socket_read(fd, homes, (size_t)plan->seats * sizeof *homes, &deadline));
-    if (invitation.size > plan->seats || invitation.rank < 0 || invitation.rank >= invitation.size ||
+    TRY(socket_read(fd, homes, (size_t)plan->launch_size * sizeof *homes, &deadline));
+    if (invitation.size > plan->launch_size || invitation.rank < 0 || invitation.rank >= invitation.size ||
         invitation.chair < 0 || invitation.chair >= invitation.size || invitation.chair == invitation.rank)
         return FAIL(GSYNC_ERR_MISMATCH, "the running job sent an invitation that makes no sense");
     struct address chair = socket_peer(fd);
-    for (int seat = 0; seat < plan->seats; seat++)
-        if (address_is_loopback(&homes[seat])) homes[seat] = chair;
+    for (int launch_rank = 0; launch_rank < plan->launch_size; launch_rank++)
+        if (address_is_loopback(&homes[launch_rank])) homes[launch_rank] = chair;
     TRY(attend(plan, &invitation, chair, NULL, NULL, job));
     inherit_homes(*job, homes);
     atomic_store(&(*job)->progress.knowledge, KNOWS_NOTHING);
@@ -65,7 +65,8 @@ static gsync_status accept_invitation(const struct plan *plan, int fd, struct ad
 }
 
 /* A rank cannot know whether its job is starting or running, so it tries both. */
-static gsync_status start_or_rejoin(const struct plan *plan, bool *was_invited, struct job **job) {
+static gsync_status start_or_rejoin(const struct bootstrap_config *plan, bool *was_invited,
+                                    struct job **job) {
     _Atomic gsync_status invited = GSYNC_OK;
     struct door *door;
     TRY(door_open_returning(plan, &invited, &door));
@@ -74,7 +75,7 @@ static gsync_status start_or_rejoin(const struct plan *plan, bool *was_invited, 
     int fd = *was_invited ? door_take(door, 0) : -1;
     door_close(door);
     if (!*was_invited) return status;
-    struct address *homes = malloc((size_t)plan->seats * sizeof *homes);
+    struct address *homes = malloc((size_t)plan->launch_size * sizeof *homes);
     status = homes ? accept_invitation(plan, fd, homes, job) : FAIL_MEMORY("rejoining");
     free(homes);
     fd_close(&fd);
@@ -82,8 +83,8 @@ static gsync_status start_or_rejoin(const struct plan *plan, bool *was_invited, 
 }
 
 gsync_status job_join(const gsync_group_config *config, struct job **job) {
-    struct plan plan;
-    TRY(plan_read(config, &plan));
+    struct bootstrap_config plan;
+    TRY(bootstrap_read(config, &plan));
     if (plan.size == 1) return job_form(&plan, NULL, NULL, job);
     plan.may_rejoin = true;
     for (int64_t end = clock_ns() + plan.timeout_ns;;) {
@@ -94,58 +95,61 @@ gsync_status job_join(const gsync_group_config *config, struct job **job) {
                              gsync_last_error());
         bool passing = status == GSYNC_ERR_PEER || status == GSYNC_ERR_TIMEOUT;
         if (!was_invited || !passing || clock_ns() >= end) return status;
-        log_line(LOG_INFO, "rank %d waits to be invited again: %s", plan.seat, gsync_last_error());
+        log_line(LOG_INFO, "rank %d waits to be invited again: %s", plan.launch_rank, gsync_last_error());
     }
 }
 
-gsync_status job_find_restarted(struct watch *watch, uint8_t *waiting, bool *any) {
-    struct job *job = watch->job;
+gsync_status job_find_restarted(struct health *health, uint8_t *waiting, bool *any) {
+    struct job *job = health->job;
     if (!job->door) TRY(door_open_surviving(&job->plan, job->homes, &job->door));
-    memset(waiting, true, (size_t)job->plan.seats);
-    for (int rank = 0; rank < watch->size; rank++) waiting[job_seat(job, watch->members[rank])] = false;
+    memset(waiting, true, (size_t)job->plan.launch_size);
+    for (int rank = 0; rank < health->size; rank++)
+        waiting[job_launch_rank(job, health->members[rank])] = false;
     *any = door_find(job->door, waiting);
     return GSYNC_OK;
 }
 
 /* Ranks of the new job are in the order of their seats. */
-static int count_below(const struct watch *watch, const uint8_t *waiting, int seat) {
+static int count_below(const struct health *health, const uint8_t *waiting, int launch_rank) {
     int count = 0;
-    for (int rank = 0; rank < watch->size; rank++) count += job_seat(watch->job, watch->members[rank]) < seat;
-    for (int other = 0; other < seat; other++) count += waiting[other] != 0;
+    for (int rank = 0; rank < health->size; rank++)
+        count += job_launch_rank(health->job, health->members[rank]) < launch_rank;
+    for (int other = 0; other < launch_rank; other++) count += waiting[other] != 0;
     return count;
 }
 
-static struct invitation write_invitation(const struct watch *watch, const uint8_t *waiting,
-                                          const struct sign *sign, int seat) {
-    struct invitation invitation = {count_below(watch, waiting, seat),
-                                    count_below(watch, waiting, watch->job->plan.seats),
-                                    count_below(watch, waiting, job_seat(watch->job, watch->members[0])),
-                                    sign->addresses.at[0].port,
-                                    {0}};
+static struct invitation write_invitation(const struct health *health, const uint8_t *waiting,
+                                          const struct unique_id *sign, int launch_rank) {
+    struct invitation invitation = {
+        count_below(health, waiting, launch_rank),
+        count_below(health, waiting, health->job->plan.launch_size),
+        count_below(health, waiting, job_launch_rank(health->job, health->members[0])),
+        sign->addresses.at[0].port,
+        {0}};
     memcpy(invitation.token, sign->token, KEY_BYTES);
     return invitation;
 }
 
-gsync_status job_invite(struct watch *watch, const uint8_t *waiting, struct sign *sign) {
-    struct job *job = watch->job;
+gsync_status job_invite(struct health *health, const uint8_t *waiting, struct unique_id *sign) {
+    struct job *job = health->job;
     TRY(venue_open_signed(&job->plan, &job->venue, sign));
-    for (int seat = 0; seat < job->plan.seats; seat++) {
-        if (!waiting[seat]) continue;
-        struct invitation invitation = write_invitation(watch, waiting, sign, seat);
+    for (int launch_rank = 0; launch_rank < job->plan.launch_size; launch_rank++) {
+        if (!waiting[launch_rank]) continue;
+        struct invitation invitation = write_invitation(health, waiting, sign, launch_rank);
         struct deadline deadline = deadline_in(NS_PER_S);
-        int fd = door_lend(job->door, seat);
+        int fd = door_lend(job->door, launch_rank);
         TRY(socket_write(fd, &invitation, sizeof invitation, &deadline));
-        TRY(socket_write(fd, job->homes, (size_t)job->plan.seats * sizeof *job->homes, &deadline));
+        TRY(socket_write(fd, job->homes, (size_t)job->plan.launch_size * sizeof *job->homes, &deadline));
     }
     return GSYNC_OK;
 }
 
-gsync_status job_regrow(struct watch *watch, const uint8_t *waiting, const struct sign *sign,
+gsync_status job_regrow(struct health *health, const uint8_t *waiting, const struct unique_id *sign,
                         struct job **job) {
-    struct job *old = watch->job;
-    struct invitation invitation = write_invitation(watch, waiting, sign, old->plan.seat);
-    TRY(attend(&old->plan, &invitation, *job_address(old, watch->members[0], ROUTE_TCP),
-               watch->rank == 0 ? &old->venue : NULL, &watch->status, job));
+    struct job *old = health->job;
+    struct invitation invitation = write_invitation(health, waiting, sign, old->plan.launch_rank);
+    TRY(attend(&old->plan, &invitation, *job_address(old, health->members[0], ROUTE_TCP),
+               health->rank == 0 ? &old->venue : NULL, &health->status, job));
     inherit_homes(*job, old->homes);
     atomic_store(&(*job)->progress.knowledge, KNOWS_STATE);
     atomic_store(&(*job)->progress.reached, atomic_load(&old->progress.reached));

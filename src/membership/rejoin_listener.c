@@ -14,7 +14,7 @@ static const int64_t KNOCK_INTERVAL_NS = 100 * NS_PER_MS, KNOCK_LIMIT_NS = 500 *
                      LOOKUP_INTERVAL_NS = 2 * NS_PER_S;
 
 struct door {
-    const struct plan *plan;
+    const struct bootstrap_config *plan;
     const struct address *homes;   /* of a survivor */
     _Atomic gsync_status *invited; /* of a restarted rank */
     pthread_t thread;
@@ -33,9 +33,10 @@ struct door {
     struct pollfd *polled;
 };
 
-static bool is_expected(void *context, const struct intent *intent) {
+static bool is_expected(void *context, const struct connect_request *intent) {
     const struct door *door = context;
-    if (intent->group != plan_launch_id(door->plan) || intent->to != door->plan->seat) return false;
+    if (intent->group != bootstrap_launch_id(door->plan) || intent->to != door->plan->launch_rank)
+        return false;
     if (door->invited) return intent->purpose == PURPOSE_KNOCK;
     return intent->purpose == PURPOSE_RETURN && intent->from >= 0 && intent->from < door->slots &&
            door->lacking[intent->from];
@@ -57,23 +58,23 @@ static void keep_connection(void *context, struct visit *visit) {
 }
 
 /* With no secret to prove, a door is neither opened nor looked for off loopback. */
-static bool stays_on_host(const struct plan *plan) {
+static bool stays_on_host(const struct bootstrap_config *plan) {
     return plan->one_host || plan->secrecy == SECRET_MISSING;
 }
 
-static void knock(struct door *door, struct address address, int seat) {
-    const struct plan *plan = door->plan;
+static void knock(struct door *door, struct address address, int launch_rank) {
+    const struct bootstrap_config *plan = door->plan;
     if (address_is_loopback(&address) || stays_on_host(plan)) address = address_loopback(FAMILY_IPV4, 0);
-    struct intent intent = {door->invited ? PURPOSE_RETURN : PURPOSE_KNOCK, plan->seat, seat,
-                            .group = plan_launch_id(plan)};
+    struct connect_request intent = {door->invited ? PURPOSE_RETURN : PURPOSE_KNOCK, plan->launch_rank,
+                                     launch_rank, .group = bootstrap_launch_id(plan)};
     for (int choice = 0; choice < PORT_CHOICES; choice++) {
-        address = address_with_port(address, plan_derived_port(plan, seat, choice));
+        address = address_with_port(address, bootstrap_derived_port(plan, launch_rank, choice));
         lobby_dial(&door->lobby, &address, intent);
     }
 }
 
 static bool seeks_master(const struct door *door) {
-    return *door->plan->master && door->plan->seat != 0 && door->fds[0] < 0 &&
+    return *door->plan->master && door->plan->launch_rank != 0 && door->fds[0] < 0 &&
            (door->invited || door->lacking[0]);
 }
 
@@ -82,8 +83,9 @@ static void knock_everywhere(struct door *door) {
     for (int i = 0; seeks_master(door) && i < door->master.count; i++) knock(door, door->master.at[i], 0);
     for (int i = 0; door->homes && i < door->slots && door->lobby.dials + PORT_CHOICES <= LOBBY_DIALS_MAX;
          i++) {
-        int seat = door->next_seat = (door->next_seat + 1) % door->slots;
-        if (door->lacking[seat] && door->fds[seat] < 0) knock(door, door->homes[seat], seat);
+        int launch_rank = door->next_seat = (door->next_seat + 1) % door->slots;
+        if (door->lacking[launch_rank] && door->fds[launch_rank] < 0)
+            knock(door, door->homes[launch_rank], launch_rank);
     }
 }
 
@@ -132,9 +134,9 @@ static void *keep_door(void *argument) {
 
 /* If every choice is taken the rank can still knock, and a job that is only starting needs no door. */
 static void listen_at_door(struct door *door) {
-    const struct plan *plan = door->plan;
+    const struct bootstrap_config *plan = door->plan;
     for (int choice = 0; choice < PORT_CHOICES && door->lobby.listeners[0] < 0; choice++) {
-        int port = plan_derived_port(plan, plan->seat, choice);
+        int port = bootstrap_derived_port(plan, plan->launch_rank, choice);
         struct address address =
             stays_on_host(plan) ? address_loopback(FAMILY_IPV4, port) : address_any(port);
         door->lobby.listeners[0] = socket_listen(&address);
@@ -150,7 +152,7 @@ static gsync_status start(struct door *door) {
     door->lacking = calloc((size_t)door->slots, 1);
     door->polled = malloc(LOBBY_POLLS_MAX * sizeof *door->polled);
     if (!door->fds || !door->lent || !door->lacking || !door->polled) return FAIL_MEMORY("rejoining");
-    if (door->invited || door->plan->seat == 0) listen_at_door(door);
+    if (door->invited || door->plan->launch_rank == 0) listen_at_door(door);
     TRY(thread_start("gsync-door", keep_door, door, &door->thread));
     door->running = true;
     return GSYNC_OK;
@@ -167,12 +169,14 @@ static gsync_status open_door(struct door wanted, struct door **door) {
     return status;
 }
 
-gsync_status door_open_returning(const struct plan *plan, _Atomic gsync_status *invited, struct door **door) {
+gsync_status door_open_returning(const struct bootstrap_config *plan, _Atomic gsync_status *invited,
+                                 struct door **door) {
     return open_door((struct door){plan, .invited = invited, .slots = RETURNING_SLOTS}, door);
 }
 
-gsync_status door_open_surviving(const struct plan *plan, const struct address *homes, struct door **door) {
-    return open_door((struct door){plan, homes, .slots = plan->seats}, door);
+gsync_status door_open_surviving(const struct bootstrap_config *plan, const struct address *homes,
+                                 struct door **door) {
+    return open_door((struct door){plan, homes, .slots = plan->launch_size}, door);
 }
 
 void door_close(struct door *door) {
@@ -193,25 +197,27 @@ void door_close(struct door *door) {
     free(door);
 }
 
-bool door_find(struct door *door, uint8_t *seats) {
+bool door_find(struct door *door, uint8_t *launch_size) {
     bool any = false;
     pthread_mutex_lock(&door->lock);
-    memcpy(door->lacking, seats, (size_t)door->slots);
-    for (int seat = 0; seat < door->slots; seat++) {
-        fd_close(&door->lent[seat]);
-        seats[seat] = seats[seat] && door->fds[seat] >= 0;
-        any |= seats[seat];
+    memcpy(door->lacking, launch_size, (size_t)door->slots);
+    for (int launch_rank = 0; launch_rank < door->slots; launch_rank++) {
+        fd_close(&door->lent[launch_rank]);
+        launch_size[launch_rank] = launch_size[launch_rank] && door->fds[launch_rank] >= 0;
+        any |= launch_size[launch_rank];
     }
     pthread_mutex_unlock(&door->lock);
     return any;
 }
 
-int door_take(struct door *door, int seat) {
+int door_take(struct door *door, int launch_rank) {
     pthread_mutex_lock(&door->lock);
-    int slot = door->invited ? door->written : seat, fd = door->fds[slot];
+    int slot = door->invited ? door->written : launch_rank, fd = door->fds[slot];
     door->fds[slot] = -1;
     pthread_mutex_unlock(&door->lock);
     return fd;
 }
 
-int door_lend(struct door *door, int seat) { return door->lent[seat] = door_take(door, seat); }
+int door_lend(struct door *door, int launch_rank) {
+    return door->lent[launch_rank] = door_take(door, launch_rank);
+}

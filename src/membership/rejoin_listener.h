@@ -13,21 +13,23 @@
 struct door;
 
 /* For a restarted rank. Once a survivor writes to it, `*invited` becomes GSYNC_ERR_ABORTED. */
-gsync_status door_open_returning(const struct plan *plan, _Atomic gsync_status *invited, struct door **door);
+gsync_status door_open_returning(const struct bootstrap_config *plan, _Atomic gsync_status *invited,
+                                 struct door **door);
 
 /* For a survivor. `homes` is by seat; both it and `plan` must outlive the door. */
-gsync_status door_open_surviving(const struct plan *plan, const struct address *homes, struct door **door);
+gsync_status door_open_surviving(const struct bootstrap_config *plan, const struct address *homes,
+                                 struct door **door);
 
 void door_close(struct door *door);
 
 /* A survivor says which seats it lacks. Those not found yet are cleared. Returns whether any remain. */
-bool door_find(struct door *door, uint8_t *seats);
+bool door_find(struct door *door, uint8_t *launch_size);
 
 /* The connection to `seat`, or for a restarted rank the one that was written to; -1 if there is none. */
-int door_take(struct door *door, int seat);
+int door_take(struct door *door, int launch_rank);
 
 /* The same for a survivor, but the door keeps it open until the next door_find. With no secret, the other
  * rank asks the kernel whose it is, and a closed one is nobody's. */
-int door_lend(struct door *door, int seat);
+int door_lend(struct door *door, int launch_rank);
 
 #endif

@@ -33,7 +33,7 @@ struct contact {
     uint64_t newest, seen; /* of its flooded notices: the last number, and a bit for each before it */
 };
 
-struct link {
+struct control_connection {
     int fd, member;
     bool confirmed; /* something came over it, so the other side knows of it too */
     bool ended;     /* closed, or its member has said farewell on it */
@@ -44,7 +44,7 @@ struct link {
 
 struct parked {
     struct parked *next;
-    struct intent intent;
+    struct connect_request intent;
     int fd;
 };
 
@@ -66,13 +66,13 @@ enum { EARLY_MAX = 2048, EARLY_FAILURES_MAX = 16 };
 
 struct job {
     atomic_int references;
-    struct plan plan;
-    struct card *cards;
-    struct pass pass;
+    struct bootstrap_config plan;
+    struct peer_info *peers;
+    struct job_key pass;
     int64_t heartbeat_ns;
 
     /* These belong to the thread that calls gsync_group_admit. */
-    struct progress progress;
+    struct training_state progress;
     struct address *homes; /* by seat: where it was last */
     struct door *door;
     struct venue venue;
@@ -89,14 +89,14 @@ struct job {
     int64_t doubt_until; /* after a long stop, a closed connection proves nothing */
     int64_t mend_at;     /* when to look for missing links; 0 if none can be missing */
     struct contact *contacts;
-    struct link **links;
+    struct control_connection **links;
     int link_count;
     size_t link_capacity;
     uint64_t floods;
     int starved;   /* the errno for which a link could not be opened, or 0 */
     bool expelled; /* the others have given this member up */
 
-    struct watch *watches;
+    struct health *healths;
     struct parked *parked;
     size_t early_count, early_failure_count; /* ever; the arrays are rings */
     struct early early[EARLY_MAX];
@@ -112,8 +112,8 @@ struct standing {
 
 #define GRACE_FOR_ALL UINT64_MAX /* messages too */
 
-struct watch_state {
-    struct watch *next;
+struct health_state {
+    struct health *next;
     uint64_t family;       /* the id of the first of its twins */
     bool whole;            /* it holds every member that was not lost */
     bool withdrawn;        /* the others have been told that this rank left */
@@ -122,29 +122,29 @@ struct watch_state {
     struct standing *standings;
     atomic_int parked;
     atomic_bool awaits_connection; /* job_take has found none since a waiter last looked */
-    struct call_id stalled;        /* the last collective that waited long */
+    struct call_signature stalled; /* the last collective that waited long */
     uint64_t graced;               /* collectives up to this number outlast the failure a little */
     struct saved_error error;
 };
 
-static inline enum fate fate_of(const struct watch *watch, int rank) {
-    return watch->job->contacts[watch->members[rank]].fate;
+static inline enum fate fate_of(const struct health *health, int rank) {
+    return health->job->contacts[health->members[rank]].fate;
 }
 
-static inline bool is_absent(const struct watch *watch, int rank) {
-    return watch->state->standings[rank].left || fate_of(watch, rank) != FATE_ALIVE;
+static inline bool is_absent(const struct health *health, int rank) {
+    return health->state->standings[rank].left || fate_of(health, rank) != FATE_ALIVE;
 }
 
-static inline bool is_proven_gone(const struct watch *watch, int rank) {
-    return watch->state->standings[rank].left || fate_is_proven(fate_of(watch, rank));
+static inline bool is_proven_gone(const struct health *health, int rank) {
+    return health->state->standings[rank].left || fate_is_proven(fate_of(health, rank));
 }
 
 /* forming.c. No lock is held. The chair may bring a venue that is open already; either way it is closed. */
-gsync_status job_form(const struct plan *plan, struct venue *venue, const _Atomic gsync_status *cancel,
-                      struct job **job);
+gsync_status job_form(const struct bootstrap_config *plan, struct venue *venue,
+                      const _Atomic gsync_status *cancel, struct job **job);
 
 /* job.c */
-gsync_status job_allocate(const struct plan *plan, struct job **job);
+gsync_status job_allocate(const struct bootstrap_config *plan, struct job **job);
 const struct address *job_address(const struct job *job, int member, enum route route);
 const struct address *job_control_address(const struct job *job, int member);
 void job_wake(struct job *job);
@@ -156,37 +156,39 @@ void sentry_stop(struct job *job);
 
 /* link.c */
 void link_add(struct job *job, int member, int *fd);
-void link_queue(struct link *link, const struct notice *notice, const char *text); /* on the job thread */
-void link_send(struct link *link, const struct notice *notice, const char *text);
-void link_flush(struct link *link);
-void link_read(struct job *job, struct link *link);
-void link_free(struct link *link);
+void link_queue(struct control_connection *link, const struct control_message *notice,
+                const char *text); /* on the job thread */
+void link_send(struct control_connection *link, const struct control_message *notice, const char *text);
+void link_flush(struct control_connection *link);
+void link_read(struct job *job, struct control_connection *link);
+void link_free(struct control_connection *link);
 
 /* gossip.c */
-void gossip_flood(struct job *job, struct notice notice, const char *text);
-void gossip_send(struct job *job, int member, struct notice notice);
-void gossip_receive(struct job *job, struct link *link, const struct notice *notice, const char *text);
-void gossip_greet(struct job *job, struct link *link);
+void gossip_flood(struct job *job, struct control_message notice, const char *text);
+void gossip_send(struct job *job, int member, struct control_message notice);
+void gossip_receive(struct job *job, struct control_connection *link, const struct control_message *notice,
+                    const char *text);
+void gossip_greet(struct job *job, struct control_connection *link);
 void gossip_declare(struct job *job, int member, enum fate fate);
 
 /* connection.c */
-bool connection_is_expected(const struct job *job, const struct intent *intent);
-void connection_park(struct job *job, const struct intent *intent, int *fd);
+bool connection_is_expected(const struct job *job, const struct connect_request *intent);
+void connection_park(struct job *job, const struct connect_request *intent, int *fd);
 int connection_count_parked(const struct job *job, uint64_t group);
 void connection_close_parked(struct job *job, const uint64_t *group); /* NULL: of every group */
 
 /* watch.c */
-struct watch *watch_find(const struct job *job, uint64_t id);
-void watch_hear(struct job *job, const struct notice *notice, const char *text);
-void watch_hear_fate(struct job *job, int member);
-bool watch_was_left(const struct job *job, uint64_t group);
-void watch_withdraw(struct watch *watch);
-gsync_status watch_fail_locked(struct watch *watch, gsync_status status);
+struct health *health_find(const struct job *job, uint64_t id);
+void health_hear(struct job *job, const struct control_message *notice, const char *text);
+void health_hear_fate(struct job *job, int member);
+bool health_was_left(const struct job *job, uint64_t group);
+void health_withdraw(struct health *health);
+gsync_status health_fail_locked(struct health *health, gsync_status status);
 
 /* stall.c */
-void stall_hear(struct watch *watch, int rank, const struct notice *notice);
+void watchdog_hear(struct health *health, int rank, const struct control_message *notice);
 
-/* As watch_stalled, for a wait that does not know its call. No lock is held. */
-gsync_status stall_check_failure(struct watch *watch, struct stall *stall);
+/* As watchdog_check, for a wait that does not know its call. No lock is held. */
+gsync_status watchdog_check_failure(struct health *health, struct watchdog *watchdog);
 
 #endif

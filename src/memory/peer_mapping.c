@@ -17,12 +17,12 @@ struct window {
 };
 
 /* Freeing is a local call, so nobody tells us. But it leaves a hole in the file. */
-static bool was_freed(const struct windows *windows, const struct window *window) {
+static bool was_freed(const struct peer_mapping *windows, const struct window *window) {
     off_t data = lseek(shared_file_descriptor(windows->file), (off_t)window->range, SEEK_DATA);
     return data < 0 || (uint64_t)data >= window->range + window->length;
 }
 
-static void sweep(struct windows *windows) {
+static void sweep(struct peer_mapping *windows) {
     for (size_t i = 0; i < SWEPT_FOR_EACH_NEW && windows->count > 0; i++) {
         size_t index = windows->swept++ % windows->count;
         struct window *window = &windows->open[index];
@@ -32,7 +32,8 @@ static void sweep(struct windows *windows) {
     }
 }
 
-static gsync_status open_window(struct windows *windows, const struct exposure *exposure, size_t *index) {
+static gsync_status open_window(struct peer_mapping *windows, const struct exposure *exposure,
+                                size_t *index) {
     sweep(windows);
     if (!ARRAY_RESERVE(windows->open, windows->capacity, windows->count + 1))
         return FAIL_MEMORY("the list of a peer's buffers");
@@ -46,8 +47,8 @@ static gsync_status open_window(struct windows *windows, const struct exposure *
     return GSYNC_OK;
 }
 
-gsync_status windows_find(struct windows *windows, const struct exposure *exposure, size_t bytes,
-                          char **address) {
+gsync_status peer_mapping_find(struct peer_mapping *windows, const struct exposure *exposure, size_t bytes,
+                               char **address) {
     if (!windows->file) {
         *address = exposure->address;
         return GSYNC_OK;
@@ -62,9 +63,9 @@ gsync_status windows_find(struct windows *windows, const struct exposure *exposu
     return GSYNC_OK;
 }
 
-void windows_close(struct windows *windows) {
+void peer_mapping_close(struct peer_mapping *windows) {
     for (size_t i = 0; i < windows->count; i++) munmap(windows->open[i].address, windows->open[i].length);
     free(windows->open);
     shared_file_release(windows->file);
-    *windows = (struct windows){0};
+    *windows = (struct peer_mapping){0};
 }

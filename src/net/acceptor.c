@@ -9,7 +9,7 @@
 enum { ACCEPTS_AT_ONCE = 16 };
 static const int64_t CALLER_LIMIT_NS = 10 * NS_PER_S, STARVED_PAUSE_NS = 50 * NS_PER_MS;
 
-gsync_status lobby_open(struct lobby *lobby, const struct pass *pass, handshake_judge *judge,
+gsync_status lobby_open(struct lobby *lobby, const struct job_key *pass, handshake_judge *judge,
                         void (*finish)(void *context, struct visit *visit), void *context) {
     *lobby = (struct lobby){{-1, -1}, *pass, judge, finish, context, .visits = NULL};
     lobby->visits = malloc((LOBBY_CALLERS_MAX + LOBBY_DIALS_MAX) * sizeof *lobby->visits);
@@ -34,7 +34,7 @@ static bool is_dial_to(const struct visit *visit, const struct address *address)
     return visit->handshake.dialled && memcmp(&visit->address, address, sizeof *address) == 0;
 }
 
-void lobby_dial(struct lobby *lobby, const struct address *address, struct intent intent) {
+void lobby_dial(struct lobby *lobby, const struct address *address, struct connect_request intent) {
     if (lobby->dials == LOBBY_DIALS_MAX) return;
     for (int i = 0; i < lobby->count; i++)
         if (is_dial_to(&lobby->visits[i], address)) return;

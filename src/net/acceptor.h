@@ -21,7 +21,7 @@ struct visit {
 
 struct lobby {
     int listeners[LOBBY_LISTENERS]; /* -1 if unused; the lobby closes them */
-    struct pass pass;
+    struct job_key pass;
     handshake_judge *judge;
     /* Hears how each handshake ended. It keeps the connection by setting the handshake's fd to -1. */
     void (*finish)(void *context, struct visit *visit);
@@ -34,12 +34,12 @@ struct lobby {
 };
 
 /* The caller then sets any listeners. A lobby that failed to open can still be closed. */
-gsync_status lobby_open(struct lobby *lobby, const struct pass *pass, handshake_judge *judge,
+gsync_status lobby_open(struct lobby *lobby, const struct job_key *pass, handshake_judge *judge,
                         void (*finish)(void *context, struct visit *visit), void *context);
 void lobby_close(struct lobby *lobby);
 
 /* Starts a dial, unless one to `address` is under way or too many are. It has no time limit of its own. */
-void lobby_dial(struct lobby *lobby, const struct address *address, struct intent intent);
+void lobby_dial(struct lobby *lobby, const struct address *address, struct connect_request intent);
 
 /* Gives up the dials to `address`, if it is not NULL, and those older than `age_ns`. `finish` hears of the
  * latter, with the outcome still pending. */

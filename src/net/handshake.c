@@ -52,7 +52,8 @@ static bool hear(struct handshake *handshake, void *message, size_t bytes, bool 
     return true;
 }
 
-void handshake_dial(struct handshake *handshake, int fd, const struct pass *pass, struct intent intent) {
+void handshake_dial(struct handshake *handshake, int fd, const struct job_key *pass,
+                    struct connect_request intent) {
     *handshake = (struct handshake){.fd = fd, .dialled = true, .pass = *pass};
     if (fd < 0) set_broken(handshake, errno);
     handshake->hello = (struct hello){.tag = pass->tag, .intent = intent};
@@ -60,7 +61,7 @@ void handshake_dial(struct handshake *handshake, int fd, const struct pass *pass
     secret_random(handshake->hello.nonce, NONCE_BYTES);
 }
 
-void handshake_accept(struct handshake *handshake, int fd, const struct pass *pass) {
+void handshake_accept(struct handshake *handshake, int fd, const struct job_key *pass) {
     *handshake = (struct handshake){.fd = fd, .pass = *pass};
     memcpy(handshake->challenge.magic, MAGIC, MAGIC_BYTES);
     secret_random(handshake->challenge.nonce, NONCE_BYTES);

@@ -14,7 +14,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as the
 
 enum { MAGIC_BYTES = 8, NONCE_BYTES = 16 };
 
-enum purpose {
+enum connect_purpose {
     PURPOSE_MEET,    /* a rank comes to the meeting */
     PURPOSE_CONTROL, /* a control link */
     PURPOSE_DATA,    /* a connection for job_take */
@@ -22,7 +22,7 @@ enum purpose {
     PURPOSE_RETURN   /* a restarted rank looks for a survivor */
 };
 
-struct intent {
+struct connect_request {
     uint32_t purpose;
     int32_t from, to; /* members */
     uint32_t lane;
@@ -36,7 +36,7 @@ struct challenge {
 struct hello {
     uint8_t magic[MAGIC_BYTES], nonce[NONCE_BYTES];
     uint64_t tag;
-    struct intent intent;
+    struct connect_request intent;
     uint8_t proof[KEY_BYTES];
 };
 
@@ -60,18 +60,19 @@ struct handshake {
     enum outcome outcome;
     int cause;  /* if broken: an errno, or 0 for end of file */
     size_t got; /* of the message that is due */
-    struct pass pass;
+    struct job_key pass;
     struct challenge challenge;
     struct hello hello;
     struct answer answer;
 };
 
 /* Whether to admit a dialler that has proved the key. */
-typedef bool handshake_judge(void *context, const struct intent *intent);
+typedef bool handshake_judge(void *context, const struct connect_request *intent);
 
 /* Both take over `fd`. If it is -1, the handshake is broken with errno. */
-void handshake_dial(struct handshake *handshake, int fd, const struct pass *pass, struct intent intent);
-void handshake_accept(struct handshake *handshake, int fd, const struct pass *pass);
+void handshake_dial(struct handshake *handshake, int fd, const struct job_key *pass,
+                    struct connect_request intent);
+void handshake_accept(struct handshake *handshake, int fd, const struct job_key *pass);
 
 /* Goes on with what has arrived, and never blocks nor reads past the handshake. A dialler needs no judge. */
 enum outcome handshake_step(struct handshake *handshake, handshake_judge *judge, void *context);

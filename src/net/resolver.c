@@ -11,7 +11,7 @@
 struct query {
     pthread_t thread;
     atomic_bool released; /* by the thread or by the asker; the second of them frees the query */
-    struct bell bell;
+    struct event_count event_count;
     atomic_bool answered;
     int failure;
     struct addresses found;
@@ -26,7 +26,7 @@ static void *answer(void *argument) {
     struct query *query = argument;
     query->failure = address_ask(query->host, 0, &query->found);
     atomic_store(&query->answered, true);
-    bell_ring(&query->bell);
+    event_count_notify(&query->event_count);
     release(query);
     return NULL;
 }
@@ -42,9 +42,9 @@ static gsync_status ask(struct lookup *lookup, const char *host) {
 }
 
 static bool await_answer(struct query *query) {
-    uint32_t ticket = bell_arm(&query->bell);
-    if (!atomic_load(&query->answered)) bell_sleep(&query->bell, ticket, CHECK_INTERVAL_NS / 2);
-    bell_disarm(&query->bell);
+    uint32_t ticket = event_count_prepare(&query->event_count);
+    if (!atomic_load(&query->answered)) event_count_wait(&query->event_count, ticket, CHECK_INTERVAL_NS / 2);
+    event_count_cancel(&query->event_count);
     return atomic_load(&query->answered);
 }
 

@@ -20,8 +20,8 @@ uint64_t secret_digest(const void *bytes, size_t count) {
     return hash[0];
 }
 
-struct pass secret_derive(const struct pass *base, const uint8_t token[KEY_BYTES]) {
-    struct pass derived = {.tag = secret_digest(token, KEY_BYTES)};
+struct job_key secret_derive(const struct job_key *base, const uint8_t token[KEY_BYTES]) {
+    struct job_key derived = {.tag = secret_digest(token, KEY_BYTES)};
     crypto_generichash(derived.key, KEY_BYTES, token, KEY_BYTES, base->key, KEY_BYTES);
     return derived;
 }
@@ -76,7 +76,8 @@ static gsync_status read_environment(char text[SETTING_TEXT_MAX], size_t *length
     return *length ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "GRADSYNC_SECRET_FILE: %s is empty", path);
 }
 
-gsync_status secret_load(const char *secret, const char *job_id, struct pass *pass, enum secrecy *secrecy) {
+gsync_status secret_load(const char *secret, const char *job_id, struct job_key *pass,
+                         enum secrecy *secrecy) {
     if (sodium_init() < 0) return FAIL(GSYNC_ERR_SYSTEM, "libsodium cannot start");
     char text[SETTING_TEXT_MAX];
     size_t length = secret ? strlen(secret) : 0;

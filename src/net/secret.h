@@ -7,7 +7,7 @@
 enum { KEY_BYTES = 32 };
 
 /* What a connection must show. */
-struct pass {
+struct job_key {
     uint64_t tag; /* public: tells a rank of another job from one with the wrong secret */
     uint8_t key[KEY_BYTES];
 };
@@ -16,10 +16,10 @@ enum secrecy { SECRET_MISSING, SECRET_WAIVED, SECRET_GIVEN };
 
 /* The pass of the job `job_id`, from `secret` (may be NULL), GRADSYNC_SECRET or GRADSYNC_SECRET_FILE.
  * With no secret the key is one that anybody can compute. Call it before the others here. */
-gsync_status secret_load(const char *secret, const char *job_id, struct pass *pass, enum secrecy *secrecy);
+gsync_status secret_load(const char *secret, const char *job_id, struct job_key *pass, enum secrecy *secrecy);
 
 /* Only those who know both `base` and `token` can show the result. */
-struct pass secret_derive(const struct pass *base, const uint8_t token[KEY_BYTES]);
+struct job_key secret_derive(const struct job_key *base, const uint8_t token[KEY_BYTES]);
 
 void secret_random(void *bytes, size_t count);
 

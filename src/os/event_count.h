@@ -1,8 +1,9 @@
 /* A futex to sleep on until something changes, in private or shared memory. Ringing makes no system call
  * unless somebody sleeps.
  *
- *     ringer:  store the change;  bell_ring
- *     sleeper: ticket = bell_arm;  look for the change;  bell_sleep if it is not there;  bell_disarm
+ *     ringer:  store the change;  event_count_notify
+ *     sleeper: ticket = event_count_prepare;  look for the change;  event_count_wait if it is not there;
+ * event_count_cancel
  *
  * Each side stores, fences and then loads what the other stores, so at least one sees the other. */
 #ifndef OS_EVENT_COUNT_H
@@ -11,7 +12,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-struct bell {
+struct event_count {
     _Atomic uint32_t ticket, sleepers;
 };
 
@@ -25,20 +26,22 @@ static inline void full_fence(void) {
 #endif
 }
 
-void bell_wake(struct bell *bell);
-void bell_sleep(struct bell *bell, uint32_t ticket, int64_t ns);
+void event_count_wake(struct event_count *event_count);
+void event_count_wait(struct event_count *event_count, uint32_t ticket, int64_t ns);
 
-static inline void bell_ring(struct bell *bell) {
+static inline void event_count_notify(struct event_count *event_count) {
     full_fence();
-    if (atomic_load_explicit(&bell->sleepers, memory_order_relaxed)) bell_wake(bell);
+    if (atomic_load_explicit(&event_count->sleepers, memory_order_relaxed)) event_count_wake(event_count);
 }
 
-static inline uint32_t bell_arm(struct bell *bell) {
-    atomic_fetch_add(&bell->sleepers, 1);
+static inline uint32_t event_count_prepare(struct event_count *event_count) {
+    atomic_fetch_add(&event_count->sleepers, 1);
     full_fence();
-    return atomic_load(&bell->ticket);
+    return atomic_load(&event_count->ticket);
 }
 
-static inline void bell_disarm(struct bell *bell) { atomic_fetch_sub(&bell->sleepers, 1); }
+static inline void event_count_cancel(struct event_count *event_count) {
+    atomic_fetch_sub(&event_count->sleepers, 1);
+}
 
 #endif

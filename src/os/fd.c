@@ -38,7 +38,7 @@ static void after_fork_in_child(void) {
     pthread_mutex_unlock(&lock);
 }
 
-static void watch_forks(void) {
+static void register_fork_handlers(void) {
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
     draw_token();
 }
@@ -55,7 +55,7 @@ static bool make_room(size_t fd) {
 }
 
 void fd_hold_forks(void) {
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, register_fork_handlers);
     pthread_mutex_lock(&lock);
 }
 
@@ -94,6 +94,6 @@ void fd_close(int *fd) {
 }
 
 uint64_t process_token(void) {
-    if (!atomic_load_explicit(&token, memory_order_relaxed)) pthread_once(&once, watch_forks);
+    if (!atomic_load_explicit(&token, memory_order_relaxed)) pthread_once(&once, register_fork_handlers);
     return atomic_load_explicit(&token, memory_order_relaxed);
 }

@@ -17,7 +17,8 @@ struct process_lock {
 /* Returns true the first time in each process: the caller then resets the state, without freeing it. */
 static inline bool process_lock(struct process_lock *lock) {
     uint64_t self = process_token();
-    for (struct backoff backoff = {.pace = PACE_CROWDED}; atomic_exchange(&lock->holder, self) == self;)
+    for (struct backoff backoff = {.wait_policy = WAIT_OVERSUBSCRIBED};
+         atomic_exchange(&lock->holder, self) == self;)
         if (!backoff_spin(&backoff)) clock_sleep(backoff_nap(&backoff));
     bool first = lock->owner != self;
     lock->owner = self;

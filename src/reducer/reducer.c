@@ -36,7 +36,7 @@ void reducer_set_step(gsync_reducer *reducer, uint64_t step) {
 }
 
 gsync_status reducer_fail_all(gsync_reducer *reducer, gsync_status status) {
-    return status == GSYNC_OK ? GSYNC_OK : watch_fail(group_watch(reducer->group), status);
+    return status == GSYNC_OK ? GSYNC_OK : health_fail(group_health(reducer->group), status);
 }
 
 static size_t largest_bucket_bytes(const gsync_reducer *reducer) {
@@ -171,11 +171,11 @@ static gsync_status take_up_group(gsync_reducer *reducer, gsync_group *group) {
 }
 
 static void begin_trace(gsync_reducer *reducer) {
-    const struct watch *watch = group_watch(reducer->group);
-    int member = watch->members[watch->rank];
+    const struct health *health = group_health(reducer->group);
+    int member = health->members[health->rank];
     char name[32];
     snprintf(name, sizeof name, "rank %d", member);
-    trace_begin(reducer->trace, job_member(watch->job, 0)->process, member, name, reducer->step > 0);
+    trace_begin(reducer->trace, job_member(health->job, 0)->process, member, name, reducer->step > 0);
 }
 
 static gsync_status set_up(gsync_reducer *reducer, gsync_group *group, const gsync_reducer_config *config,
@@ -183,7 +183,7 @@ static gsync_status set_up(gsync_reducer *reducer, gsync_group *group, const gsy
     TRY(settings_resolve(config, group, &reducer->settings));
     gsync_status status = allocate(reducer, max_count);
     if (status == GSYNC_ERR_ARGUMENT) return status;
-    if (status != GSYNC_OK) return watch_fail(group_watch(group), status);
+    if (status != GSYNC_OK) return health_fail(group_health(group), status);
     TRY(take_up_group(reducer, group));
     begin_trace(reducer);
     return GSYNC_OK;
@@ -195,7 +195,7 @@ gsync_status gsync_reducer_create(gsync_group *group, const gsync_reducer_config
     if (max_count > ELEMENTS_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "max_count is %zu: the limit is 2^48", max_count);
     gsync_reducer *created = calloc(1, sizeof *created);
-    if (!created) return watch_fail(group_watch(group), FAIL_MEMORY("a reducer"));
+    if (!created) return health_fail(group_health(group), FAIL_MEMORY("a reducer"));
     created->process = process_token();
     pthread_mutex_init(&created->mutex, NULL);
     pthread_cond_init(&created->work_arrived, NULL);

@@ -22,13 +22,14 @@ static int local_rank(const struct mesh *mesh, int rank) {
     return topology_local_rank(&mesh->team->topology, rank);
 }
 
-static struct bell *shared_bell(const struct mesh *mesh, int rank) {
-    return &mesh->team->segment.memory->desks[local_rank(mesh, rank)].bells[mesh->purpose];
+static struct event_count *shared_bell(const struct mesh *mesh, int rank) {
+    return &mesh->team->segment.memory->desks[local_rank(mesh, rank)].event_counts[mesh->purpose];
 }
 
 gsync_status mesh_create(struct team *team, enum purpose purpose, struct mesh *mesh) {
-    *mesh = (struct mesh){.team = team, .purpose = purpose, .kick = -1, .backoff.pace = team->pace};
-    mesh->bell = team->segment.memory ? shared_bell(mesh, team->rank) : &mesh->own_bell;
+    *mesh =
+        (struct mesh){.team = team, .purpose = purpose, .kick = -1, .backoff.wait_policy = team->wait_policy};
+    mesh->event_count = team->segment.memory ? shared_bell(mesh, team->rank) : &mesh->own_event_count;
     mesh->links = calloc(team->size, sizeof *mesh->links);
     mesh->polled = malloc((2 * (size_t)team->size + 1) * sizeof *mesh->polled);
     if (!mesh->links || !mesh->polled) return FAIL_MEMORY("a group's links");
@@ -63,7 +64,7 @@ static gsync_status open_to_self(struct mesh *mesh, struct link **link) {
         mesh->to_self = aligned_alloc(alignof(struct ring), sizeof(struct ring) + SELF_RING_BYTES);
     if (!mesh->to_self) return FAIL_MEMORY("messages to this rank itself");
     memset(mesh->to_self, 0, sizeof(struct ring));
-    return shm_link_create(mesh->to_self, mesh->to_self, SELF_RING_BYTES, mesh->bell, link);
+    return shm_link_create(mesh->to_self, mesh->to_self, SELF_RING_BYTES, mesh->event_count, link);
 }
 
 static gsync_status open_shm(const struct mesh *mesh, int peer, struct link **link) {
@@ -74,12 +75,13 @@ static gsync_status open_shm(const struct mesh *mesh, int peer, struct link **li
                            shared_bell(mesh, peer), link);
 }
 
-static gsync_status fail_corrupt(struct watch *watch, const struct call_id *call, int peer) {
+static gsync_status fail_corrupt(struct health *health, const struct call_signature *call, int peer) {
     char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
-    return watch_fail(watch, FAIL_RANK(GSYNC_ERR_CORRUPT, peer,
-                                       "%s #%llu: data from %s was damaged on its way to %s", call_name(call),
-                                       (unsigned long long)call->number, watch_describe(watch, peer, sender),
-                                       watch_describe(watch, watch->rank, receiver)));
+    return health_fail(health,
+                       FAIL_RANK(GSYNC_ERR_CORRUPT, peer,
+                                 "%s #%llu: data from %s was damaged on its way to %s", call_name(call),
+                                 (unsigned long long)call->number, health_describe(health, peer, sender),
+                                 health_describe(health, health->rank, receiver)));
 }
 
 static uint32_t first_lane(const struct mesh *mesh) {
@@ -101,7 +103,7 @@ static int choose_connections(const struct team *team, int peer, int socket) {
 
 /* The connections of a link, on consecutive lanes. The first byte on the first says how many there are. */
 struct bundle {
-    const struct call_id *call;
+    const struct call_signature *call;
     int peer;
     uint32_t lane;
     uint8_t count;
@@ -109,36 +111,36 @@ struct bundle {
 };
 
 static gsync_status dial_bundle(const struct team *team, struct bundle *bundle) {
-    TRY(job_dial(team->watch, bundle->peer, ROUTE_TCP, bundle->lane, &bundle->sockets[0]));
+    TRY(job_dial(team->health, bundle->peer, ROUTE_TCP, bundle->lane, &bundle->sockets[0]));
     bundle->count = (uint8_t)choose_connections(team, bundle->peer, bundle->sockets[0]);
     if (send(bundle->sockets[0], &bundle->count, 1, MSG_NOSIGNAL) != 1)
-        return watch_broken(team->watch, bundle->call, bundle->peer, errno);
+        return health_broken(team->health, bundle->call, bundle->peer, errno);
     for (int i = 1; i < bundle->count; i++)
-        TRY(job_dial(team->watch, bundle->peer, ROUTE_TCP, bundle->lane + i, &bundle->sockets[i]));
+        TRY(job_dial(team->health, bundle->peer, ROUTE_TCP, bundle->lane + i, &bundle->sockets[i]));
     return GSYNC_OK;
 }
 
 /* Leaves the count 0 if the peer has not begun to dial. Once it has, the rest needs nothing of this rank. */
 static gsync_status take_bundle(const struct team *team, struct bundle *bundle) {
-    struct watch *watch = team->watch;
-    struct stall stall = {0};
+    struct health *health = team->health;
+    struct watchdog watchdog = {0};
     int peer = bundle->peer, *sockets = bundle->sockets;
-    if ((sockets[0] = job_take(watch, bundle->lane, 0, &peer)) < 0) return GSYNC_OK;
+    if ((sockets[0] = job_take(health, bundle->lane, 0, &peer)) < 0) return GSYNC_OK;
     while (poll(&(struct pollfd){sockets[0], POLLIN, 0}, 1, CHECK_INTERVAL_NS / NS_PER_MS) != 1)
-        TRY(watch_stalled(watch, bundle->call, peer, &stall));
+        TRY(watchdog_check(health, bundle->call, peer, &watchdog));
     ssize_t got = recv(sockets[0], &bundle->count, 1, 0);
-    if (got != 1) return watch_broken(watch, bundle->call, peer, got == 0 ? 0 : errno);
+    if (got != 1) return health_broken(health, bundle->call, peer, got == 0 ? 0 : errno);
     if (bundle->count < 1 || bundle->count > TCP_CONNECTIONS_MAX)
-        return fail_corrupt(watch, bundle->call, peer);
+        return fail_corrupt(health, bundle->call, peer);
     for (int i = 1; i < bundle->count; i++)
-        while ((sockets[i] = job_take(watch, bundle->lane + i, CHECK_INTERVAL_NS, &peer)) < 0)
-            TRY(watch_stalled(watch, bundle->call, peer, &stall));
+        while ((sockets[i] = job_take(health, bundle->lane + i, CHECK_INTERVAL_NS, &peer)) < 0)
+            TRY(watchdog_check(health, bundle->call, peer, &watchdog));
     return GSYNC_OK;
 }
 
 /* Leaves *link NULL if the peer has not dialled yet. */
-static gsync_status open_tcp(const struct mesh *mesh, int peer, const struct call_id *call, uint32_t lane,
-                             bool dials, struct link **link) {
+static gsync_status open_tcp(const struct mesh *mesh, int peer, const struct call_signature *call,
+                             uint32_t lane, bool dials, struct link **link) {
     struct bundle bundle = {.call = call, .peer = peer, .lane = lane};
     memset(bundle.sockets, -1, sizeof bundle.sockets);
     gsync_status status = (dials ? dial_bundle : take_bundle)(mesh->team, &bundle);
@@ -173,8 +175,9 @@ static gsync_status open_link(struct mesh *mesh, int peer, const struct transfer
     return GSYNC_OK;
 }
 
-void mesh_begin(const struct mesh *mesh, int peer, enum direction direction, const struct call_id *call,
-                struct iovec *parts, int count, struct transfer *transfer) {
+void mesh_begin(const struct mesh *mesh, int peer, enum direction direction,
+                const struct call_signature *call, struct iovec *parts, int count,
+                struct transfer *transfer) {
     *transfer =
         (struct transfer){.direction = direction,
                           .checksum = mesh->team->config.checksum && !team_shares_memory(mesh->team, peer),
@@ -185,12 +188,13 @@ void mesh_begin(const struct mesh *mesh, int peer, enum direction direction, con
     transfer->link = links_for(mesh, peer, transfer)[direction];
 }
 
-static gsync_status fail_broken(struct watch *watch, const struct transfer *transfer, int peer) {
-    if (transfer->cause != LINK_EXPLAINED) return watch_broken(watch, transfer->call, peer, transfer->cause);
+static gsync_status fail_broken(struct health *health, const struct transfer *transfer, int peer) {
+    if (transfer->cause != LINK_EXPLAINED)
+        return health_broken(health, transfer->call, peer, transfer->cause);
     char who[RANK_TEXT_MAX];
-    return watch_fail(watch, FAIL_RANK(GSYNC_ERR_PEER, peer, "%s: rank %d cannot reach %s: %s",
-                                       call_name(transfer->call), watch->rank,
-                                       watch_describe(watch, peer, who), gsync_last_error()));
+    return health_fail(health, FAIL_RANK(GSYNC_ERR_PEER, peer, "%s: rank %d cannot reach %s: %s",
+                                         call_name(transfer->call), health->rank,
+                                         health_describe(health, peer, who), gsync_last_error()));
 }
 
 gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer,
@@ -201,23 +205,23 @@ gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer
         transfer->link = *link;
     }
     *state = transfer->link ? transfer_advance(transfer) : TRANSFER_WAITING;
-    struct watch *watch = mesh->team->watch;
+    struct health *health = mesh->team->health;
     switch (*state) {
-    case TRANSFER_MISMATCH: return watch_mismatch(watch, transfer->call, peer, &transfer->header.call);
-    case TRANSFER_CORRUPT: return fail_corrupt(watch, transfer->call, peer);
-    case TRANSFER_BROKEN: return fail_broken(watch, transfer, peer);
+    case TRANSFER_MISMATCH: return health_mismatch(health, transfer->call, peer, &transfer->header.call);
+    case TRANSFER_CORRUPT: return fail_corrupt(health, transfer->call, peer);
+    case TRANSFER_BROKEN: return fail_broken(health, transfer, peer);
     default: return GSYNC_OK;
     }
 }
 
 static void disarm(struct mesh *mesh) {
-    if (mesh->armed) bell_disarm(mesh->bell);
+    if (mesh->armed) event_count_cancel(mesh->event_count);
     mesh->armed = false;
 }
 
 void mesh_moved(struct mesh *mesh) {
     disarm(mesh);
-    mesh->backoff = (struct backoff){.pace = mesh->team->pace};
+    mesh->backoff = (struct backoff){.wait_policy = mesh->team->wait_policy};
 }
 
 /* A background thread that spun on sockets would take the trainer's core after every TCP segment. */
@@ -233,9 +237,9 @@ static bool spin(struct mesh *mesh) {
 bool mesh_idle(struct mesh *mesh) {
     if (mesh->armed) return true;
     if (spin(mesh)) return false;
-    mesh->ticket = bell_arm(mesh->bell);
+    mesh->ticket = event_count_prepare(mesh->event_count);
     mesh->armed = true;
-    mesh->needs_bell = mesh->needs_looking = false;
+    mesh->needs_event_count = mesh->needs_looking = false;
     mesh->polled_count = 0;
     return false;
 }
@@ -246,16 +250,16 @@ void mesh_await(struct mesh *mesh, const struct transfer *transfer) {
         mesh->polled[mesh->polled_count++] =
             (struct pollfd){link->ops->descriptor(link, transfer->direction),
                             transfer->direction == OUTGOING ? POLLOUT : POLLIN, 0};
-    else if (link && link->ops->rings_bell) mesh->needs_bell = true;
+    else if (link && link->ops->notifies_event_count) mesh->needs_event_count = true;
     else mesh->needs_looking = true;
 }
 
 /* Nothing waits for a futex and a socket at once, so a wait on both naps instead. */
 void mesh_sleep(struct mesh *mesh) {
-    bool naps = mesh->needs_looking || (mesh->needs_bell && mesh->polled_count > 0);
+    bool naps = mesh->needs_looking || (mesh->needs_event_count && mesh->polled_count > 0);
     int64_t ns = naps ? backoff_nap(&mesh->backoff) : CHECK_INTERVAL_NS;
     if (mesh->polled_count == 0) {
-        bell_sleep(mesh->bell, mesh->ticket, ns);
+        event_count_wait(mesh->event_count, mesh->ticket, ns);
     } else {
         struct timespec limit = clock_timespec(ns);
         struct pollfd *kick = &mesh->polled[mesh->polled_count];
@@ -268,6 +272,6 @@ void mesh_sleep(struct mesh *mesh) {
 }
 
 void mesh_kick(struct mesh *mesh) {
-    bell_ring(mesh->bell);
-    if (mesh->kick >= 0 && atomic_load(&mesh->bell->sleepers)) wakeup_signal(mesh->kick);
+    event_count_notify(mesh->event_count);
+    if (mesh->kick >= 0 && atomic_load(&mesh->event_count->sleepers)) wakeup_signal(mesh->kick);
 }

@@ -13,12 +13,12 @@ struct mesh {
     struct link *(*links)[2];      /* by rank and direction; both may be one link */
     struct link *(*bulk_links)[2]; /* the same, one way each, for long frames; NULL if there is no need */
     struct ring *to_self;
-    struct bell *bell, own_bell;
+    struct event_count *event_count, own_event_count;
     int kick; /* an eventfd that ends a poll, or -1 */
 
     /* The present wait. */
     struct backoff backoff;
-    bool armed, needs_bell, needs_looking;
+    bool armed, needs_event_count, needs_looking;
     uint32_t ticket;
     struct pollfd *polled;
     size_t polled_count;
@@ -29,8 +29,8 @@ gsync_status mesh_create(struct team *team, enum purpose purpose, struct mesh *m
 void mesh_destroy(struct mesh *mesh);
 
 /* Prepares a transfer with `peer` of `count` parts; see transfer_begin. */
-void mesh_begin(const struct mesh *mesh, int peer, enum direction direction, const struct call_id *call,
-                struct iovec *parts, int count, struct transfer *transfer);
+void mesh_begin(const struct mesh *mesh, int peer, enum direction direction,
+                const struct call_signature *call, struct iovec *parts, int count, struct transfer *transfer);
 
 /* Moves what it can without waiting, opening the link if need be. Sets *state to TRANSFER_WAITING,
  * TRANSFER_MOVING or TRANSFER_DONE; anything else fails the group. */

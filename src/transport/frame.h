@@ -7,7 +7,7 @@
 #include "transport/link.h"
 
 struct frame_header {
-    struct call_id call;
+    struct call_signature call;
     uint32_t bytes;           /* of the payload, modulo 2^32 */
     uint32_t header_checksum; /* of every other field; like the next, zero unless checksums are on */
     uint64_t payload_checksum;
@@ -23,7 +23,7 @@ struct transfer {
     bool checksum;
     bool any_call; /* accept whatever call the header names */
     bool may_end;  /* nothing is owed, so the end of the stream is only a wait */
-    const struct call_id *call;
+    const struct call_signature *call;
     struct frame_header header;
     struct iovec *parts;
     int count, next; /* parts in all, and the first that is not finished */

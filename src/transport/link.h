@@ -23,7 +23,7 @@ struct link_ops {
 
     void (*close)(struct link *link);
 
-    bool rings_bell; /* the peer rings this rank's bell whenever `move` can go on */
+    bool notifies_event_count; /* the peer rings this rank's bell whenever `move` can go on */
 };
 
 struct link {

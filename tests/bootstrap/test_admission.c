@@ -63,7 +63,8 @@ TEST(the_timeout_mentions_ranks_that_were_turned_away) {
                   fail_for_the_secret);
 }
 
-static enum outcome dial(const struct address *address, const struct pass *pass, struct intent intent) {
+static enum outcome dial(const struct address *address, const struct job_key *pass,
+                         struct connect_request intent) {
     struct handshake handshake;
     handshake_dial(&handshake, socket_connect(address), pass, intent);
     while (handshake_step(&handshake, NULL, NULL) == OUTCOME_PENDING) clock_sleep(NS_PER_MS);
@@ -73,10 +74,10 @@ static enum outcome dial(const struct address *address, const struct pass *pass,
 
 /* Segments travel over these connections, so this is what keeps them within the job. */
 static void dial_without_the_jobs_key(struct rank *self) {
-    struct watch *watch = open_world(self);
-    const struct job *job = watch->job;
-    struct intent intent = {PURPOSE_DATA, self->rank, 1 - self->rank, 0, WORLD_ID}, wild = intent;
-    struct pass secret_only = job->plan.pass;
+    struct health *health = open_world(self);
+    const struct job *job = health->job;
+    struct connect_request intent = {PURPOSE_DATA, self->rank, 1 - self->rank, 0, WORLD_ID}, wild = intent;
+    struct job_key secret_only = job->plan.pass;
     secret_only.tag = job->pass.tag;
     wild.from = 2;
     for (enum route route = ROUTE_TCP; route <= ROUTE_UNIX; route++) {
@@ -90,26 +91,28 @@ static void dial_without_the_jobs_key(struct rank *self) {
     int status;
     CHECK(waitpid(other_user, &status, 0) == other_user && status == 0);
     meet_outside(self);
-    CHECK(job_take(watch, 0, 0, &(int){NO_RANK}) == -1);
-    watch_destroy(watch);
+    CHECK(job_take(health, 0, 0, &(int){NO_RANK}) == -1);
+    health_destroy(health);
 }
 
 TEST(data_connections_need_the_key_of_this_very_job) {
     run_ungrouped((struct ranks){.size = 2}, dial_without_the_jobs_key);
 }
 
-static bool admit(void *context, const struct intent *intent) { return (void)context, (void)intent, true; }
+static bool admit(void *context, const struct connect_request *intent) {
+    return (void)context, (void)intent, true;
+}
 
-static void shake(struct handshake *dialler, struct handshake *acceptor, const struct pass *pass,
+static void shake(struct handshake *dialler, struct handshake *acceptor, const struct job_key *pass,
                   int ends[2]) {
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
-    handshake_dial(dialler, ends[0], pass, (struct intent){.lane = 7});
+    handshake_dial(dialler, ends[0], pass, (struct connect_request){.lane = 7});
     handshake_accept(acceptor, ends[1], pass);
     handshake_step(dialler, NULL, NULL);
 }
 
 TEST(a_recorded_or_altered_handshake_is_refused) {
-    struct pass pass = {1, {2}};
+    struct job_key pass = {1, {2}};
     struct handshake dialler, acceptor, first;
     struct hello hello;
     int ends[2];

@@ -9,10 +9,10 @@
 /* Reads the plan in an environment of nothing but the NAME=VALUE strings given. */
 #define PLAN(plan, ...) read_plan(plan, (char *[]){__VA_ARGS__, NULL})
 
-static gsync_status read_plan(struct plan *plan, char **variables) {
+static gsync_status read_plan(struct bootstrap_config *plan, char **variables) {
     char **real = environ;
     environ = variables;
-    gsync_status status = plan_read(&GSYNC_INIT(gsync_group_config), plan);
+    gsync_status status = bootstrap_read(&GSYNC_INIT(gsync_group_config), plan);
     environ = real;
     return status;
 }
@@ -22,7 +22,7 @@ static gsync_status read_plan(struct plan *plan, char **variables) {
         "SLURM_JOB_ID=31"
 
 TEST(with_no_launcher_or_in_a_batch_script_the_group_is_of_one) {
-    struct plan plan;
+    struct bootstrap_config plan;
     assert_ok(PLAN(&plan, "HOME=/"));
     assert_int_equal(plan.size, 1);
     assert_ok(PLAN(&plan, "SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=31"));
@@ -30,7 +30,7 @@ TEST(with_no_launcher_or_in_a_batch_script_the_group_is_of_one) {
 }
 
 TEST(values_may_have_spaces_quotes_and_carriage_returns) {
-    struct plan plan;
+    struct bootstrap_config plan;
     assert_ok(PLAN(&plan, "RANK= 1\r", "WORLD_SIZE=\"2\"", "MASTER_ADDR='[::1]' ", "MASTER_PORT=29500\r",
                    "GRADSYNC_SECRET=None"));
     assert_true(plan.rank == 1 && plan.size == 2 && plan.port == 29500 && plan.one_host &&
@@ -39,7 +39,7 @@ TEST(values_may_have_spaces_quotes_and_carriage_returns) {
 }
 
 TEST(bad_or_missing_values_are_named) {
-    struct plan plan;
+    struct bootstrap_config plan;
     assert_error(PLAN(&plan, "RANK=2", "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT,
                  "RANK=\"2\": expected a whole number from 0 to 1");
     assert_error(PLAN(&plan, "RANK=0", "WORLD_SIZE=70000"), GSYNC_ERR_ARGUMENT, "from 1 to 65536");
@@ -65,7 +65,7 @@ TEST(names_and_secrets_past_their_limits_are_refused) {
                   {"GRADSYNC_JOB_ID", 4095},
                   {"GRADSYNC_SECRET", 4095},
                   {"GRADSYNC_STORE_FILE", 4095}};
-    struct plan plan;
+    struct bootstrap_config plan;
     for (size_t i = 0; i < sizeof LIMITS / sizeof *LIMITS; i++) {
         char entry[4200], words[64];
         snprintf(entry, sizeof entry, "%s=%0*d", LIMITS[i].name, LIMITS[i].longest, 0);
@@ -77,17 +77,17 @@ TEST(names_and_secrets_past_their_limits_are_refused) {
 }
 
 TEST(slurm_steps_get_the_first_node_and_ports_of_their_own) {
-    struct plan first, second;
+    struct bootstrap_config first, second;
     assert_ok(PLAN(&first, SLURM_STEP, "SLURM_STEP_ID=0", "WORLD_SIZE=8"));
     assert_ok(PLAN(&second, SLURM_STEP, "SLURM_STEP_ID=1"));
     assert_true(first.rank == 5 && first.size == 8 && first.way == WAY_ADDRESS && !first.one_host);
     assert_string_equal(first.master, "gpu07");
     assert_true(first.pass.tag != second.pass.tag &&
-                plan_derived_port(&first, 0, 0) != plan_derived_port(&second, 0, 0));
+                bootstrap_derived_port(&first, 0, 0) != bootstrap_derived_port(&second, 0, 0));
 }
 
 TEST(the_innermost_launcher_counts) {
-    struct plan plan;
+    struct bootstrap_config plan;
     assert_ok(PLAN(&plan, SLURM_STEP, "OMPI_COMM_WORLD_RANK=2", "OMPI_COMM_WORLD_SIZE=3"));
     assert_true(plan.rank == 2 && plan.way == WAY_LAUNCHER_STORE && plan.launcher_store == STORE_PMIX);
     assert_ok(PLAN(&plan, SLURM_STEP, "RANK=1", "WORLD_SIZE=4", "MASTER_ADDR=a", "MASTER_PORT=1",
@@ -117,10 +117,10 @@ TEST(node_lists_give_their_first_name) {
 
 static uint64_t launch_with_store(const char *folder, const char *rest) {
     char setting[SETTING_TEXT_MAX];
-    struct plan plan;
+    struct bootstrap_config plan;
     snprintf(setting, sizeof setting, "GRADSYNC_STORE_FILE=%s%s", folder, rest);
     assert_ok(PLAN(&plan, "RANK=1", "WORLD_SIZE=2", setting));
-    return plan_launch_id(&plan);
+    return bootstrap_launch_id(&plan);
 }
 
 TEST(a_store_file_names_the_same_launch_before_and_after_its_folder_is_made) {

@@ -30,7 +30,7 @@ static void form_and_work(struct rank *self) {
 }
 
 static const struct address *advertised(const struct rank *self, int rank) {
-    return job_address(group_watch(self->group)->job, rank, ROUTE_TCP);
+    return job_address(group_health(self->group)->job, rank, ROUTE_TCP);
 }
 
 static void share_a_name(struct rank *self) {
@@ -95,9 +95,9 @@ static void find_derived_port_taken(struct rank *self) {
     setenv("SLURM_PROCID", rank, 1), setenv("SLURM_STEP_NUM_TASKS", "6", 1),
         setenv("SLURM_STEP_NODELIST", "10.77.0.[1-3]", 1);
     self->config = (gsync_group_config){sizeof self->config, .secret = "shared", .timeout_ms = 60000};
-    struct plan plan;
-    CHECK_OK(plan_read(&self->config, &plan));
-    struct address first = address_any(plan_derived_port(&plan, USE_MEETING, 0));
+    struct bootstrap_config plan;
+    CHECK_OK(bootstrap_read(&self->config, &plan));
+    struct address first = address_any(bootstrap_derived_port(&plan, USE_MEETING, 0));
     CHECK(self->rank > 0 || socket_listen(&first) >= 0);
     form_and_work(self);
 }

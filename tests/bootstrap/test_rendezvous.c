@@ -91,9 +91,9 @@ static void differ_in_setting(struct rank *self) {
 }
 
 static void differ_in_version(struct rank *self) {
-    struct plan plan;
+    struct bootstrap_config plan;
     struct job *job;
-    CHECK_OK(plan_read(&self->config, &plan));
+    CHECK_OK(bootstrap_read(&self->config, &plan));
     if (self->rank == 1) plan.version = 0x090807;
     CHECK_ERROR(job_form(&plan, NULL, NULL, &job), GSYNC_ERR_MISMATCH,
                 "rank 1 runs gradsync version 9.8.7, but rank 0 runs");
@@ -198,13 +198,13 @@ TEST(too_few_descriptors_for_the_links_are_reported_on_all) {
 }
 
 static void count_links(struct rank *self) {
-    struct watch *watch = open_world(self);
+    struct health *health = open_world(self);
     meet_outside(self);
-    pthread_mutex_lock(&watch->job->lock);
-    CHECK(watch->job->link_count >= 6 && watch->job->link_count <= 12);
-    pthread_mutex_unlock(&watch->job->lock);
+    pthread_mutex_lock(&health->job->lock);
+    CHECK(health->job->link_count >= 6 && health->job->link_count <= 12);
+    pthread_mutex_unlock(&health->job->lock);
     meet_outside(self);
-    watch_destroy(watch);
+    health_destroy(health);
 }
 
 TEST(control_links_grow_with_the_logarithm_of_the_size) {

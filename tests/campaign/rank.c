@@ -27,7 +27,7 @@ void rank_failed(const char *file, int line, const char *what, const char *detai
 }
 
 static void take_place(const char *path, gsync_group_config *config) {
-    struct launch launch;
+    struct launcher_info launch;
     board = mmap(NULL, sizeof *board, PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
     CHECK(board != MAP_FAILED && launcher_read(&launch) == GSYNC_OK);
     report = &board->reports[launch.rank];

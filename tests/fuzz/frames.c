@@ -44,7 +44,7 @@ static enum transfer_state pass(struct transfer transfer, char *payload, size_t 
 void fuzz_frames(struct input input) {
     static const struct link_ops OPS = {.move = move_tape};
     struct tape tape = {{&OPS}, sizeof tape.bytes, 0, 1 + take_byte(&input), ""};
-    struct call_id call = {.number = 412, .count = 1000, .kind = CALL_ALLREDUCE};
+    struct call_signature call = {.number = 412, .count = 1000, .kind = CALL_ALLREDUCE};
     struct transfer transfer = {&tape.link, OUTGOING, take_byte(&input) & 1, .call = &call};
     size_t bytes = take_byte(&input), cut = take_byte(&input) % (bytes + 1), lost = take_byte(&input) / 128;
     char sent[PAYLOAD_MAX], *received = malloc(bytes + (bytes == 0));

@@ -46,7 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         for (size_t i = 0; name && i < COUNT_OF(TARGETS); i++)
             if (strcmp(name, TARGETS[i].name) == 0) run = TARGETS[i].run;
         ENSURE(run && "FUZZ_TARGET names a target");
-        ENSURE(secret_load("fuzz", "", &(struct pass){0}, &(enum secrecy){0}) == GSYNC_OK);
+        ENSURE(secret_load("fuzz", "", &(struct job_key){0}, &(enum secrecy){0}) == GSYNC_OK);
     }
     run((struct input){data, size});
     return 0;

@@ -114,7 +114,7 @@ TEST(more_ranks_than_can_share_memory_are_refused) {
     struct job *job;
     gsync_group_config config;
     assert_ok(group_resolve_config(NULL, &config));
-    assert_ok(job_allocate(&(struct plan){.size = 1025, .seats = 1025}, &job));
+    assert_ok(job_allocate(&(struct bootstrap_config){.size = 1025, .launch_size = 1025}, &job));
     assert_error(group_open_world(job, &config, &(gsync_group *){NULL}), GSYNC_ERR_UNSUPPORTED,
                  "past the limit of 1024");
 }

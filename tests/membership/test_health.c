@@ -11,28 +11,28 @@
 #include "support/sockets.h"
 
 static void dial_everybody(struct rank *self) {
-    struct watch *watch = open_world(self);
-    for (int member = 0; member < self->size; member++) CHECK(job_member(watch->job, member)->host == 0);
-    CHECK(job_member(watch->job, self->rank)->pid == getpid());
+    struct health *health = open_world(self);
+    for (int member = 0; member < self->size; member++) CHECK(job_member(health->job, member)->host == 0);
+    CHECK(job_member(health->job, self->rank)->pid == getpid());
     for (enum route route = ROUTE_TCP; route <= ROUTE_UNIX; route++) {
         for (int rank = 0; rank < self->size; rank++) {
             int fd = -1;
             if (rank == self->rank) continue;
-            CHECK_OK(job_dial(watch, rank, route, route, &fd));
+            CHECK_OK(job_dial(health, rank, route, route, &fd));
             CHECK(send(fd, &self->rank, sizeof self->rank, 0) == sizeof self->rank);
             fd_close(&fd);
         }
         for (int i = 1; i < self->size; i++) {
             int rank = route == ROUTE_TCP ? NO_RANK : (self->rank + i) % self->size, said = -1;
-            int fd = job_take(watch, route, 30 * NS_PER_S, &rank);
+            int fd = job_take(health, route, 30 * NS_PER_S, &rank);
             CHECK(fd >= 0 && poll(&(struct pollfd){fd, POLLIN, 0}, 1, 30000) == 1);
             CHECK(recv(fd, &said, sizeof said, 0) == sizeof said && said == rank);
             fd_close(&fd);
         }
     }
-    CHECK(job_take(watch, 0, 0, &(int){NO_RANK}) == -1);
-    CHECK_OK(watch_error(watch));
-    watch_destroy(watch);
+    CHECK(job_take(health, 0, 0, &(int){NO_RANK}) == -1);
+    CHECK_OK(health_error(health));
+    health_destroy(health);
 }
 
 TEST(connections_reach_the_rank_and_lane_that_were_dialled) {
@@ -43,11 +43,12 @@ TEST(connections_reach_the_rank_and_lane_that_were_dialled) {
 
 static void lose_one(struct rank *self) {
     int victim = *(int *)self->context, last = self->size - 1, bystanders[] = {last - 1, last};
-    struct watch *world = open_world(self), *pair = NULL, *reversed;
+    struct health *world = open_world(self), *pair = NULL, *reversed;
     int members[TEST_RANKS_MAX];
     for (int rank = 0; rank < self->size; rank++) members[rank] = last - rank;
-    CHECK_OK(watch_create(world->job, 2, members, self->size, 60000, NULL, &reversed));
-    if (self->rank >= bystanders[0]) CHECK_OK(watch_create(world->job, 3, bystanders, 2, 60000, NULL, &pair));
+    CHECK_OK(health_create(world->job, 2, members, self->size, 60000, NULL, &reversed));
+    if (self->rank >= bystanders[0])
+        CHECK_OK(health_create(world->job, 3, bystanders, 2, 60000, NULL, &pair));
     meet_outside(self);
     if (self->rank == victim) {
         if (fork() == 0) clock_sleep(3 * NS_PER_S), _exit(0); /* a worker must not hide the death */
@@ -56,9 +57,9 @@ static void lose_one(struct rank *self) {
     int64_t start = clock_ns();
     CHECK_ERROR(wait_in(world, barrier_call(1), NO_RANK), GSYNC_ERR_PEER, "died");
     CHECK(gsync_last_error_rank() == victim && clock_ns() - start < 2500 * NS_PER_MS);
-    CHECK(watch_error(reversed) == GSYNC_ERR_PEER && gsync_last_error_rank() == last - victim);
-    CHECK(watch_is_gone(world, victim) && (!pair || watch_error(pair) == GSYNC_OK));
-    watch_destroy(pair), watch_destroy(reversed), watch_destroy(world);
+    CHECK(health_error(reversed) == GSYNC_ERR_PEER && gsync_last_error_rank() == last - victim);
+    CHECK(health_is_gone(world, victim) && (!pair || health_error(pair) == GSYNC_OK));
+    health_destroy(pair), health_destroy(reversed), health_destroy(world);
 }
 
 TEST(a_death_is_named_by_the_groups_that_hold_the_rank_and_no_others) {
@@ -67,18 +68,19 @@ TEST(a_death_is_named_by_the_groups_that_hold_the_rank_and_no_others) {
 }
 
 static void fail_early(struct rank *self) {
-    struct watch *world = open_world(self);
+    struct health *world = open_world(self);
     if (self->rank != 1) CHECK_ERROR(wait_in(world, barrier_call(1), 1), GSYNC_ERR_ABORTED, "second");
-    struct watch *late = watch_all(world->job, 2, 60000, NULL), *twin = watch_all(world->job, 3, 60000, late);
+    struct health *late = watch_all(world->job, 2, 60000, NULL),
+                  *twin = watch_all(world->job, 3, 60000, late);
     if (self->rank == 1) {
-        CHECK(watch_fail(twin, FAIL(GSYNC_ERR_MEMORY, "first")) == GSYNC_ERR_MEMORY);
-        CHECK_OK(watch_error(world));
-        watch_fail(world, FAIL(GSYNC_ERR_ABORTED, "second"));
+        CHECK(health_fail(twin, FAIL(GSYNC_ERR_MEMORY, "first")) == GSYNC_ERR_MEMORY);
+        CHECK_OK(health_error(world));
+        health_fail(world, FAIL(GSYNC_ERR_ABORTED, "second"));
     }
-    CHECK_ERROR(watch_fail(late, FAIL(GSYNC_ERR_SYSTEM, "third")), GSYNC_ERR_MEMORY, "first");
+    CHECK_ERROR(health_fail(late, FAIL(GSYNC_ERR_SYSTEM, "third")), GSYNC_ERR_MEMORY, "first");
     CHECK(self->rank == 1 || gsync_last_error_rank() == 1);
-    CHECK_ERROR(watch_error(twin), GSYNC_ERR_MEMORY, "first");
-    watch_destroy(twin), watch_destroy(late), watch_destroy(world);
+    CHECK_ERROR(health_error(twin), GSYNC_ERR_MEMORY, "first");
+    health_destroy(twin), health_destroy(late), health_destroy(world);
 }
 
 TEST(the_first_failure_sticks_and_reaches_twins_not_yet_watched) {
@@ -86,17 +88,18 @@ TEST(the_first_failure_sticks_and_reaches_twins_not_yet_watched) {
 }
 
 static void fail_after_finishing(struct rank *self) {
-    struct watch *watch = open_world(self);
-    struct call_id finished = barrier_call(5), next = barrier_call(6);
+    struct health *health = open_world(self);
+    struct call_signature finished = barrier_call(5), next = barrier_call(6);
     if (self->rank == 0)
-        atomic_store(&watch->finished, 5), watch_fail(watch, FAIL(GSYNC_ERR_ABORTED, "enough"));
-    while (watch_error(watch) == GSYNC_OK) clock_sleep(NS_PER_MS);
-    if (self->rank == 1) CHECK_OK(watch_stalled(watch, &finished, 0, &(struct stall){0}));
-    CHECK_ERROR(watch_stalled(watch, &next, 0, &(struct stall){0}), GSYNC_ERR_ABORTED, "enough");
-    struct stall starved = {.last = clock_ns() - NS_PER_S}; /* as if kept from running since its last look */
-    if (self->rank == 1) CHECK_OK(watch_stalled(watch, &finished, 0, &starved));
-    CHECK_ERROR(wait_in(watch, finished, 0), GSYNC_ERR_ABORTED, "enough");
-    watch_destroy(watch);
+        atomic_store(&health->finished, 5), health_fail(health, FAIL(GSYNC_ERR_ABORTED, "enough"));
+    while (health_error(health) == GSYNC_OK) clock_sleep(NS_PER_MS);
+    if (self->rank == 1) CHECK_OK(watchdog_check(health, &finished, 0, &(struct watchdog){0}));
+    CHECK_ERROR(watchdog_check(health, &next, 0, &(struct watchdog){0}), GSYNC_ERR_ABORTED, "enough");
+    struct watchdog starved = {.last =
+                                   clock_ns() - NS_PER_S}; /* as if kept from running since its last look */
+    if (self->rank == 1) CHECK_OK(watchdog_check(health, &finished, 0, &starved));
+    CHECK_ERROR(wait_in(health, finished, 0), GSYNC_ERR_ABORTED, "enough");
+    health_destroy(health);
 }
 
 TEST(a_call_that_the_failing_rank_had_finished_gets_time_to_end) {
@@ -104,21 +107,22 @@ TEST(a_call_that_the_failing_rank_had_finished_gets_time_to_end) {
 }
 
 /* For longer than the grace after a death. */
-static void keep_waiting(struct watch *watch, struct call_id call, int rank, struct stall stall) {
+static void keep_waiting(struct health *health, struct call_signature call, int rank,
+                         struct watchdog watchdog) {
     for (int i = 0; i < 35; i++, clock_sleep(20 * NS_PER_MS))
-        CHECK_OK(watch_stalled(watch, &call, rank, &stall));
+        CHECK_OK(watchdog_check(health, &call, rank, &watchdog));
 }
 
 static void leave_early(struct rank *self) {
-    struct watch *watch = open_world(self);
-    atomic_store(&watch->finished, 5);
+    struct health *health = open_world(self);
+    atomic_store(&health->finished, 5);
     if (self->rank != 2) {
-        while (!watch_is_gone(watch, 2)) clock_sleep(NS_PER_MS);
-        keep_waiting(watch, barrier_call(5), 2, (struct stall){0});
+        while (!health_is_gone(health, 2)) clock_sleep(NS_PER_MS);
+        keep_waiting(health, barrier_call(5), 2, (struct watchdog){0});
         meet_some(self, self->size - 1);
-        CHECK_ERROR(wait_in(watch, barrier_call(6), NO_RANK), GSYNC_ERR_PEER, "left the group after #5");
+        CHECK_ERROR(wait_in(health, barrier_call(6), NO_RANK), GSYNC_ERR_PEER, "left the group after #5");
     }
-    watch_destroy(watch);
+    health_destroy(health);
 }
 
 TEST(leaving_fails_only_calls_that_the_rank_did_not_make) {
@@ -130,13 +134,13 @@ TEST(leaving_fails_only_calls_that_the_rank_did_not_make) {
 static void miss_a_farewell(struct rank *self) {
     enum fate fate = self->rank == 0 ? FATE_LEFT : FATE_UNREACHABLE;
     struct job *job;
-    CHECK_OK(job_allocate(&(struct plan){.size = 3, .seats = 3}, &job));
-    struct watch *watch = watch_all(job, WORLD_ID, 60000, NULL);
+    CHECK_OK(job_allocate(&(struct bootstrap_config){.size = 3, .launch_size = 3}, &job));
+    struct health *health = watch_all(job, WORLD_ID, 60000, NULL);
     gossip_declare(job, 2, fate);
-    keep_waiting(watch, barrier_call(1), 1, (struct stall){0});
+    keep_waiting(health, barrier_call(1), 1, (struct watchdog){0});
     if (fate == FATE_UNREACHABLE)
-        CHECK_ERROR(wait_in(watch, barrier_call(1), 2), GSYNC_ERR_PEER, "cannot be reached");
-    watch_destroy(watch), job_release(job);
+        CHECK_ERROR(wait_in(health, barrier_call(1), 2), GSYNC_ERR_PEER, "cannot be reached");
+    health_destroy(health), job_release(job);
 }
 
 TEST(a_rank_found_gone_is_blamed_only_by_those_who_wait_for_it) {
@@ -144,14 +148,14 @@ TEST(a_rank_found_gone_is_blamed_only_by_those_who_wait_for_it) {
 }
 
 static void await_last_data(struct rank *self) {
-    struct watch *watch = open_world(self);
-    struct call_id receive = {.kind = CALL_RECV};
+    struct health *health = open_world(self);
+    struct call_signature receive = {.kind = CALL_RECV};
     if (self->rank == 0) {
-        while (!watch_is_gone(watch, 1)) clock_sleep(NS_PER_MS);
-        keep_waiting(watch, receive, 1, (struct stall){.answered = true});
-        CHECK_ERROR(wait_in(watch, receive, 1), GSYNC_ERR_PEER, "left the group");
+        while (!health_is_gone(health, 1)) clock_sleep(NS_PER_MS);
+        keep_waiting(health, receive, 1, (struct watchdog){.answered = true});
+        CHECK_ERROR(wait_in(health, receive, 1), GSYNC_ERR_PEER, "left the group");
     }
-    watch_destroy(watch);
+    health_destroy(health);
 }
 
 TEST(a_sender_that_has_left_gets_time_to_resend_its_data) {
@@ -166,20 +170,20 @@ static void *resume_later(void *pid) {
 
 /* Rank 0 has more to say than a socket holds, as when a thousand ranks leave at once. */
 static void leave_beside_a_slow_rank(struct rank *self) {
-    struct watch *watch = open_world(self);
+    struct health *health = open_world(self);
     meet_outside(self);
     if (self->rank == 1) {
-        while (!watch_is_gone(watch, 0)) clock_sleep(NS_PER_MS);
-        CHECK_OK(watch_error(watch));
-        watch_destroy(watch);
+        while (!health_is_gone(health, 0)) clock_sleep(NS_PER_MS);
+        CHECK_OK(health_error(health));
+        health_destroy(health);
         return;
     }
-    int slow = job_member(watch->job, 1)->pid;
+    int slow = job_member(health->job, 1)->pid;
     pthread_t thread;
     kill(slow, SIGSTOP);
-    for (int id = 2; id < 5000; id++) watch_destroy(watch_all(watch->job, id, 60000, NULL));
+    for (int id = 2; id < 5000; id++) health_destroy(watch_all(health->job, id, 60000, NULL));
     pthread_create(&thread, NULL, resume_later, &slow);
-    watch_destroy(watch);
+    health_destroy(health);
     pthread_join(thread, NULL);
 }
 
@@ -188,11 +192,11 @@ TEST(a_rank_that_leaves_is_not_taken_for_dead_by_one_that_is_slow_to_listen) {
 }
 
 static void receive_from_one_who_left(struct rank *self) {
-    struct watch *watch = open_world(self);
+    struct health *health = open_world(self);
     if (self->rank == 0)
-        CHECK_ERROR(wait_in(watch, (struct call_id){.kind = CALL_RECV}, NO_RANK), GSYNC_ERR_PEER,
+        CHECK_ERROR(wait_in(health, (struct call_signature){.kind = CALL_RECV}, NO_RANK), GSYNC_ERR_PEER,
                     "recv: rank ");
-    watch_destroy(watch);
+    health_destroy(health);
 }
 
 TEST(a_receive_fails_when_no_sender_is_left) {
@@ -200,11 +204,12 @@ TEST(a_receive_fails_when_no_sender_is_left) {
 }
 
 static void disagree(struct rank *self) {
-    struct watch *watch = open_world(self);
-    struct call_id call = {.number = 9, .kind = CALL_ALLREDUCE, .count = self->rank == 3 ? 1000 : 1024};
-    CHECK_ERROR(wait_in(watch, call, NO_RANK), GSYNC_ERR_MISMATCH, "allreduce #9: ");
+    struct health *health = open_world(self);
+    struct call_signature call = {
+        .number = 9, .kind = CALL_ALLREDUCE, .count = self->rank == 3 ? 1000 : 1024};
+    CHECK_ERROR(wait_in(health, call, NO_RANK), GSYNC_ERR_MISMATCH, "allreduce #9: ");
     CHECK(strstr(gsync_last_error(), "1000 x f32") && strstr(gsync_last_error(), "1024 x f32"));
-    watch_destroy(watch);
+    health_destroy(health);
 }
 
 TEST(calls_that_never_meet_are_compared) {
@@ -214,18 +219,18 @@ TEST(calls_that_never_meet_are_compared) {
 static void stay_away(struct rank *self) {
     struct job *job;
     CHECK_OK(create_job(self, &job));
-    struct watch *watch = watch_all(job, WORLD_ID, 300, NULL);
-    atomic_store(&watch->started, 96), atomic_store(&watch->finished, 96);
-    if (self->rank != 11) atomic_store(&watch->started, 97);
+    struct health *health = watch_all(job, WORLD_ID, 300, NULL);
+    atomic_store(&health->started, 96), atomic_store(&health->finished, 96);
+    if (self->rank != 11) atomic_store(&health->started, 97);
     meet_outside(self);
     if (self->rank != 11) {
-        CHECK_ERROR(wait_in(watch, barrier_call(97), 0), GSYNC_ERR_TIMEOUT,
+        CHECK_ERROR(wait_in(health, barrier_call(97), 0), GSYNC_ERR_TIMEOUT,
                     "barrier #97: timed out after 0.3 s waiting for rank 11 (");
         CHECK(strstr(gsync_last_error(), "which is alive and last finished #96") &&
               gsync_last_error_rank() == 11);
     }
     meet_outside(self);
-    watch_destroy(watch), job_release(job);
+    health_destroy(health), job_release(job);
 }
 
 TEST(a_timeout_names_the_rank_that_did_not_call) { run_ungrouped((struct ranks){.size = 16}, stay_away); }
@@ -238,13 +243,13 @@ static void freeze(int64_t ns) {
 }
 
 static void stop_one(struct rank *self) {
-    struct watch *watch = open_world(self);
+    struct health *health = open_world(self);
     meet_outside(self);
     if (self->rank == 1) freeze(2 * NS_PER_S);
-    CHECK_ERROR(wait_in(watch, barrier_call(1), NO_RANK), GSYNC_ERR_PEER,
+    CHECK_ERROR(wait_in(health, barrier_call(1), NO_RANK), GSYNC_ERR_PEER,
                 self->rank == 1 ? "gave it up" : "silent for 0.8 s");
-    CHECK(gsync_last_error_rank() == 1 && (self->rank == 1 || !watch_is_gone(watch, 1)));
-    watch_destroy(watch);
+    CHECK(gsync_last_error_rank() == 1 && (self->rank == 1 || !health_is_gone(health, 1)));
+    health_destroy(health);
 }
 
 TEST(a_silent_rank_is_named_and_learns_that_it_was_given_up) {
@@ -252,12 +257,12 @@ TEST(a_silent_rank_is_named_and_learns_that_it_was_given_up) {
 }
 
 static void stop_all(struct rank *self) {
-    struct watch *watch = open_world(self);
+    struct health *health = open_world(self);
     meet_outside(self);
     freeze(1600 * NS_PER_MS + self->rank * 50 * NS_PER_MS);
     clock_sleep(300 * NS_PER_MS);
-    CHECK_OK(watch_error(watch));
-    watch_destroy(watch);
+    CHECK_OK(health_error(health));
+    health_destroy(health);
 }
 
 TEST(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on) {
@@ -265,18 +270,18 @@ TEST(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on) {
 }
 
 static void outlast_the_rest(struct rank *self) {
-    struct watch *watch = open_world(self);
+    struct health *health = open_world(self);
     if (self->rank == 3 || self->rank == 14) {
         for (int rank = 0; rank < self->size; rank++)
-            while (rank != 3 && rank != 14 && !watch_is_gone(watch, rank)) clock_sleep(NS_PER_MS);
+            while (rank != 3 && rank != 14 && !health_is_gone(health, rank)) clock_sleep(NS_PER_MS);
         clock_sleep(NS_PER_S / 2);
-        CHECK_OK(watch_error(watch));
+        CHECK_OK(health_error(health));
         meet_some(self, 2);
         if (self->rank == 14) raise(SIGKILL);
-        CHECK(wait_in(watch, (struct call_id){.kind = CALL_RECV}, 14) == GSYNC_ERR_PEER &&
+        CHECK(wait_in(health, (struct call_signature){.kind = CALL_RECV}, 14) == GSYNC_ERR_PEER &&
               gsync_last_error_rank() == 14);
     }
-    watch_destroy(watch);
+    health_destroy(health);
 }
 
 TEST(links_are_mended_when_every_neighbour_has_left) {
@@ -286,10 +291,11 @@ TEST(links_are_mended_when_every_neighbour_has_left) {
 static enum fate fate_after_link_closes(bool leaving, int64_t unheard_ns) {
     struct job *job;
     int ends[2];
-    assert_ok(job_allocate(&(struct plan){.size = 2, .seats = 2, .silence_ns = NS_PER_S}, &job));
+    assert_ok(
+        job_allocate(&(struct bootstrap_config){.size = 2, .launch_size = 2, .silence_ns = NS_PER_S}, &job));
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
     job->leaving = leaving;
-    job->cards[1].member.host = 1;
+    job->peers[1].member.host = 1;
     job->real_clock = unheard_ns;
     link_add(job, 1, &ends[0]);
     job->links[0]->confirmed = true;
@@ -311,31 +317,32 @@ TEST(a_link_that_closes_after_a_long_gap_proves_no_death) {
 
 TEST(last_words_count_even_if_news_of_the_leaving_came_first) {
     struct job *job;
-    struct watch *watch;
+    struct health *health;
     int ends[2];
-    assert_ok(job_allocate(&(struct plan){.size = 2, .seats = 2}, &job));
-    assert_ok(watch_create(job, WORLD_ID, (int[]){0, 1}, 2, 60000, NULL, &watch));
+    assert_ok(job_allocate(&(struct bootstrap_config){.size = 2, .launch_size = 2}, &job));
+    assert_ok(health_create(job, WORLD_ID, (int[]){0, 1}, 2, 60000, NULL, &health));
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
     link_add(job, 1, &ends[0]);
     gossip_declare(job, 1, FATE_LEFT);
-    struct notice last = {NOTICE_LEFT, .origin = 1, .to = TO_ALL, .number = 1, .group = WORLD_ID, .value = 5};
+    struct control_message last = {NOTICE_LEFT, .origin = 1,       .to = TO_ALL,
+                                   .number = 1, .group = WORLD_ID, .value = 5};
     assert_int_equal(write(ends[1], &last, sizeof last), sizeof last);
     link_read(job, job->links[0]);
-    assert_error(
-        watch_stalled(watch, &(struct call_id){.number = 6}, 1, &(struct stall){.waited = NS_PER_MS}),
-        GSYNC_ERR_PEER, "left the group after #5");
-    watch_destroy(watch), job_release(job), close(ends[1]);
+    assert_error(watchdog_check(health, &(struct call_signature){.number = 6}, 1,
+                                &(struct watchdog){.waited = NS_PER_MS}),
+                 GSYNC_ERR_PEER, "left the group after #5");
+    health_destroy(health), job_release(job), close(ends[1]);
 }
 
 static void count_links_by_member(struct rank *self) {
-    struct watch *watch = open_world(self);
-    pthread_mutex_lock(&watch->job->lock);
+    struct health *health = open_world(self);
+    pthread_mutex_lock(&health->job->lock);
     for (int member = 0; member < self->size; member++)
-        CHECK(watch->job->contacts[member].links == (member != self->rank));
-    CHECK(watch->job->lobby.dials == 0);
-    pthread_mutex_unlock(&watch->job->lock);
+        CHECK(health->job->contacts[member].links == (member != self->rank));
+    CHECK(health->job->lobby.dials == 0);
+    pthread_mutex_unlock(&health->job->lock);
     meet_outside(self);
-    watch_destroy(watch);
+    health_destroy(health);
 }
 
 TEST(a_job_has_all_its_links_once_it_has_formed_and_none_twice) {
@@ -345,10 +352,10 @@ TEST(a_job_has_all_its_links_once_it_has_formed_and_none_twice) {
 static bool always(__attribute__((unused)) void *context) { return true; }
 
 static void interrupt_one(struct rank *self) {
-    struct watch *watch = open_world(self);
+    struct health *health = open_world(self);
     if (self->rank == 0) gsync_set_interrupt_check(always, NULL);
-    CHECK_ERROR(wait_in(watch, barrier_call(1), NO_RANK), GSYNC_ERR_ABORTED, "barrier #1: interrupted");
-    watch_destroy(watch);
+    CHECK_ERROR(wait_in(health, barrier_call(1), NO_RANK), GSYNC_ERR_ABORTED, "barrier #1: interrupted");
+    health_destroy(health);
 }
 
 TEST(an_interrupt_ends_the_wait_on_every_rank) {

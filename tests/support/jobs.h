@@ -14,31 +14,34 @@ static inline gsync_status create_job(const struct rank *self, struct job **job)
     return job_create(&config, job);
 }
 
-static inline struct watch *watch_all(struct job *job, uint64_t id, int64_t timeout_ms, struct watch *twin) {
+static inline struct health *watch_all(struct job *job, uint64_t id, int64_t timeout_ms,
+                                       struct health *twin) {
     int members[TEST_RANKS_MAX];
     for (int member = 0; member < job_size(job); member++) members[member] = member;
-    struct watch *watch;
-    CHECK_OK(watch_create(job, id, members, job_size(job), timeout_ms, twin, &watch));
-    return watch;
+    struct health *health;
+    CHECK_OK(health_create(job, id, members, job_size(job), timeout_ms, twin, &health));
+    return health;
 }
 
 /* The watch holds the only reference to its job. */
-static inline struct watch *open_world(const struct rank *self) {
+static inline struct health *open_world(const struct rank *self) {
     struct job *job;
     CHECK_OK(create_job(self, &job));
-    struct watch *watch = watch_all(job, WORLD_ID, self->config.timeout_ms, NULL);
+    struct health *health = watch_all(job, WORLD_ID, self->config.timeout_ms, NULL);
     job_release(job);
-    return watch;
+    return health;
 }
 
 /* Waits as a transport does for data that never comes. */
-static inline gsync_status wait_in(struct watch *watch, struct call_id call, int rank) {
-    atomic_store(&watch->started, call.number);
-    struct stall stall = {0};
-    for (;; clock_sleep(2 * NS_PER_MS)) TRY(watch_stalled(watch, &call, rank, &stall));
+static inline gsync_status wait_in(struct health *health, struct call_signature call, int rank) {
+    atomic_store(&health->started, call.number);
+    struct watchdog watchdog = {0};
+    for (;; clock_sleep(2 * NS_PER_MS)) TRY(watchdog_check(health, &call, rank, &watchdog));
 }
 
-static inline struct call_id barrier_call(uint64_t number) { return (struct call_id){.number = number}; }
+static inline struct call_signature barrier_call(uint64_t number) {
+    return (struct call_signature){.number = number};
+}
 
 /* meet_outside for `count` of the ranks, once in a run. It uses the start of `shared`. */
 static inline void meet_some(const struct rank *self, int count) {

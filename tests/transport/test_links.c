@@ -13,7 +13,7 @@ enum { RING_BYTES = 4096, PAYLOAD_MAX = 300000, PARTS_MAX = 6, LINK_KINDS = 3 };
 struct pair {
     struct link *ends[2];
     struct ring *rings[2];
-    struct bell bell;
+    struct event_count event_count;
 };
 
 /* The kinds are shared memory, one stream socket and three. */
@@ -30,7 +30,7 @@ static void open_pair(int kind, struct pair *pair) {
                                   sizeof(struct ring));
     for (int end = 0; end < 2; end++) {
         if (kind == 0)
-            assert_ok(shm_link_create(pair->rings[end], pair->rings[!end], RING_BYTES, &pair->bell,
+            assert_ok(shm_link_create(pair->rings[end], pair->rings[!end], RING_BYTES, &pair->event_count,
                                       &pair->ends[end]));
         else assert_ok(tcp_link_create(sockets[end], count, &pair->ends[end]));
     }
@@ -43,7 +43,7 @@ static void close_pair(struct pair *pair) {
     }
 }
 
-static const struct call_id CALL = {.number = 3, .count = 9, .kind = CALL_ALLREDUCE};
+static const struct call_signature CALL = {.number = 3, .count = 9, .kind = CALL_ALLREDUCE};
 
 static void begin_in_random_parts(struct transfer *transfer, char *payload, size_t bytes, uint64_t *seed) {
     transfer->call = &CALL;

@@ -16,7 +16,7 @@ static const char SETTING[] = "GRADSYNC_STORE_FILE", HEADING[16] = "gradsync sto
 
 struct contents {
     char heading[sizeof HEADING];
-    struct sign sign;
+    struct unique_id sign;
 };
 
 /* A client of NFS remembers that a file was missing until it looks at the folder again. */
@@ -32,7 +32,7 @@ static gsync_status refuse(const char *path) {
                 path);
 }
 
-static gsync_status read_file(struct store *store, struct sign *sign) {
+static gsync_status read_file(struct store *store, struct unique_id *sign) {
     const char *path = store->plan->file;
     struct stat file;
     refresh_folder(path);
@@ -50,10 +50,10 @@ static gsync_status read_file(struct store *store, struct sign *sign) {
     return refuse(path);
 }
 
-static gsync_status post_file(struct store *store, const struct sign *sign) {
+static gsync_status post_file(struct store *store, const struct unique_id *sign) {
     const char *path = store->plan->file;
     struct contents contents = {.sign = *sign};
-    struct sign stale;
+    struct unique_id stale;
     TRY(read_file(store, &stale)); /* never replace a file of the user's */
     memcpy(contents.heading, HEADING, sizeof HEADING);
 

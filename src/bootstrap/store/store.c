@@ -8,8 +8,8 @@
 
 enum { KEY_TEXT_MAX = 64 };
 
-bool store_parse_sign(const void *data, size_t bytes, struct sign *sign) {
-    struct sign parsed;
+bool store_parse_sign(const void *data, size_t bytes, struct unique_id *sign) {
+    struct unique_id parsed;
     if (bytes != sizeof parsed) return false;
     memcpy(&parsed, data, sizeof parsed);
     if (parsed.addresses.count < 1 || parsed.addresses.count > ADDRESSES_MAX) return false;
@@ -32,7 +32,7 @@ static gsync_status explain(const struct store *store, gsync_status status, cons
 }
 
 /* A key is set only once, so each meeting through the same store takes the next number. */
-static gsync_status read_keys(struct store *store, struct sign *sign) {
+static gsync_status read_keys(struct store *store, struct unique_id *sign) {
     for (;; store->number++) {
         char key[KEY_TEXT_MAX], value[sizeof *sign];
         size_t bytes = 0;
@@ -45,8 +45,8 @@ static gsync_status read_keys(struct store *store, struct sign *sign) {
     }
 }
 
-static gsync_status post_key(struct store *store, const struct sign *sign) {
-    struct sign earlier;
+static gsync_status post_key(struct store *store, const struct unique_id *sign) {
+    struct unique_id earlier;
     char key[KEY_TEXT_MAX];
     TRY(read_keys(store, &earlier));
     next_key(store, key);
@@ -60,7 +60,7 @@ static void hang_up(struct store *store) {
 
 static const struct store_calls STORE_OF_KEYS = {post_key, read_keys, hang_up};
 
-gsync_status store_open(const struct plan *plan, struct deadline *deadline, struct store *store) {
+gsync_status store_open(const struct bootstrap_config *plan, struct deadline *deadline, struct store *store) {
     *store = (struct store){.plan = plan, .deadline = deadline, .keys = plan->store, .fd = -1};
     if (plan->way == WAY_ADDRESS || plan->way == WAY_INVITED) return GSYNC_OK;
     store->calls = plan->way == WAY_FILE ? &STORE_IN_FILE : &STORE_OF_KEYS;

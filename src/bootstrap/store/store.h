@@ -8,15 +8,15 @@
 struct store;
 
 struct store_calls {
-    gsync_status (*post)(struct store *store, const struct sign *sign);
+    gsync_status (*post)(struct store *store, const struct unique_id *sign);
     /* Reads the newest sign, which may be that of an earlier meeting. With none, `sign` is left alone. */
-    gsync_status (*read)(struct store *store, struct sign *sign);
+    gsync_status (*read)(struct store *store, struct unique_id *sign);
     void (*close)(struct store *store);
 };
 
 struct store {
     const struct store_calls *calls;
-    const struct plan *plan;
+    const struct bootstrap_config *plan;
     struct deadline *deadline;
     const char *name; /* for errors */
     gsync_store keys; /* behind all but the file */
@@ -34,10 +34,10 @@ gsync_status store_open_pmi(struct store *store);
 gsync_status store_open_pmix(struct store *store);
 
 /* A store that failed to open, or is all zeroes, can still be closed. */
-gsync_status store_open(const struct plan *plan, struct deadline *deadline, struct store *store);
+gsync_status store_open(const struct bootstrap_config *plan, struct deadline *deadline, struct store *store);
 void store_close(struct store *store);
 
 /* Copies `bytes` of `data` to `sign` if they are one. */
-bool store_parse_sign(const void *data, size_t bytes, struct sign *sign);
+bool store_parse_sign(const void *data, size_t bytes, struct unique_id *sign);
 
 #endif

@@ -67,7 +67,7 @@ static gsync_status try_address(struct store *store, const struct address *addre
 }
 
 static gsync_status reach(struct store *store, struct lookup *lookup) {
-    const struct plan *plan = store->plan;
+    const struct bootstrap_config *plan = store->plan;
     for (;;) {
         struct addresses found;
         gsync_status status = lookup_try(lookup, plan->master, plan->port, &found);

@@ -78,7 +78,7 @@ gsync_status offer_tray(struct direct *direct, const struct task *task, bool *fi
     return GSYNC_OK;
 }
 
-gsync_status direct_check(struct direct *direct, const struct call_id *call) {
+gsync_status direct_check(struct direct *direct, const struct call_signature *call) {
     meet_prepare(direct);
     gsync_status status = meet(direct, call, 0);
     return status == GSYNC_OK ? status : meet_fail(direct, NULL, status);

@@ -43,13 +43,13 @@ static gsync_status find_buffers(const struct pass *pass, int peer) {
     struct direct *direct = pass->direct;
     const struct post *post = post_of(direct, peer);
     const struct exposure *exposure = post->exposures;
-    struct windows *windows = &direct->team->segment.windows[peer];
+    struct peer_mapping *windows = &direct->team->segment.windows[peer];
     char *send = NULL, *recv = NULL;
     if (post->flags & SEND_EXPOSED)
-        TRY(windows_find(windows, exposure++, input_count(pass->task, direct->size, peer) * pass->element,
-                         &send));
+        TRY(peer_mapping_find(windows, exposure++,
+                              input_count(pass->task, direct->size, peer) * pass->element, &send));
     if (post->flags & RECV_EXPOSED)
-        TRY(windows_find(windows, exposure, pass->task->count * pass->element, &recv));
+        TRY(peer_mapping_find(windows, exposure, pass->task->count * pass->element, &recv));
     direct->views[peer] = (struct view){send, post->flags & RECV_IS_SEND ? send : recv};
     return GSYNC_OK;
 }

@@ -27,6 +27,6 @@ size_t direct_small_bytes(const struct direct *direct);
 gsync_status direct_small_allreduce(struct direct *direct, const struct task *task);
 
 /* Returns once all ranks are known to have made `call`. */
-gsync_status direct_check(struct direct *direct, const struct call_id *call);
+gsync_status direct_check(struct direct *direct, const struct call_signature *call);
 
 #endif

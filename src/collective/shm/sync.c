@@ -6,49 +6,49 @@
 
 static const int64_t RETREAT_PATIENCE_NS = 200 * NS_PER_MS;
 
-static gsync_status await(struct direct *direct, const struct call_id *call, int peer,
+static gsync_status await(struct direct *direct, const struct call_signature *call, int peer,
                           const _Atomic uint32_t *counter, uint32_t target) {
-    struct backoff backoff = {.pace = direct->team->pace};
-    struct stall stall = {0};
-    struct bell *bell = &direct->memory->bell;
+    struct backoff backoff = {.wait_policy = direct->team->wait_policy};
+    struct watchdog watchdog = {0};
+    struct event_count *event_count = &direct->memory->event_count;
     while (!meet_reached(counter, target)) {
         if (backoff_spin(&backoff)) continue;
-        TRY(watch_stalled(direct->team->watch, call, peer, &stall));
-        uint32_t ticket = bell_arm(bell);
-        if (!meet_reached(counter, target)) bell_sleep(bell, ticket, CHECK_INTERVAL_NS);
-        bell_disarm(bell);
+        TRY(watchdog_check(direct->team->health, call, peer, &watchdog));
+        uint32_t ticket = event_count_prepare(event_count);
+        if (!meet_reached(counter, target)) event_count_wait(event_count, ticket, CHECK_INTERVAL_NS);
+        event_count_cancel(event_count);
         backoff.waited = clock_ns() - backoff.began;
     }
     if (backoff.waited) tally(&direct->team->waited_ns[peer], backoff.waited);
     return GSYNC_OK;
 }
 
-gsync_status meet_mismatch(const struct direct *direct, const struct call_id *call, int peer) {
-    struct call_id theirs = *call;
+gsync_status meet_mismatch(const struct direct *direct, const struct call_signature *call, int peer) {
+    struct call_signature theirs = *call;
     const struct post *post = post_of(direct, peer);
     memcpy((char *)after_number(&theirs), post->call, sizeof post->call);
-    return watch_mismatch(direct->team->watch, call, peer, &theirs);
+    return health_mismatch(direct->team->health, call, peer, &theirs);
 }
 
-gsync_status meet_await_post(struct direct *direct, const struct call_id *call, int peer) {
+gsync_status meet_await_post(struct direct *direct, const struct call_signature *call, int peer) {
     return await(direct, call, peer, &post_of(direct, peer)->turn, direct->turn);
 }
 
 void meet_publish(struct direct *direct, size_t rounds) {
     atomic_store_explicit(&direct->memory->desks[direct->rank].tick, (uint32_t)(direct->tick + rounds),
                           memory_order_release);
-    bell_ring(&direct->memory->bell);
+    event_count_notify(&direct->memory->event_count);
 }
 
-gsync_status meet_await(struct direct *direct, const struct call_id *call, int peer, size_t rounds) {
+gsync_status meet_await(struct direct *direct, const struct call_signature *call, int peer, size_t rounds) {
     return await(direct, call, peer, &direct->memory->desks[peer].tick, (uint32_t)(direct->tick + rounds));
 }
 
 /* A rank that has given up tells why through the job, which takes a moment longer than the flag. */
-gsync_status meet_confirm(struct direct *direct, const struct call_id *call) {
-    struct stall stall = {0};
+gsync_status meet_confirm(struct direct *direct, const struct call_signature *call) {
+    struct watchdog watchdog = {0};
     while (atomic_load(&direct->memory->failed[direct->turn & 1])) {
-        TRY(watch_stalled(direct->team->watch, call, NO_RANK, &stall));
+        TRY(watchdog_check(direct->team->health, call, NO_RANK, &watchdog));
         clock_sleep(NS_PER_MS);
     }
     return team_check(direct->team, call);
@@ -70,7 +70,7 @@ static bool outwait_peers(const struct pass *pass) {
     bool clear = true;
     for (int peer = 0; peer < team->size; peer++) {
         bool is_thread = !team->segment.windows[peer].file;
-        while (may_touch(pass, peer) && !watch_is_gone(team->watch, peer)) {
+        while (may_touch(pass, peer) && !health_is_gone(team->health, peer)) {
             if (!is_thread && clock_ns() > deadline) {
                 clear = false;
                 break;
@@ -94,7 +94,7 @@ static void retreat(struct direct *direct, const struct pass *pass) {
 }
 
 gsync_status meet_fail(struct direct *direct, const struct pass *pass, gsync_status status) {
-    watch_fail(direct->team->watch, status);
+    health_fail(direct->team->health, status);
     retreat(direct, pass);
-    return watch_error(direct->team->watch);
+    return health_error(direct->team->health);
 }

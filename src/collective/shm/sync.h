@@ -22,26 +22,26 @@ static inline bool meet_reached(const _Atomic uint32_t *counter, uint32_t target
     return (int32_t)(atomic_load_explicit(counter, memory_order_acquire) - target) >= 0;
 }
 
-static inline const char *after_number(const struct call_id *call) {
+static inline const char *after_number(const struct call_signature *call) {
     return (const char *)call + sizeof call->number;
 }
 
-static inline void meet_post(struct direct *direct, const struct call_id *call, uint32_t flags) {
+static inline void meet_post(struct direct *direct, const struct call_signature *call, uint32_t flags) {
     struct post *mine = post_of(direct, direct->rank);
     mine->flags = flags;
     memcpy(mine->call, after_number(call), sizeof mine->call);
     atomic_store_explicit(&mine->turn, direct->turn, memory_order_release);
-    /* The fence in bell_ring waits for that store; these fetch meanwhile. */
+    /* The fence in event_count_notify waits for that store; these fetch meanwhile. */
     for (int peer = 0; peer < direct->size; peer++) __builtin_prefetch(post_of(direct, peer));
-    bell_ring(&direct->memory->bell);
+    event_count_notify(&direct->memory->event_count);
 }
 
 /* The slow ways of meet_peer. */
-gsync_status meet_await_post(struct direct *direct, const struct call_id *call, int peer);
-gsync_status meet_mismatch(const struct direct *direct, const struct call_id *call, int peer);
+gsync_status meet_await_post(struct direct *direct, const struct call_signature *call, int peer);
+gsync_status meet_mismatch(const struct direct *direct, const struct call_signature *call, int peer);
 
 /* Waits until `peer` has posted the same call. */
-static inline gsync_status meet_peer(struct direct *direct, const struct call_id *call, int peer) {
+static inline gsync_status meet_peer(struct direct *direct, const struct call_signature *call, int peer) {
     const struct post *post = post_of(direct, peer);
 
     if (!meet_reached(&post->turn, direct->turn)) TRY(meet_await_post(direct, call, peer));
@@ -52,7 +52,7 @@ static inline gsync_status meet_peer(struct direct *direct, const struct call_id
 }
 
 /* Publishes the post, and waits until all ranks have posted the same call. */
-static inline gsync_status meet(struct direct *direct, const struct call_id *call, uint32_t flags) {
+static inline gsync_status meet(struct direct *direct, const struct call_signature *call, uint32_t flags) {
     meet_post(direct, call, flags);
     for (int peer = 0; peer < direct->size; peer++)
         if (peer != direct->rank) TRY(meet_peer(direct, call, peer));
@@ -61,10 +61,10 @@ static inline gsync_status meet(struct direct *direct, const struct call_id *cal
 
 /* Publishes that this rank has finished `rounds` of this call, and waits until `peer` has. */
 void meet_publish(struct direct *direct, size_t rounds);
-gsync_status meet_await(struct direct *direct, const struct call_id *call, int peer, size_t rounds);
+gsync_status meet_await(struct direct *direct, const struct call_signature *call, int peer, size_t rounds);
 
 /* Fails if any rank has given up this call, and so may be using its buffers for something else. */
-gsync_status meet_confirm(struct direct *direct, const struct call_id *call);
+gsync_status meet_confirm(struct direct *direct, const struct call_signature *call);
 
 /* Fails the group. Returns its error once no peer can write to the buffers that this rank exposed in `pass`,
  * which may be NULL. */

@@ -200,7 +200,7 @@ gsync_status mpi_communicator(int number, mpi_handle *comm) {
 }
 
 gsync_status mpi_await(mpi_handle *request, struct mpi_patience patience) {
-    for (struct backoff backoff = {.pace = PACE_CROWDED};;) {
+    for (struct backoff backoff = {.wait_policy = WAIT_OVERSUBSCRIBED};;) {
         int done = 0;
         TRY(MPI_CALL(Test, request, &done, &(struct mpi_status){0}));
         if (done) return GSYNC_OK;

@@ -8,7 +8,7 @@
 struct mpi_route;
 
 /* Collective. Starts MPI if the program has not. */
-gsync_status mpi_route_create(struct watch *watch, struct mpi_route **route);
+gsync_status mpi_route_create(struct health *health, struct mpi_route **route);
 void mpi_route_destroy(struct mpi_route *route);
 
 /* A link to `peer` in both directions. A group opens one at most for each peer and `lane`. */

@@ -9,7 +9,7 @@ struct shm_link {
     struct link link;
     struct ring *rings[2]; /* by direction */
     size_t capacity;
-    struct bell *peer_bell;
+    struct event_count *peer_event_count;
 };
 
 static ssize_t shm_move(struct link *link, enum direction direction, const struct iovec *parts, int count) {
@@ -37,19 +37,20 @@ static ssize_t shm_move(struct link *link, enum direction direction, const struc
     }
     if (at == first) return 0;
     atomic_store_explicit(mine, at, memory_order_release);
-    bell_ring(shm->peer_bell);
+    event_count_notify(shm->peer_event_count);
     return (ssize_t)(at - first);
 }
 
 static void shm_close(struct link *link) { free(link); }
 
-static const struct link_ops SHM = {.move = shm_move, .close = shm_close, .rings_bell = true};
+static const struct link_ops SHM = {.move = shm_move, .close = shm_close, .notifies_event_count = true};
 
 gsync_status shm_link_create(struct ring *outgoing, struct ring *incoming, size_t capacity,
-                             struct bell *peer_bell, struct link **link) {
+                             struct event_count *peer_event_count, struct link **link) {
     struct shm_link *shm = malloc(sizeof *shm);
     if (!shm) return FAIL_MEMORY("a shared-memory link");
-    *shm = (struct shm_link){{&SHM}, {[OUTGOING] = outgoing, [INCOMING] = incoming}, capacity, peer_bell};
+    *shm =
+        (struct shm_link){{&SHM}, {[OUTGOING] = outgoing, [INCOMING] = incoming}, capacity, peer_event_count};
     *link = &shm->link;
     return GSYNC_OK;
 }

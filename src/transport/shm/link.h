@@ -17,6 +17,6 @@ struct ring {
 
 /* `capacity`, the bytes of each ring, is a power of two. The memory outlives the link. */
 gsync_status shm_link_create(struct ring *outgoing, struct ring *incoming, size_t capacity,
-                             struct bell *peer_bell, struct link **link);
+                             struct event_count *peer_event_count, struct link **link);
 
 #endif

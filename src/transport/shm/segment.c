@@ -23,23 +23,23 @@ struct ring *segment_ring(const struct segment *segment, enum purpose purpose, i
 }
 
 /* With one host, a rank's place is its rank. Threads of this process need no window. */
-static gsync_status share_with_arenas(struct watch *watch, const int *ranks, struct segment *segment) {
+static gsync_status share_with_arenas(struct health *health, const int *ranks, struct segment *segment) {
     struct shared_file *arenas[LOCAL_RANKS_MAX] = {0};
     segment->windows = calloc(segment->ranks, sizeof *segment->windows);
     if (!segment->windows) return FAIL_MEMORY("a group");
-    TRY(arena_retain(&arenas[watch->rank]));
+    TRY(arena_retain(&arenas[health->rank]));
     segment->holds_arena = true;
-    gsync_status status = segment_share(watch, ranks, segment->ranks, &segment->file, arenas);
+    gsync_status status = segment_share(health, ranks, segment->ranks, &segment->file, arenas);
     for (int rank = 0; rank < segment->ranks; rank++) {
-        if (job_member(watch->job, watch->members[rank])->process != process_token())
+        if (job_member(health->job, health->members[rank])->process != process_token())
             segment->windows[rank].file = arenas[rank];
-        else if (rank != watch->rank) shared_file_release(arenas[rank]);
+        else if (rank != health->rank) shared_file_release(arenas[rank]);
     }
     return status;
 }
 
-gsync_status segment_open(struct watch *watch, const struct topology *topology, struct segment *segment) {
-    int host = topology->host[watch->rank], count = topology_host_size(topology, host);
+gsync_status segment_open(struct health *health, const struct topology *topology, struct segment *segment) {
+    int host = topology->host[health->rank], count = topology_host_size(topology, host);
     const int *ranks = topology->order + topology->starts[host];
     if (count == 1) return GSYNC_OK;
     if (count > LOCAL_RANKS_MAX)
@@ -48,9 +48,9 @@ gsync_status segment_open(struct watch *watch, const struct topology *topology, 
     segment->ranks = count;
     segment->ring_bytes = ring_bytes_for(count);
     size_t bytes = ring_offset(segment, (size_t)PURPOSES * count * count);
-    if (ranks[0] == watch->rank) TRY(shared_file_create(bytes, &segment->file));
-    if (topology->hosts == 1) TRY(share_with_arenas(watch, ranks, segment));
-    else TRY(segment_share(watch, ranks, count, &segment->file, NULL));
+    if (ranks[0] == health->rank) TRY(shared_file_create(bytes, &segment->file));
+    if (topology->hosts == 1) TRY(share_with_arenas(health, ranks, segment));
+    else TRY(segment_share(health, ranks, count, &segment->file, NULL));
     void *memory;
     TRY(shared_file_map(segment->file, bytes, &memory));
     segment->memory = memory;
@@ -59,7 +59,7 @@ gsync_status segment_open(struct watch *watch, const struct topology *topology, 
 
 void segment_close(struct segment *segment) {
     for (int rank = 0; segment->windows && rank < segment->ranks; rank++)
-        windows_close(&segment->windows[rank]);
+        peer_mapping_close(&segment->windows[rank]);
     free(segment->windows);
     if (segment->holds_arena) arena_release();
     shared_file_release(segment->file);

@@ -23,7 +23,8 @@ enum {
 struct post {
     alignas(APART) _Atomic uint32_t turn;
     uint32_t flags;
-    char call[sizeof(struct call_id) - sizeof(uint64_t)]; /* after the number, which equal turns imply */
+    char call[sizeof(struct call_signature) -
+              sizeof(uint64_t)]; /* after the number, which equal turns imply */
     union {
         struct exposure exposures[2];
         char payload[TINY_BYTES];
@@ -34,7 +35,7 @@ struct post {
 struct desk {
     alignas(APART) _Atomic uint32_t tick; /* rounds of direct collectives that it has finished */
     _Atomic bool quit;                    /* it has failed, and touches nobody's buffers any more */
-    alignas(APART) struct bell bells[PURPOSES];
+    alignas(APART) struct event_count event_counts[PURPOSES];
     struct post posts[2];                    /* by turn: nobody gets two turns ahead */
     alignas(4096) char trays[2][TRAY_BYTES]; /* for payloads that are small, but not tiny */
     char slots[SLOTS][SLOT_BYTES];
@@ -42,7 +43,7 @@ struct desk {
 
 struct segment_memory {
     alignas(APART) _Atomic bool failed[2]; /* by turn, so that a slow rank can finish the one before */
-    alignas(APART) struct bell bell;       /* of direct collectives */
+    alignas(APART) struct event_count event_count; /* of direct collectives */
     struct desk desks[];
 };
 
@@ -52,11 +53,11 @@ struct segment {
     int ranks;
     size_t ring_bytes;
     bool holds_arena;
-    struct windows *windows; /* by local rank; NULL unless the group has one host */
+    struct peer_mapping *windows; /* by local rank; NULL unless the group has one host */
 };
 
 /* Collective among the ranks of each host. On failure the segment must still be closed. */
-gsync_status segment_open(struct watch *watch, const struct topology *topology, struct segment *segment);
+gsync_status segment_open(struct health *health, const struct topology *topology, struct segment *segment);
 void segment_close(struct segment *segment);
 
 /* Between local ranks. */
@@ -64,7 +65,7 @@ struct ring *segment_ring(const struct segment *segment, enum purpose purpose, i
 
 /* The first of `ranks` brings *file, and the others get it. If `arenas` is not NULL, each brings its own
  * entry there and gets the others. */
-gsync_status segment_share(struct watch *watch, const int *ranks, int count, struct shared_file **file,
+gsync_status segment_share(struct health *health, const int *ranks, int count, struct shared_file **file,
                            struct shared_file **arenas);
 
 #endif

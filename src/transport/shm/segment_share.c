@@ -8,7 +8,7 @@
 #include "collective/team.h"
 #include "os/fd.h"
 
-static const struct call_id SETUP = {.kind = CALL_OPEN};
+static const struct call_signature SETUP = {.kind = CALL_OPEN};
 
 /* One byte that carries one descriptor. */
 struct envelope {
@@ -49,64 +49,65 @@ static bool try_send(int socket, int fd) {
 
 /* After a try that failed with errno. The wait names no rank, since the peer may rightly have left by now:
  * its socket tells. */
-static gsync_status wait_to_retry(struct watch *watch, int peer, struct pollfd wanted, struct stall *stall) {
+static gsync_status wait_to_retry(struct health *health, int peer, struct pollfd wanted,
+                                  struct watchdog *watchdog) {
     int cause = errno;
     if (cause == EMFILE || cause == ENOMEM) return FAIL_ERRNO("cannot pass shared memory");
     if (cause == ETOOMANYREFS) clock_sleep(NS_PER_MS); /* too many in flight, until the peers take theirs */
     else if (cause == EAGAIN || cause == EINTR) poll(&wanted, 1, CHECK_INTERVAL_NS / NS_PER_MS);
-    else return watch_broken(watch, &SETUP, peer, cause);
-    return wanted.revents ? GSYNC_OK : watch_stalled(watch, &SETUP, NO_RANK, stall);
+    else return health_broken(health, &SETUP, peer, cause);
+    return wanted.revents ? GSYNC_OK : watchdog_check(health, &SETUP, NO_RANK, watchdog);
 }
 
-static gsync_status send_file(struct watch *watch, int peer, int socket, const struct shared_file *file) {
-    struct stall stall = {0};
+static gsync_status send_file(struct health *health, int peer, int socket, const struct shared_file *file) {
+    struct watchdog watchdog = {0};
     while (!try_send(socket, shared_file_descriptor(file)))
-        TRY(wait_to_retry(watch, peer, (struct pollfd){socket, POLLOUT, 0}, &stall));
+        TRY(wait_to_retry(health, peer, (struct pollfd){socket, POLLOUT, 0}, &watchdog));
     return GSYNC_OK;
 }
 
-static gsync_status receive_file(struct watch *watch, int peer, int socket, struct shared_file **file) {
-    struct stall stall = {0};
+static gsync_status receive_file(struct health *health, int peer, int socket, struct shared_file **file) {
+    struct watchdog watchdog = {0};
     int fd;
     while ((fd = FD_OPEN(try_receive(socket))) < 0)
-        TRY(wait_to_retry(watch, peer, (struct pollfd){socket, POLLIN, 0}, &stall));
+        TRY(wait_to_retry(health, peer, (struct pollfd){socket, POLLIN, 0}, &watchdog));
     return shared_file_adopt(fd, file);
 }
 
-static gsync_status serve(struct watch *watch, const int *ranks, int count, int *sockets,
+static gsync_status serve(struct health *health, const int *ranks, int count, int *sockets,
                           const struct shared_file *file, struct shared_file **arenas) {
     for (int i = 1; i < count; i++) {
-        struct stall stall = {0};
+        struct watchdog watchdog = {0};
         int peer = ranks[i];
-        while ((sockets[i] = job_take(watch, LANE_SEGMENT, CHECK_INTERVAL_NS, &peer)) < 0)
-            TRY(watch_stalled(watch, &SETUP, peer, &stall));
-        if (arenas) TRY(receive_file(watch, peer, sockets[i], &arenas[i]));
+        while ((sockets[i] = job_take(health, LANE_SEGMENT, CHECK_INTERVAL_NS, &peer)) < 0)
+            TRY(watchdog_check(health, &SETUP, peer, &watchdog));
+        if (arenas) TRY(receive_file(health, peer, sockets[i], &arenas[i]));
     }
     for (int i = 1; i < count; i++) {
-        TRY(send_file(watch, ranks[i], sockets[i], file));
+        TRY(send_file(health, ranks[i], sockets[i], file));
         for (int owner = 0; arenas && owner < count; owner++)
-            if (owner != i) TRY(send_file(watch, ranks[i], sockets[i], arenas[owner]));
+            if (owner != i) TRY(send_file(health, ranks[i], sockets[i], arenas[owner]));
         fd_close(&sockets[i]);
     }
     return GSYNC_OK;
 }
 
-static gsync_status fetch(struct watch *watch, const int *ranks, int count, int *socket,
+static gsync_status fetch(struct health *health, const int *ranks, int count, int *socket,
                           struct shared_file **file, struct shared_file **arenas) {
-    TRY(job_dial(watch, ranks[0], ROUTE_UNIX, LANE_SEGMENT, socket));
-    if (arenas) TRY(send_file(watch, ranks[0], *socket, arenas[watch->rank]));
-    TRY(receive_file(watch, ranks[0], *socket, file));
+    TRY(job_dial(health, ranks[0], ROUTE_UNIX, LANE_SEGMENT, socket));
+    if (arenas) TRY(send_file(health, ranks[0], *socket, arenas[health->rank]));
+    TRY(receive_file(health, ranks[0], *socket, file));
     for (int owner = 0; arenas && owner < count; owner++)
-        if (owner != watch->rank) TRY(receive_file(watch, ranks[0], *socket, &arenas[owner]));
+        if (owner != health->rank) TRY(receive_file(health, ranks[0], *socket, &arenas[owner]));
     return GSYNC_OK;
 }
 
-gsync_status segment_share(struct watch *watch, const int *ranks, int count, struct shared_file **file,
+gsync_status segment_share(struct health *health, const int *ranks, int count, struct shared_file **file,
                            struct shared_file **arenas) {
     int sockets[LOCAL_RANKS_MAX];
     memset(sockets, -1, sizeof sockets);
-    gsync_status status = ranks[0] == watch->rank ? serve(watch, ranks, count, sockets, *file, arenas)
-                                                  : fetch(watch, ranks, count, sockets, file, arenas);
+    gsync_status status = ranks[0] == health->rank ? serve(health, ranks, count, sockets, *file, arenas)
+                                                   : fetch(health, ranks, count, sockets, file, arenas);
     for (int i = 0; i < count; i++) fd_close(&sockets[i]);
     return status;
 }
