@@ -4,14 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "net/stream.h"
 #include "os/fd.h"
 
 /* How long a guest that gives up waits to hear the chair's account, which names the ranks at fault. */
 static const int64_t ACCOUNT_NS = NS_PER_S;
 
 gsync_status meeting_send(int fd, const void *data, size_t bytes, struct deadline *deadline) {
-    TRY(socket_write(fd, &(struct letter){GSYNC_OK, NO_RANK, bytes}, sizeof(struct letter), deadline));
-    return socket_write(fd, data, bytes, deadline);
+    TRY(stream_write(fd, &(struct letter){GSYNC_OK, NO_RANK, bytes}, sizeof(struct letter), deadline));
+    return stream_write(fd, data, bytes, deadline);
 }
 
 /* One try, which cannot block: whoever misses it still sees the connection close. */
@@ -21,18 +22,18 @@ void meeting_send_error(int fd, const struct saved_error *error) {
         char text[ERROR_TEXT_MAX];
     } message = {{(int32_t)error->status, error->rank, strlen(error->text)}, ""};
     memcpy(message.text, error->text, message.letter.bytes);
-    if (fd >= 0) send(fd, &message, sizeof message.letter + message.letter.bytes, MSG_NOSIGNAL);
+    if (fd >= 0) stream_send(fd, &message, sizeof message.letter + message.letter.bytes);
 }
 
 gsync_status meeting_read(int fd, struct letter *letter, void *data, size_t capacity,
                           struct deadline *deadline) {
-    TRY(socket_read(fd, letter, sizeof *letter, deadline));
+    TRY(stream_read(fd, letter, sizeof *letter, deadline));
     bool is_error = letter->status != GSYNC_OK;
     if (letter->bytes > (is_error ? ERROR_TEXT_MAX - 1 : capacity))
         return FAIL(GSYNC_ERR_CORRUPT, "a message is too long");
-    if (!is_error) return socket_read(fd, data, letter->bytes, deadline);
+    if (!is_error) return stream_read(fd, data, letter->bytes, deadline);
     char text[ERROR_TEXT_MAX];
-    TRY(socket_read(fd, text, letter->bytes, deadline));
+    TRY(stream_read(fd, text, letter->bytes, deadline));
     error_set(letter->rank, "%.*s", (int)letter->bytes, text);
     return GSYNC_OK;
 }
@@ -156,8 +157,7 @@ gsync_status meeting_check(struct meeting *meeting) {
     for (int rank = 0; rank < meeting->plan->size; rank++) {
         struct letter letter;
         int fd = meeting->fds[rank];
-        if (fd >= 0 && recv(fd, &letter, sizeof letter, MSG_PEEK) == sizeof letter &&
-            letter.status != GSYNC_OK)
+        if (fd >= 0 && stream_peek(fd, &letter, sizeof letter) == sizeof letter && letter.status != GSYNC_OK)
             return read_from(meeting, rank, NULL, 0);
     }
     return GSYNC_OK;

@@ -6,6 +6,7 @@
 
 #include "base/array.h"
 #include "membership/state.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
 /* A member this far behind is about to be found silent; it loses notices rather than fill our memory. */
@@ -48,8 +49,8 @@ void link_free(struct control_connection *link) {
 /* A failure to send is left for the reading side to find, after whatever the other member said last. */
 void link_flush(struct control_connection *link) {
     if (link->queued == 0) return;
-    ssize_t sent = send(link->fd, link->queue, link->queued, MSG_NOSIGNAL);
-    size_t gone = sent >= 0 ? (size_t)sent : socket_would_block() ? 0 : link->queued;
+    ssize_t sent = stream_send(link->fd, link->queue, link->queued);
+    size_t gone = sent >= 0 ? (size_t)sent : stream_would_block() ? 0 : link->queued;
     link->queued -= gone;
     memmove(link->queue, link->queue + gone, link->queued);
 }
@@ -120,8 +121,8 @@ static void end_link(struct job *job, struct control_connection *link, int cause
 }
 
 void link_read(struct job *job, struct control_connection *link) {
-    ssize_t got = recv(link->fd, link->input + link->got, sizeof link->input - link->got, 0);
-    if (got < 0 && socket_would_block()) return;
+    ssize_t got = stream_receive(link->fd, link->input + link->got, sizeof link->input - link->got);
+    if (got < 0 && stream_would_block()) return;
     if (got <= 0) {
         end_link(job, link, got ? errno : 0);
         return;

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "membership/rejoin_listener.h"
 #include "membership/state.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
 /* Everybody invited is known to be waiting, so the training is not held up for long if one does not come. */
@@ -50,8 +51,8 @@ static gsync_status accept_invitation(const struct bootstrap_config *plan, int f
                                       struct job **job) {
     struct invitation invitation;
     struct deadline deadline = deadline_in(MEETING_LIMIT_NS);
-    TRY(socket_read(fd, &invitation, sizeof invitation, &deadline));
-    TRY(socket_read(fd, homes, (size_t)plan->launch_size * sizeof *homes, &deadline));
+    TRY(stream_read(fd, &invitation, sizeof invitation, &deadline));
+    TRY(stream_read(fd, homes, (size_t)plan->launch_size * sizeof *homes, &deadline));
     if (invitation.size > plan->launch_size || invitation.rank < 0 || invitation.rank >= invitation.size ||
         invitation.chair < 0 || invitation.chair >= invitation.size || invitation.chair == invitation.rank)
         return FAIL(GSYNC_ERR_MISMATCH, "the running job sent an invitation that makes no sense");
@@ -138,8 +139,8 @@ gsync_status job_invite(struct health *health, const uint8_t *waiting, struct un
         struct invitation invitation = write_invitation(health, waiting, sign, launch_rank);
         struct deadline deadline = deadline_in(NS_PER_S);
         int fd = door_lend(job->door, launch_rank);
-        TRY(socket_write(fd, &invitation, sizeof invitation, &deadline));
-        TRY(socket_write(fd, job->homes, (size_t)job->plan.launch_size * sizeof *job->homes, &deadline));
+        TRY(stream_write(fd, &invitation, sizeof invitation, &deadline));
+        TRY(stream_write(fd, job->homes, (size_t)job->plan.launch_size * sizeof *job->homes, &deadline));
     }
     return GSYNC_OK;
 }

@@ -5,6 +5,7 @@
 
 #include "base/thread.h"
 #include "net/acceptor.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
 /* Both sides may get through at once. The survivor keeps one connection, so the rank must keep them all. */
@@ -100,12 +101,12 @@ static void look_up_master(struct door *door) {
 
 static void check_connection(struct door *door, int slot) {
     char first;
-    ssize_t got = recv(door->fds[slot], &first, 1, MSG_PEEK);
+    ssize_t got = stream_peek(door->fds[slot], &first, 1);
     if (got > 0 && door->invited) {
         door->written = slot;
         door->closing = true;
         atomic_store(door->invited, GSYNC_ERR_ABORTED);
-    } else if (got >= 0 || !socket_would_block()) {
+    } else if (got >= 0 || !stream_would_block()) {
         fd_close(&door->fds[slot]);
     }
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "net/socket.h"
+#include "net/stream.h"
 
 static const uint8_t MAGIC[MAGIC_BYTES] = {'g', 'r', 'a', 'd', 's', 'y', 'n', 'c'};
 
@@ -33,13 +34,13 @@ static void set_broken(struct handshake *handshake, int cause) {
 
 /* A fresh socket always has room for these few bytes. */
 static void say(struct handshake *handshake, const void *message, size_t bytes) {
-    if (send(handshake->fd, message, bytes, MSG_NOSIGNAL) != (ssize_t)bytes) set_broken(handshake, errno);
+    if (stream_send(handshake->fd, message, bytes) != (ssize_t)bytes) set_broken(handshake, errno);
 }
 
 /* Whether all of `message` is there. */
 static bool hear(struct handshake *handshake, void *message, size_t bytes, bool has_magic) {
-    ssize_t got = recv(handshake->fd, (char *)message + handshake->got, bytes - handshake->got, 0);
-    if (got == 0 || (got < 0 && !socket_would_block())) set_broken(handshake, got ? errno : 0);
+    ssize_t got = stream_receive(handshake->fd, (char *)message + handshake->got, bytes - handshake->got);
+    if (got == 0 || (got < 0 && !stream_would_block())) set_broken(handshake, got ? errno : 0);
     if (got <= 0) return false;
     handshake->got += (size_t)got;
     if (has_magic &&

@@ -127,33 +127,10 @@ bool socket_peer_is_own(int fd) {
     return tcp_is_owned_by_user(ips[0], there.port, ips[1], here.port);
 }
 
-bool socket_would_block(void) { return errno == EAGAIN || errno == EINTR; }
-
 bool socket_is_shortage(int cause) {
     return cause == EMFILE || cause == ENFILE || cause == ENOMEM || cause == ENOBUFS;
 }
 
 const char *socket_cause(int cause, char text[CAUSE_TEXT_MAX]) {
     return cause ? strerror_r(cause, text, CAUSE_TEXT_MAX) : "the connection was closed";
-}
-
-static gsync_status transfer(int fd, char *data, size_t bytes, short direction, struct deadline *deadline) {
-    while (bytes > 0) {
-        ssize_t moved = direction == POLLOUT ? send(fd, data, bytes, MSG_NOSIGNAL | MSG_DONTWAIT)
-                                             : recv(fd, data, bytes, MSG_DONTWAIT);
-        char text[CAUSE_TEXT_MAX];
-        if (moved > 0) data += moved, bytes -= (size_t)moved;
-        else if (moved == 0 || !socket_would_block())
-            return FAIL(GSYNC_ERR_PEER, "%s", socket_cause(moved ? errno : 0, text));
-        else TRY(deadline_poll(deadline, &(struct pollfd){fd, direction, 0}, 1, NS_PER_S));
-    }
-    return GSYNC_OK;
-}
-
-gsync_status socket_write(int fd, const void *data, size_t bytes, struct deadline *deadline) {
-    return transfer(fd, (char *)data, bytes, POLLOUT, deadline);
-}
-
-gsync_status socket_read(int fd, void *data, size_t bytes, struct deadline *deadline) {
-    return transfer(fd, data, bytes, POLLIN, deadline);
 }

@@ -32,13 +32,6 @@ bool socket_peer_is_own(int fd);
 struct address socket_local(int fd);
 struct address socket_peer(int fd);
 
-/* Move all the bytes. A connection that ends is GSYNC_ERR_PEER. */
-gsync_status socket_write(int fd, const void *data, size_t bytes, struct deadline *deadline);
-gsync_status socket_read(int fd, void *data, size_t bytes, struct deadline *deadline);
-
-/* Whether errno only says to try again. */
-bool socket_would_block(void);
-
 /* Whether the errno `cause` says that this process has run out of descriptors or memory. */
 bool socket_is_shortage(int cause);
 

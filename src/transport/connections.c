@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
+#include "net/stream.h"
 #include "os/fd.h"
 #include "os/interface.h"
 #include "os/wakeup.h"
@@ -113,7 +114,7 @@ struct bundle {
 static gsync_status dial_bundle(const struct team *team, struct bundle *bundle) {
     TRY(job_dial(team->health, bundle->peer, ROUTE_TCP, bundle->lane, &bundle->sockets[0]));
     bundle->count = (uint8_t)choose_connections(team, bundle->peer, bundle->sockets[0]);
-    if (send(bundle->sockets[0], &bundle->count, 1, MSG_NOSIGNAL) != 1)
+    if (stream_send(bundle->sockets[0], &bundle->count, 1) != 1)
         return health_broken(team->health, bundle->call, bundle->peer, errno);
     for (int i = 1; i < bundle->count; i++)
         TRY(job_dial(team->health, bundle->peer, ROUTE_TCP, bundle->lane + i, &bundle->sockets[i]));
@@ -128,7 +129,7 @@ static gsync_status take_bundle(const struct team *team, struct bundle *bundle) 
     if ((sockets[0] = job_take(health, bundle->lane, 0, &peer)) < 0) return GSYNC_OK;
     while (poll(&(struct pollfd){sockets[0], POLLIN, 0}, 1, CHECK_INTERVAL_NS / NS_PER_MS) != 1)
         TRY(watchdog_check(health, bundle->call, peer, &watchdog));
-    ssize_t got = recv(sockets[0], &bundle->count, 1, 0);
+    ssize_t got = stream_receive(sockets[0], &bundle->count, 1);
     if (got != 1) return health_broken(health, bundle->call, peer, got == 0 ? 0 : errno);
     if (bundle->count < 1 || bundle->count > TCP_CONNECTIONS_MAX)
         return fail_corrupt(health, bundle->call, peer);

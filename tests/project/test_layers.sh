@@ -5,10 +5,14 @@ source "$SOURCE_DIR/tests/support/shell.sh"
 # What each folder of src/ may include, besides itself. Two columns meet in exchange.
 declare -A BELOW=([base]='')
 stack() { BELOW[$1]=$(for layer in "${@:2}"; do echo -n "$layer ${BELOW[$layer]} "; done); }
-stack kernels base
-stack transport kernels
-stack bootstrap transport
-stack collective bootstrap
+stack os base
+stack kernels os
+stack net kernels
+stack memory kernels
+stack bootstrap net
+stack membership bootstrap
+stack transport membership memory
+stack collective transport
 stack group collective
 stack device kernels
 stack coordinator device

@@ -10,6 +10,7 @@
 
 #include "base/types.h"
 #include "bootstrap/store/store.h"
+#include "net/stream.h"
 
 /* A name's value is short text, so ours goes in pieces of hex digits, each marked as last or not. */
 enum { PIECE_BYTES = 96, LINE_MAX_BYTES = 1024, MORE = 'm', LAST = 'l' };
@@ -23,7 +24,7 @@ static struct {
 
 static gsync_status read_line(char line[LINE_MAX_BYTES], struct deadline *deadline) {
     for (size_t length = 0; length < LINE_MAX_BYTES; length++) {
-        TRY(socket_read(channel.fd, &line[length], 1, deadline));
+        TRY(stream_read(channel.fd, &line[length], 1, deadline));
         if (line[length] != '\n') continue;
         line[length] = '\0';
         return GSYNC_OK;
@@ -34,7 +35,7 @@ static gsync_status read_line(char line[LINE_MAX_BYTES], struct deadline *deadli
 /* The answer replaces the request. */
 static gsync_status converse(char line[LINE_MAX_BYTES], struct deadline *deadline) {
     pthread_mutex_lock(&lock);
-    gsync_status status = socket_write(channel.fd, line, strlen(line), deadline);
+    gsync_status status = stream_write(channel.fd, line, strlen(line), deadline);
     if (status == GSYNC_OK) status = read_line(line, deadline);
     pthread_mutex_unlock(&lock);
     return status;

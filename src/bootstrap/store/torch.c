@@ -5,6 +5,7 @@
 
 #include "base/types.h"
 #include "bootstrap/store/store.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
 enum { QUERY_VALIDATE = 0, QUERY_SET = 1, QUERY_GET = 3, QUERY_CHECK = 5 };
@@ -14,7 +15,7 @@ static const uint32_t VALIDATION = 0x3C85F7CE;
 static const int64_t CONNECT_LIMIT_NS = 3 * NS_PER_S;
 
 static gsync_status put(struct store *store, const void *data, size_t bytes) {
-    return socket_write(store->fd, data, bytes, store->deadline);
+    return stream_write(store->fd, data, bytes, store->deadline);
 }
 
 static gsync_status put_string(struct store *store, const void *data, uint64_t bytes) {
@@ -31,7 +32,7 @@ static gsync_status ask(struct store *store, uint8_t query, const char *key) {
 static gsync_status check_key(struct store *store, const char *key, bool *is_set) {
     uint8_t answer;
     TRY(ask(store, QUERY_CHECK, key));
-    TRY(socket_read(store->fd, &answer, sizeof answer, store->deadline));
+    TRY(stream_read(store->fd, &answer, sizeof answer, store->deadline));
     *is_set = answer == KEY_IS_SET;
     return GSYNC_OK;
 }
@@ -50,9 +51,9 @@ static gsync_status get_key(void *context, const char *key, void *value, size_t 
     uint64_t length = 0;
     TRY(check_key(store, key, &is_set));
     if (is_set) TRY(ask(store, QUERY_GET, key));
-    if (is_set) TRY(socket_read(store->fd, &length, sizeof length, store->deadline));
+    if (is_set) TRY(stream_read(store->fd, &length, sizeof length, store->deadline));
     *bytes = length;
-    return socket_read(store->fd, value, min_size(length, capacity), store->deadline);
+    return stream_read(store->fd, value, min_size(length, capacity), store->deadline);
 }
 
 static gsync_status try_address(struct store *store, const struct address *address) {
@@ -61,7 +62,7 @@ static gsync_status try_address(struct store *store, const struct address *addre
     memcpy(request + 1, &VALIDATION, sizeof VALIDATION);
     store->fd = socket_connect(address);
     gsync_status status = store->fd < 0 ? FAIL_ERRNO("cannot connect")
-                                        : socket_write(store->fd, request, sizeof request, &limit);
+                                        : stream_write(store->fd, request, sizeof request, &limit);
     if (status != GSYNC_OK) fd_close(&store->fd);
     return status;
 }

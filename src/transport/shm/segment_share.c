@@ -1,51 +1,14 @@
 /* Passes shared files among the ranks of a host, through the first of them. */
 #include <errno.h>
 #include <poll.h>
-#include <sys/socket.h>
 
 #include "base/clock.h"
 #include "base/thread.h"
 #include "collective/team.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
 static const struct call_signature SETUP = {.kind = CALL_OPEN};
-
-/* One byte that carries one descriptor. */
-struct envelope {
-    char byte;
-    struct iovec part;
-    alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
-    struct msghdr message;
-};
-
-static struct msghdr *envelope_open(struct envelope *envelope) {
-    *envelope = (struct envelope){.part = {&envelope->byte, 1}};
-    envelope->message = (struct msghdr){.msg_iov = &envelope->part,
-                                        .msg_iovlen = 1,
-                                        .msg_control = envelope->control,
-                                        .msg_controllen = sizeof envelope->control};
-    return &envelope->message;
-}
-
-static int try_receive(int socket) {
-    struct envelope envelope;
-    ssize_t got = recvmsg(socket, envelope_open(&envelope), MSG_CMSG_CLOEXEC);
-    if (got < 0) return -1;
-    const struct cmsghdr *header = got > 0 ? CMSG_FIRSTHDR(&envelope.message) : NULL;
-    int fd = -1;
-    if (header && header->cmsg_type == SCM_RIGHTS) memcpy(&fd, CMSG_DATA(header), sizeof fd);
-    else errno = got == 0 ? 0 : EMFILE; /* the kernel drops a descriptor that there is no room for */
-    return fd;
-}
-
-static bool try_send(int socket, int fd) {
-    struct envelope envelope;
-    struct cmsghdr *header = CMSG_FIRSTHDR(envelope_open(&envelope));
-    *header =
-        (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    memcpy(CMSG_DATA(header), &fd, sizeof fd);
-    return sendmsg(socket, &envelope.message, MSG_NOSIGNAL) == 1;
-}
 
 /* After a try that failed with errno. The wait names no rank, since the peer may rightly have left by now:
  * its socket tells. */
@@ -61,7 +24,7 @@ static gsync_status wait_to_retry(struct health *health, int peer, struct pollfd
 
 static gsync_status send_file(struct health *health, int peer, int socket, const struct shared_file *file) {
     struct watchdog watchdog = {0};
-    while (!try_send(socket, shared_file_descriptor(file)))
+    while (!stream_send_descriptor(socket, shared_file_descriptor(file)))
         TRY(wait_to_retry(health, peer, (struct pollfd){socket, POLLOUT, 0}, &watchdog));
     return GSYNC_OK;
 }
@@ -69,7 +32,7 @@ static gsync_status send_file(struct health *health, int peer, int socket, const
 static gsync_status receive_file(struct health *health, int peer, int socket, struct shared_file **file) {
     struct watchdog watchdog = {0};
     int fd;
-    while ((fd = FD_OPEN(try_receive(socket))) < 0)
+    while ((fd = FD_OPEN(stream_receive_descriptor(socket))) < 0)
         TRY(wait_to_retry(health, peer, (struct pollfd){socket, POLLIN, 0}, &watchdog));
     return shared_file_adopt(fd, file);
 }

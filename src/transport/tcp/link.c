@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/types.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
 /* With several connections, the stream is dealt out to them in stripes, so each has its own window and
@@ -44,9 +45,9 @@ static ssize_t move_small(int socket, enum direction direction, const struct iov
     if (direction == OUTGOING) {
         for (size_t at = 0; at < bytes; at += parts++->iov_len)
             memcpy(joined + at, parts->iov_base, parts->iov_len);
-        return send(socket, joined, bytes, MSG_NOSIGNAL);
+        return stream_send(socket, joined, bytes);
     }
-    ssize_t moved = recv(socket, joined, bytes, 0);
+    ssize_t moved = stream_receive(socket, joined, bytes);
     for (ssize_t at = 0; at < moved && count-- > 0; at += (ssize_t)parts++->iov_len)
         memcpy(parts->iov_base, joined + at, min_size(parts->iov_len, moved - at));
     return moved;
@@ -56,8 +57,8 @@ static ssize_t move_parts(int socket, enum direction direction, const struct iov
     size_t bytes = 0;
     for (int i = 0; i < count && bytes <= SMALL_BYTES; i++) bytes += parts[i].iov_len;
     if (bytes <= SMALL_BYTES) return move_small(socket, direction, parts, count, bytes);
-    struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = min_size(count, IOV_MAX)};
-    return direction == OUTGOING ? sendmsg(socket, &message, MSG_NOSIGNAL) : recvmsg(socket, &message, 0);
+    return direction == OUTGOING ? stream_send_parts(socket, parts, count)
+                                 : stream_receive_parts(socket, parts, count);
 }
 
 static ssize_t tcp_move(struct link *link, enum direction direction, const struct iovec *parts, int count) {
