@@ -31,6 +31,17 @@ static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t divide_up(size_t value, size_t unit) { return value / unit + (value % unit != 0); }
 static inline size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
 
+/* A run of elements. */
+struct range {
+    size_t start, count;
+};
+
+/* The at most `length` elements of `range` that begin `offset` into it. */
+static inline struct range range_clip(struct range range, size_t offset, size_t length) {
+    size_t skipped = min_size(offset, range.count);
+    return (struct range){range.start + skipped, min_size(length, range.count - skipped)};
+}
+
 /* Where the sum tree splits `count` > 1 operands: the largest power of two below it. */
 static inline int sum_tree_split(int count) { return 1 << (31 - __builtin_clz((unsigned)count - 1)); }
 

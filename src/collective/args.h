@@ -20,11 +20,6 @@ struct task {
     const size_t *recv_starts; /* of an uneven all-to-all's parts in `recv` */
 };
 
-/* In elements. */
-struct range {
-    size_t start, count;
-};
-
 static inline bool task_reduces(const struct task *task) {
     return task->kind == CALL_ALLREDUCE || task->kind == CALL_REDUCE || task->kind == CALL_REDUCE_SCATTER;
 }
@@ -41,12 +36,6 @@ static inline size_t task_whole_count(const struct task *task, int ranks) {
 
 static inline int task_divisor(const struct task *task, int ranks) {
     return task->op == GSYNC_AVG ? ranks : 1;
-}
-
-/* What lies between `offset` and `offset + length` within `range`. */
-static inline struct range range_clip(struct range range, size_t offset, size_t length) {
-    size_t skipped = min_size(offset, range.count);
-    return (struct range){range.start + skipped, min_size(length, range.count - skipped)};
 }
 
 /* The longest part. A whole buffer is cut into equal ones, at cache lines. */

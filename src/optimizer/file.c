@@ -212,7 +212,7 @@ static void read_chunks(const struct courier *courier, size_t offset, size_t chu
                    end = min_size(start + record.count, offset + chunk_bytes);
             if (first < end)
                 memcpy(courier->chunks + rank * chunk_bytes + (first - offset),
-                       courier->mapped + record.first + (first - start), end - first);
+                       courier->mapped + record.start + (first - start), end - first);
             start += record.count;
         }
     }

@@ -101,7 +101,7 @@ static gsync_status reduce(gsync_optimizer *optimizer) {
 static gsync_status add_squares(gsync_optimizer *optimizer, gsync_memory array, size_t count,
                                 gsync_dtype dtype, struct squares *squares) {
     struct range share = shard_of(count, optimizer->channel.rank, optimizer->channel.ranks);
-    return squares_measure(optimizer->space, vector_of(array, dtype, share.first), share.count, squares);
+    return squares_measure(optimizer->space, vector_of(array, dtype, share.start), share.count, squares);
 }
 
 /* Each rank measures a share. Shares of tensors give a norm whose bits do not depend on the buckets; but
@@ -165,7 +165,7 @@ static gsync_status try_as(gsync_optimizer *optimizer, size_t slot, gsync_dtype 
     for (size_t done = 0; *fits && done < range.count; done += CHUNK) {
         size_t count = min_size(CHUNK, range.count - done);
         TRY(optimizer->space->calls->read(optimizer->space, 0, sums,
-                                          memory_at(place, (range.first + done) * sizeof *sums),
+                                          memory_at(place, (range.start + done) * sizeof *sums),
                                           count * sizeof *sums));
         host_move(to, vector_of((gsync_memory){sums, 0}, GSYNC_F32, 0), count, final_step(optimizer));
         *fits = host_is_finite(to, count);
@@ -254,9 +254,9 @@ static gsync_status write_out(gsync_optimizer *optimizer, const gsync_tensor *gr
         struct view view;
         TRY(plan_view(plan, space, &gradients[i], i, TYPES_WIDENED, &view));
         struct vector sum =
-            vector_of(plan_place(plan, slot, optimizer->result.on[device]), shape->dtype, range.first);
+            vector_of(plan_place(plan, slot, optimizer->result.on[device]), shape->dtype, range.start);
         if (view.memory.handle && range.count)
-            TRY(space->calls->move(space, device, LANE_CALLER, view_vector(&view, range.first), sum,
+            TRY(space->calls->move(space, device, LANE_CALLER, view_vector(&view, range.start), sum,
                                    range.count, step));
     }
     return GSYNC_OK;

@@ -124,9 +124,9 @@ static gsync_status stage(gsync_reducer *reducer, const struct piece *piece, str
         const struct binding *binding = binding_of(reducer, i, device);
         struct range part = plan_overlap(plan, i, range);
         if (part.count == 0 || (unpack && !binding->current.memory.handle)) continue;
-        size_t at = plan->slots[i].start + part.first - piece->range.first;
+        size_t at = plan->slots[i].start + part.start - piece->range.start;
         struct vector packed = vector_of(staging, piece->dtype, at),
-                      tensor = view_vector(&binding->current, part.first);
+                      tensor = view_vector(&binding->current, part.start);
         if (unpack) TRY(space->calls->move(space, device, LANE_OWN, tensor, packed, part.count, VECTOR_COPY));
         else if (!binding->absent)
             TRY(space->calls->move(space, device, LANE_OWN, packed, tensor, part.count, VECTOR_COPY));
@@ -148,10 +148,10 @@ static void show_gathered(const gsync_reducer *reducer, const struct piece *piec
         struct range part = plan_overlap(plan, i, piece->range);
         if (part.count == 0) continue;
         gathered.tensor = i;
-        gathered.first = reducer->pass.base + part.first;
+        gathered.first = reducer->pass.base + part.start;
         gathered.count = part.count;
         gathered.copies =
-            copies + (plan->slots[i].start + part.first - piece->range.first) * dtype_size(piece->dtype);
+            copies + (plan->slots[i].start + part.start - piece->range.start) * dtype_size(piece->dtype);
         config->on_gathered(config->gathered_context, &gathered);
     }
 }
@@ -206,7 +206,7 @@ static bool watches_dense(const gsync_reducer *reducer) {
 static gsync_status run_piece(gsync_reducer *reducer, const struct piece *piece, size_t *bytes_after) {
     const struct pass *pass = &reducer->pass;
     struct space *space = reducer->space;
-    size_t skip = piece->range.first * dtype_size(piece->dtype);
+    size_t skip = piece->range.start * dtype_size(piece->dtype);
     gsync_memory from[SPACE_DEVICES_MAX], to[SPACE_DEVICES_MAX];
     bool staged[SPACE_DEVICES_MAX];
 
@@ -228,13 +228,13 @@ static gsync_status run_piece(gsync_reducer *reducer, const struct piece *piece,
         }
         if (staged[device]) TRY(stage(reducer, piece, in, device, false));
     }
-    size_t position = pass->base + piece->bucket->position + piece->range.first;
+    size_t position = pass->base + piece->bucket->position + piece->range.start;
     struct transfer transfer = {from, to, piece->range.count, piece->dtype, pass->sum, position};
     if (may_compress(reducer, piece->bucket)) TRY(transfer_compressed(reducer, piece, transfer, bytes_after));
     else TRY(transfer_dense(reducer, piece, &transfer));
     if (*bytes_after == piece->range.count * dtype_size(piece->dtype) && watches_dense(reducer)) {
         reducer->progress.finite &=
-            host_is_finite(vector_of(*transfer.to, piece->dtype, out.first - piece->range.first), out.count);
+            host_is_finite(vector_of(*transfer.to, piece->dtype, out.start - piece->range.start), out.count);
         /* Only its owner sees an overflow in a shard. */
         uint8_t finite = reducer->progress.finite;
         if (is_sharded(reducer, piece->bucket))
@@ -285,9 +285,9 @@ gsync_status bucket_run(gsync_reducer *reducer, const struct bucket *bucket) {
         for (int device = 0; device < reducer->space->devices; device++)
             TRY(await_event(reducer->space, device, &binding_of(reducer, i, device)->written));
     do {
-        piece.range.count = min_size(piece_count(reducer, bucket), bucket->count - piece.range.first);
+        piece.range.count = min_size(piece_count(reducer, bucket), bucket->count - piece.range.start);
         TRY(measure_piece(reducer, &piece));
-        piece.range.first += piece.range.count;
-    } while (piece.range.first < bucket->count);
+        piece.range.start += piece.range.count;
+    } while (piece.range.start < bucket->count);
     return GSYNC_OK;
 }

@@ -200,8 +200,8 @@ size_t plan_position(const struct plan *plan, size_t slot) {
 
 struct range plan_overlap(const struct plan *plan, size_t slot, struct range range) {
     size_t start = plan->slots[slot].start;
-    size_t first = max_size(start, range.first);
-    size_t end = min_size(start + plan->slots[slot].shape.count, range.first + range.count);
+    size_t first = max_size(start, range.start);
+    size_t end = min_size(start + plan->slots[slot].shape.count, range.start + range.count);
     return first < end ? (struct range){first - start, end - first} : (struct range){0, 0};
 }
 

@@ -200,7 +200,7 @@ gsync_status gsync_reducer_synchronize_all(gsync_reducer *reducer) {
 
 static gsync_status give_range(struct range range, size_t *first, size_t *count) {
     if (!first || !count) return FAIL(GSYNC_ERR_ARGUMENT, "the first or the count to set is NULL");
-    *first = range.first;
+    *first = range.start;
     *count = range.count;
     return GSYNC_OK;
 }

@@ -8,6 +8,7 @@
 
 #include <gradsync/reducer.h>
 
+#include "base/types.h"
 #include "compress/compressor.h"
 #include "device/device.h"
 #include "exchange/vector.h"
@@ -116,10 +117,6 @@ struct space {
 gsync_status space_create_host(const struct space_needs *needs, struct space **space);
 gsync_status space_create_device(const gsync_exchange *exchange, const struct space_needs *needs,
                                  struct space **space);
-
-struct range {
-    size_t first, count;
-};
 
 /* Shards are even, and the last rank also has what is left over. */
 static inline struct range shard_of(size_t count, int rank, int ranks) {

@@ -155,7 +155,7 @@ static void *split_in_shards(struct host_space *host, const struct transfer *tra
     int ranks = gsync_world_size(host->group);
     for (int rank = 0; rank < ranks; rank++)
         host->shard_counts[rank] = shard_of(transfer->count, rank, ranks).count;
-    size_t first = shard_of(transfer->count, gsync_rank(host->group), ranks).first;
+    size_t first = shard_of(transfer->count, gsync_rank(host->group), ranks).start;
     return host_address(memory_at(*transfer->to, first * dtype_size(transfer->dtype)));
 }
 
@@ -182,7 +182,7 @@ static void sum_gathered(struct host_space *host, const struct transfer *transfe
     void *output = NULL;
     struct reduction sum = {transfer->dtype, GSYNC_SUM, .output_count = 1, .outputs = &output};
     for (int i = 0; i < starts[hosts]; i++)
-        host->inputs[i] = (char *)host->gathered + ((size_t)order[i] * transfer->count + part.first) * size;
+        host->inputs[i] = (char *)host->gathered + ((size_t)order[i] * transfer->count + part.start) * size;
     sum.wide_output = true;
     for (int h = 0; hosts > 1 && h < hosts; h++) {
         output = host->partials + (size_t)h * PARTIAL_COUNT;
@@ -191,7 +191,7 @@ static void sum_gathered(struct host_space *host, const struct transfer *transfe
         kernel_reduce(&sum, part.count);
         host->inputs[h] = output;
     }
-    output = host_address(memory_at(*transfer->to, part.first * size));
+    output = host_address(memory_at(*transfer->to, part.start * size));
     sum.inputs = host->inputs;
     sum.input_count = hosts > 1 ? hosts : starts[1];
     sum.wide_inputs = hosts > 1 ? host->all_wide : NULL;
