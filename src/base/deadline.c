@@ -8,11 +8,11 @@ struct deadline deadline_in(int64_t ns) {
     return (struct deadline){.limit = ns, .last = clock_ns()};
 }
 
-bool deadline_passed(struct deadline *deadline) {
+int64_t deadline_advance(struct deadline *deadline) {
     int64_t now = clock_ns();
-    deadline->spent += min_ns(now - deadline->last, LONGEST_GAP_NS);
+    if (deadline->last) deadline->spent += min_ns(now - deadline->last, LONGEST_GAP_NS);
     deadline->last = now;
-    return deadline->spent >= deadline->limit;
+    return deadline->spent;
 }
 
 gsync_status deadline_poll(struct deadline *deadline, struct pollfd *fds, size_t count, int64_t ns) {
