@@ -4,11 +4,23 @@
 
 #include <sys/queue.h>
 
-#include "group/arguments.h"
+#include "collective/args.h"
 #include "group/match_queue.h"
 #include "group/progress_engine.h"
 
 enum { REQUESTS_MAX = 1 << 20 };
+
+struct call {
+    struct task task; /* the caller sets kind, dtype, op, root, count, send and recv as the user gave them */
+    bool uneven;      /* and these, for the uneven forms */
+    const size_t *counts; /* of `send`, for an all-to-all */
+    const size_t *recv_counts;
+    char *front; /* where the result moves afterwards: a scatter with send == recv works on its own part */
+};
+
+/* Refuses what is wrong, naming the argument; else completes the task but for its number, its algorithm
+ * and its `starts`. */
+gsync_status call_prepare(struct call *call, int rank, int size);
 
 struct message {
     struct call_signature id; /* the tag is its root */

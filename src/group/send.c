@@ -1,10 +1,12 @@
 /* The public calls that send and receive. */
 #include "group/state.h"
 
+#include "group/arguments.h"
+
 static gsync_status check_message(const gsync_group *group, const struct message *message,
                                   gsync_dtype dtype) {
     bool receives = message->id.kind == CALL_RECV;
-    TRY(check_buffer(message->id.kind, "buffer", message->buffer, message->id.count, dtype));
+    TRY(arguments_check_buffer(message->id.kind, "buffer", message->buffer, message->id.count, dtype));
     if ((message->peer >= 0 && message->peer < group->size) ||
         (receives && message->peer == GSYNC_ANY_SOURCE))
         return GSYNC_OK;
