@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/sized.h"
-#include "membership/job.h"
+#include "bootstrap/member.h"
 
 enum { PORT_MAX = 65535 };
 

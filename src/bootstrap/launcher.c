@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "base/types.h"
-#include "membership/job.h"
+#include "bootstrap/member.h"
 #include "os/credentials.h"
 
 static bool is_set(const char *name) {

@@ -4,14 +4,14 @@
 #define BOOTSTRAP_RENDEZVOUS_H
 
 #include "bootstrap/endpoint.h"
-#include "membership/job.h"
+#include "bootstrap/member.h"
 #include "os/cpu.h"
 
-/* What every member learns of every other. */
+/* The rendezvous gives every member this about every other. */
 struct peer_info {
     struct job_member member;
     struct address local;   /* its Unix listener */
-    struct address network; /* its TCP listener; of no family: wherever you reached the chair */
+    struct address network; /* its TCP listener */
     int32_t launch_rank;
 };
 

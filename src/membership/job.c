@@ -1,4 +1,3 @@
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "membership/state.h"
@@ -55,11 +54,6 @@ int job_size(const struct job *job) { return job->plan.size; }
 int job_self(const struct job *job) { return job->plan.rank; }
 
 const struct job_member *job_member(const struct job *job, int member) { return &job->peers[member].member; }
-
-const char *member_describe(const struct job_member *member, int rank, char text[RANK_TEXT_MAX]) {
-    snprintf(text, RANK_TEXT_MAX, "rank %d (%.63s, pid %d)", rank, member->name, member->pid);
-    return text;
-}
 
 const struct address *job_address(const struct job *job, int member, enum route route) {
     return route == ROUTE_UNIX ? &job->peers[member].local : &job->peers[member].network;

@@ -6,23 +6,10 @@
 
 #include <gradsync/group.h>
 
+#include "bootstrap/member.h"
+
 struct job;
 struct health;
-
-enum { JOB_MEMBERS_MAX = 65536 };
-
-struct job_member {
-    int host;         /* equal for members that can pass descriptors to each other, and only for those */
-    uint64_t process; /* its process_token */
-    int pid;
-    int cores;     /* of its host: the cores that any member there may run on, or their quota if less */
-    char name[64]; /* of its host */
-};
-
-enum { RANK_TEXT_MAX = 112 };
-
-/* "rank 2 (node7, pid 3811)". Returns `text`. */
-const char *member_describe(const struct job_member *member, int rank, char text[RANK_TEXT_MAX]);
 
 /* Meets the other members, as `config` and the launcher's variables say. timeout_ms, silence_ms and the
  * fields on how data moves are already resolved; members that differ in the latter fail, naming the
