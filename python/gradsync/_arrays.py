@@ -1,4 +1,4 @@
-"""Arrays in host memory, as the flat buffers that the library's calls take."""
+"""Converts arrays in host memory to the contiguous buffers that the library's calls take."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ Item = TypeVar("Item")
 
 
 class _Memory:
-    """Shows NumPy some memory, and keeps its owner for as long as any array lies there."""
+    """Exposes raw memory to NumPy, and keeps its owner alive for as long as any array views it."""
 
     def __init__(self, owner: object, **interface: object) -> None:
         self._owner = owner
@@ -94,7 +94,7 @@ def require_list(arrays: Sequence[Item]) -> Sequence[Item]:
 
 
 class Buffer:
-    """`count` elements of the library's type, back to back. `owner` keeps the memory valid."""
+    """`count` contiguous elements of the library's type. `owner` keeps the memory valid."""
 
     __slots__ = ("count", "element", "owner", "pointer")
 
@@ -113,7 +113,7 @@ class Buffer:
         return start, start + self.offset(self.count)
 
     def offset(self, count: int) -> int:
-        """The bytes that so many elements of the library's type take."""
+        """The size in bytes of `count` elements of the library's type."""
         return count * self.element.storage.itemsize // self.element.lanes
 
     def copy(self) -> "Buffer":
@@ -123,7 +123,7 @@ class Buffer:
 
 
 class _Staged(Buffer):
-    """Stands in for an array whose elements are not back to back."""
+    """A contiguous staging copy of a strided or unaligned array. `finish` copies it back."""
 
     __slots__ = ("_array", "_copy")
 
@@ -136,6 +136,7 @@ class _Staged(Buffer):
 
 
 def flat(array: Array | Buffer, written: bool = False) -> Buffer:
+    """Returns the array as a Buffer, with no copy if it is contiguous and aligned."""
     if isinstance(array, Buffer):
         return array
     opened = _open(array)

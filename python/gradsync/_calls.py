@@ -1,4 +1,4 @@
-"""Turns the C library's statuses into exceptions, and carries Python's exceptions across it."""
+"""Turns the C library's statuses into exceptions, and propagates exceptions from Python callbacks."""
 
 import atexit
 import ctypes
@@ -47,7 +47,7 @@ def check(status: int) -> None:
 
 
 def callback(function: Callable[..., object], on_error: int) -> None:
-    """Gives C the function of this name. If it raises, C sees `on_error` and `fail` raises it again."""
+    """Defines the C callback of this name. If it raises, C gets `on_error`, and `fail` re-raises."""
 
     def keep(_type: object, exception: BaseException, _traceback: object) -> None:
         _raised.exception = exception
@@ -60,12 +60,12 @@ def check_signals(_context: CData) -> bool:
     return False
 
 
-def answer_signals() -> None:
+def install_signal_check() -> None:
     """Lets signal handlers run while the main thread waits. One that raises ends the wait."""
     if threading.current_thread() is threading.main_thread():
         lib.gsync_set_interrupt_check(lib.check_signals, ffi.NULL)
 
 
 callback(check_signals, on_error=True)
-answer_signals()
+install_signal_check()
 atexit.register(lib.gsync_set_interrupt_check, ffi.NULL, ffi.NULL)

@@ -24,10 +24,12 @@ def _pointer(buffer: Buffer | None) -> Any:
     return ffi.NULL if buffer is None else buffer.pointer
 
 
-def _apart(send: Buffer, recv: Buffer, in_place: int | None) -> Buffer:
-    """`send`, or a copy if it overlaps `recv` other than by starting `in_place` elements into it.
+def _copy_if_overlapping(send: Buffer, recv: Buffer, in_place: int | None) -> Buffer:
+    """Returns `send`, or a copy if it overlaps `recv` without being in place.
 
-    The library would refuse that overlap, or take equal pointers to mean that the data is in place."""
+    The call is in place if `send` starts `in_place` elements into `recv`. The library would refuse any
+    other overlap, or take equal pointers to mean that the data is in place.
+    """
     (send_start, send_end), (recv_start, recv_end) = send.extent(), recv.extent()
     if max(send_start, recv_start) >= min(send_end, recv_end):
         return send
@@ -48,7 +50,7 @@ class Collectives(ABC, Generic[Result]):
 
     @abstractmethod
     def _run(self, call: str, read: Buffer | None, written: Buffer | None, *arguments: Any) -> Result:
-        """Makes the library's call of this name."""
+        """Calls the C function of this name. `read` and `written` are the buffers that it uses."""
 
     def barrier(self) -> Result:
         return self._run("barrier", None, None)
@@ -88,7 +90,7 @@ class Collectives(ABC, Generic[Result]):
         """`send` may be this rank's part of `recv`."""
         part, whole = flat(send), flat(recv, True)
         form, lengths = self._parts("send", part, "recv", whole, counts)
-        part = _apart(part, whole, self._own_start(lengths))
+        part = _copy_if_overlapping(part, whole, self._own_start(lengths))
         return self._run(
             "allgather" + form, part, whole, part.pointer, whole.pointer, lengths, part.element.dtype
         )
@@ -100,7 +102,7 @@ class Collectives(ABC, Generic[Result]):
         part, whole = flat(send), self._at_root("recv", recv, root, True)
         form, lengths = self._parts("send", part, "recv", whole, counts)
         if whole is not None:
-            part = _apart(part, whole, self._own_start(lengths))
+            part = _copy_if_overlapping(part, whole, self._own_start(lengths))
         return self._run(
             "gather" + form, part, whole, part.pointer, _pointer(whole), lengths, part.element.dtype, root
         )
@@ -111,7 +113,7 @@ class Collectives(ABC, Generic[Result]):
         """`recv` receives this rank's part of the result, and may be that part of `send`."""
         whole, part = flat(send), flat(recv, True)
         form, lengths = self._parts("recv", part, "send", whole, counts)
-        whole = _apart(whole, part, -self._own_start(lengths))
+        whole = _copy_if_overlapping(whole, part, -self._own_start(lengths))
         element = part.element
         return self._run(
             "reduce_scatter" + form,
@@ -131,7 +133,7 @@ class Collectives(ABC, Generic[Result]):
         whole, part = self._at_root("send", send, root, False), flat(recv, True)
         form, lengths = self._parts("recv", part, "send", whole, counts)
         if whole is not None:
-            whole = _apart(whole, part, -self._own_start(lengths))
+            whole = _copy_if_overlapping(whole, part, -self._own_start(lengths))
         return self._run(
             "scatter" + form, whole, part, _pointer(whole), part.pointer, lengths, part.element.dtype, root
         )
@@ -152,14 +154,14 @@ class Collectives(ABC, Generic[Result]):
         )
         _expect("send", source, sum(sent), source)
         _expect("recv", target, sum(received), source)
-        source = _apart(source, target, 0 if sent == received else None)
+        source = _copy_if_overlapping(source, target, 0 if sent == received else None)
         # Always the uneven form: a rank whose own parts are equal cannot know that the others' are.
         return self._run(
             "alltoallv", source, target, source.pointer, sent, target.pointer, received, source.element.dtype
         )
 
     def send(self, array: Data, destination: int, tag: int = 0) -> Result:
-        """Finishes once the destination has received it. Any thread may pass messages."""
+        """Finishes once the destination has received it, as MPI_Ssend does. Any thread may call it."""
         data = flat(array)
         return self._run("send", data, None, data.pointer, data.count, data.element.dtype, destination, tag)
 

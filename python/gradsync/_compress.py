@@ -13,7 +13,7 @@ from ._tensors import Tensor
 
 
 def selection(values: Array, k: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
-    """Room for `k` of the values, and their indices."""
+    """Allocates the outputs for `k` selected values and their indices."""
     return np.empty(k, Tensor(values).storage), np.empty(k, np.int32)
 
 
@@ -48,16 +48,16 @@ def topk(values: Array, k: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
 
 def topk_expand(values: Array, indices: Array, out: Array) -> None:
     """The inverse: makes `out` zero but for the values at their indices, which are int32 and ascend."""
-    selected, places, dense = _require_real(flat(values)), flat(indices), flat(out, True)
-    if places.element.name != "int32" or places.count != selected.count:
+    selected, positions, dense = _require_real(flat(values)), flat(indices), flat(out, True)
+    if positions.element.name != "int32" or positions.count != selected.count:
         raise ArgumentError(f"indices must hold {selected.count} x int32")
     if dense.element is not selected.element:
         raise ArgumentError(f"out holds {dense.element.name}, but the values are {selected.element.name}")
     check(
         lib.gsync_topk_expand(
             selected.pointer,
-            ffi.cast("int32_t *", places.pointer),
-            places.count,
+            ffi.cast("int32_t *", positions.pointer),
+            positions.count,
             dense.element.dtype,
             dense.count,
             dense.pointer,

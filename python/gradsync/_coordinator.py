@@ -73,7 +73,7 @@ class Coordinator(Handle):
             create("gsync_coordinator", lib.gsync_coordinator_create, config.pointer),
             lib.gsync_coordinator_destroy,
         )
-        self._call_alone(lib.gsync_coordinator_initialize, c_string(devices))
+        self._call_exclusive(lib.gsync_coordinator_initialize, c_string(devices))
         self._device_count: int = lib.gsync_coordinator_device_count(self._pointer)
 
     @property
@@ -92,18 +92,20 @@ class Coordinator(Handle):
         memory_bytes: int = 0,
         policy: str | None = None,
     ) -> list[Assignment]:
-        """One share for each device. Their ranges follow each other, and cover `count` elements once."""
+        """Returns one share for each device. The shares are consecutive, and cover all `count` elements."""
         if isinstance(operation, Kernel):
-            about = {
+            workload_fields = {
                 "name": operation.name,
                 "complexity": operation.complexity,
                 "shared_per_thread": operation.shared_per_thread,
             }
         else:
-            about = {"kind": operation}
-        workload = Struct("gsync_workload", count=count, memory_bytes=memory_bytes, policy=policy, **about)
+            workload_fields = {"kind": operation}
+        workload = Struct(
+            "gsync_workload", count=count, memory_bytes=memory_bytes, policy=policy, **workload_fields
+        )
         shares = ffi.new("gsync_assignment[]", self._device_count)
-        self._call_alone(lib.gsync_coordinator_assign, workload.pointer, shares)
+        self._call_exclusive(lib.gsync_coordinator_assign, workload.pointer, shares)
         return [read(Assignment, share) for share in shares]
 
     def array(self, initial: Array, split: Sequence[Assignment] | None = None) -> DeviceArray:
@@ -145,9 +147,9 @@ class Coordinator(Handle):
     ) -> Request[OperationResult]:
         """The non-blocking form of `execute`. Operations run in the order of the calls."""
         passed = Arguments(operation, arguments, count)
-        own = {}
+        kernel_fields = {}
         if isinstance(operation, Kernel):
-            own = {
+            kernel_fields = {
                 "source": operation.source,
                 "kernel": operation.name,
                 "complexity": operation.complexity,
@@ -162,7 +164,7 @@ class Coordinator(Handle):
             policy=policy,
             assignments=self._shares(assignments),
             everywhere=everywhere,
-            **own,
+            **kernel_fields,
         )
 
         def finish(task: CData, _coordinator: CData = self._pointer) -> OperationResult:
@@ -187,7 +189,7 @@ class Coordinator(Handle):
         return ffi.new("gsync_assignment[]", [astuple(share) for share in assignments])
 
     def synchronize(self) -> None:
-        self._call_alone(lib.gsync_coordinator_synchronize)
+        self._call_exclusive(lib.gsync_coordinator_synchronize)
 
     def memory_stats(self, group: Group | None = None) -> MemoryStats:
         """The sum over the devices, and with a group collectively over its ranks. Each memory counts once."""

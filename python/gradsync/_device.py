@@ -9,7 +9,7 @@ from ._structs import Struct, read
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """Every figure is the driver's. One that it does not give is 0."""
+    """Every figure comes from the driver, and is 0 if the driver does not report it."""
 
     backend: str
     ordinal: int

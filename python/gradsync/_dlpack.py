@@ -49,7 +49,7 @@ def _export(array: Any) -> object:
 
 
 class Exported:
-    """An array's memory. The capsule is left unconsumed, so it frees the export when this object goes."""
+    """An array's memory. The capsule stays unconsumed, so collecting this object frees the export."""
 
     def __init__(self, array: Any) -> None:
         self._capsule = _export(array)

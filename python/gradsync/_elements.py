@@ -18,11 +18,11 @@ _OPS = Enum("gsync_op")
 @dataclass(frozen=True, slots=True, eq=False)
 class Element:
     name: str
-    dtype: int  # the library's
-    lanes: int  # how many of that make one element: 2 for a complex number
+    dtype: int  # the gsync_dtype
+    lanes: int  # how many values of that dtype make one element: 2 for a complex number
     dlpack: tuple[int, int]  # code and bits
     storage: np.dtype[Any]  # NumPy's type, or an integer of the same size where it has none
-    ops: dict[str, int]  # the library's operation that has each named effect on this type
+    ops: dict[str, int]  # the gsync_op for each name: "sum" of bools is GSYNC_MAX
 
     def op(self, name: str) -> int:
         op = self.ops.get(name)

@@ -30,7 +30,7 @@ class TimedOutError(Error):
 
 
 class PeerError(Error):
-    """A rank died, left, fell silent or cannot be reached."""
+    """A rank died, left, stopped sending heartbeats or cannot be reached."""
 
 
 class AbortedError(Error):
@@ -54,7 +54,7 @@ class DeniedError(Error):
 
 
 class StateError(Error):
-    """The call makes no sense in the object's present state."""
+    """The call is not valid in the object's current state."""
 
 
 # Tracebacks and pickles then use the public name.

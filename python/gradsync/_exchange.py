@@ -37,7 +37,7 @@ class Exchange(Handle, Collectives[None]):
     def _run(self, call: str, read: Buffer | None, written: Buffer | None, *arguments: Any) -> None:
         placed = [[(value, 0)] if isinstance(value, ffi.CData) else value for value in arguments]
         queues = [ffi.cast("gsync_queue *", self.stream)]
-        self._call_alone(getattr(lib, "gsync_exchange_" + call), *placed, queues)
+        self._call_exclusive(getattr(lib, "gsync_exchange_" + call), *placed, queues)
 
     def synchronize(self) -> None:
-        self._call_alone(lib.gsync_exchange_synchronize)
+        self._call_exclusive(lib.gsync_exchange_synchronize)

@@ -1,4 +1,4 @@
-"""Ranks that find each other, and fail together."""
+"""Groups of ranks: the counterpart of an MPI or NCCL communicator."""
 
 import math
 import os
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ._arrays import Array, Buffer, flat, require_list, view
-from ._calls import CData, answer_signals, check
+from ._calls import CData, check, install_signal_check
 from ._collectives import Collectives, Data, Result
 from ._errors import ArgumentError
 from ._handle import Handle, create, owned
@@ -27,10 +27,10 @@ if TYPE_CHECKING:
 _FUNCTIONS = {
     name.removeprefix("gsync_"): getattr(lib, name) for name in dir(lib) if name.startswith("gsync_")
 }
-_MESSAGES = ("send", "recv")  # which any thread may pass
+_POINT_TO_POINT = ("send", "recv")  # thread-safe, unlike the collectives
 
 
-class Communicator(Protocol):
+class MpiCommunicator(Protocol):
     def py2f(self) -> int: ...
 
 
@@ -74,7 +74,7 @@ class GroupStats:
     hosts: int
 
 
-def _describe(config: Mapping[str, Any], known: Any) -> Struct:
+def _config_struct(config: Mapping[str, Any], known: Any) -> Struct:
     for name in config.keys() - known.__annotations__:
         raise TypeError(f"unexpected keyword argument {name!r}")
     if (config.get("rank") is None) != (config.get("world_size") is None):
@@ -87,14 +87,14 @@ def _describe(config: Mapping[str, Any], known: Any) -> Struct:
     return Struct("gsync_group_config", **fields)
 
 
-def _meet(config: Mapping[str, Any], function: Callable[..., int], *arguments: Any) -> CData:
-    answer_signals()
-    described = _describe(config, GroupConfig)
+def _rendezvous(config: Mapping[str, Any], function: Callable[..., int], *arguments: Any) -> CData:
+    install_signal_check()
+    described = _config_struct(config, GroupConfig)
     return create("gsync_group", function, *arguments, described.pointer)
 
 
-def _destination(array: Data, source: int | None, tag: int) -> tuple[Buffer, CData, tuple[Any, ...]]:
-    """A receive's buffer, the place of its sender's rank, and the call's arguments."""
+def _recv_arguments(array: Data, source: int | None, tag: int) -> tuple[Buffer, CData, tuple[Any, ...]]:
+    """Returns a receive's buffer, the output for its sender's rank, and the C call's arguments."""
     if source is not None and source < 0:
         raise ArgumentError(f"source is {source}; pass None to receive from any rank")
     data, sender = flat(array, True), ffi.new("int *")
@@ -103,23 +103,24 @@ def _destination(array: Data, source: int | None, tag: int) -> tuple[Buffer, CDa
 
 
 class Group(Handle, Collectives[None]):
-    """Meets the other ranks, and returns once all have arrived. With no launcher it is a group of one.
+    """Performs the rendezvous, and returns once all ranks have arrived. With no launcher, there is one
+    rank.
 
     Once a call fails for any reason but a bad argument, the group has failed on every rank.
     """
 
     def __init__(self, **config: "Unpack[GroupConfig]") -> None:
-        self._adopt(_meet(config, lib.gsync_group_create))
+        self._adopt(_rendezvous(config, lib.gsync_group_create))
 
     @staticmethod
     def join(**config: "Unpack[GroupConfig]") -> "Group":
         """As Group(), for a rank that may have been restarted: it then waits for the others' `admit`."""
-        return Group._wrap(_meet(config, lib.gsync_group_join))
+        return Group._wrap(_rendezvous(config, lib.gsync_group_join))
 
     @staticmethod
-    def from_mpi(communicator: Communicator, **config: "Unpack[GroupConfig]") -> "Group":
-        """Collective over a communicator of mpi4py: a group of its ranks, which meet through MPI."""
-        return Group._wrap(_meet(config, lib.gsync_group_from_mpi, communicator.py2f()))
+    def from_mpi(communicator: MpiCommunicator, **config: "Unpack[GroupConfig]") -> "Group":
+        """Collective over an mpi4py communicator: a group of its ranks, with the rendezvous over MPI."""
+        return Group._wrap(_rendezvous(config, lib.gsync_group_from_mpi, communicator.py2f()))
 
     def _adopt(self, pointer: CData) -> "Group":
         Handle.__init__(self, pointer, lib.gsync_group_destroy)
@@ -137,14 +138,14 @@ class Group(Handle, Collectives[None]):
         return f"<gradsync.Group: rank {self.rank} of {self.world_size}>"
 
     def _run(self, call: str, read: Buffer | None, written: Buffer | None, *arguments: Any) -> None:
-        caller = self._call if call in _MESSAGES else self._call_alone
+        caller = self._call if call in _POINT_TO_POINT else self._call_exclusive
         caller(_FUNCTIONS[call], *arguments)
         if written is not None:
             written.finish()
 
     def recv(self, array: Data, source: int | None = None, tag: int = 0) -> int:
         """Takes the oldest message with this tag from `source`, or from any rank. Returns its sender."""
-        data, sender, arguments = _destination(array, source, tag)
+        data, sender, arguments = _recv_arguments(array, source, tag)
         self._run("recv", None, data, *arguments)
         return int(sender[0])
 
@@ -154,7 +155,7 @@ class Group(Handle, Collectives[None]):
         return Nonblocking(self)
 
     def alloc(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        """Local. A zeroed array that ranks on this host reduce where it lies. It may outlive the group."""
+        """Local. A zeroed array in shared memory, for zero-copy collectives. It may outlive the group."""
         sizes, element = tuple(map(int, np.ravel(shape))), np.dtype(dtype)
         size = math.prod(sizes) * element.itemsize
         if element.hasobject or min(sizes, default=0) < 0 or size > sys.maxsize:
@@ -168,12 +169,12 @@ class Group(Handle, Collectives[None]):
         return self._wrap(part) if part else None
 
     def duplicate(self, **config: "Unpack[Tuning]") -> "Group":
-        """Collective. The same ranks, with calls ordered apart from this group's, as for another thread."""
-        described = _describe(config, Tuning)
+        """Collective. As MPI_Comm_dup: the same ranks, with an independent order of calls."""
+        described = _config_struct(config, Tuning)
         return self._wrap(self._create("gsync_group", lib.gsync_group_duplicate, described.pointer))
 
     def shrink(self) -> "Group":
-        """Collective among the ranks that still run. After a failure, their new group, in the old order."""
+        """Collective among the survivors of a failure. Returns their new group, in the old rank order."""
         return self._wrap(self._create("gsync_group", lib.gsync_group_shrink))
 
     def admit(self, step: int) -> "Group | None":
@@ -182,10 +183,12 @@ class Group(Handle, Collectives[None]):
         return self._wrap(grown) if grown else None
 
     def catch_up(self, state: Sequence[Array]) -> None:
-        """Collective. Fills in the trainer's arrays on ranks that have rejoined, or at first from rank 0."""
+        """Collective. Copies the trainer's state to ranks that have rejoined; at launch, from rank 0 to
+        all.
+        """
         buffers = [flat(array, True) for array in require_list(state)]
         regions = [(data.pointer, data.count * lib.gsync_dtype_size(data.element.dtype)) for data in buffers]
-        self._call_alone(lib.gsync_group_catch_up, regions, len(regions))
+        self._call_exclusive(lib.gsync_group_catch_up, regions, len(regions))
         for data in buffers:
             data.finish()
 
@@ -200,7 +203,7 @@ class Group(Handle, Collectives[None]):
         return [lib.gsync_launch_rank(self._pointer, rank) for rank in range(self.world_size)]
 
     def set_timeout(self, timeout: float | None) -> None:
-        """Local. The longest wait without progress, in seconds. None restores the group's first one."""
+        """Local. Sets the longest wait without progress, in seconds. None restores the initial timeout."""
         self._call(lib.gsync_group_set_timeout, milliseconds(timeout) or 0)
 
     def abort(self, reason: str = "") -> None:
@@ -216,7 +219,7 @@ class Group(Handle, Collectives[None]):
 
 
 class Nonblocking(Collectives[Request[None]]):
-    """A group's calls, which proceed on a thread of the library's in the order that they were made."""
+    """A group's non-blocking calls. The library's progress thread runs them in the order of issue."""
 
     def __init__(self, group: Group) -> None:
         self._group, self.rank, self.world_size = group, group.rank, group.world_size
@@ -225,7 +228,7 @@ class Nonblocking(Collectives[Request[None]]):
         return self._start(call, read, written, arguments, lambda: None)
 
     def recv(self, array: Data, source: int | None = None, tag: int = 0) -> Request[int]:
-        data, sender, arguments = _destination(array, source, tag)
+        data, sender, arguments = _recv_arguments(array, source, tag)
         return self._start("recv", None, data, arguments, lambda: int(sender[0]))
 
     def _start(
@@ -243,6 +246,6 @@ class Nonblocking(Collectives[Request[None]]):
             return result()
 
         started = ffi.new("gsync_request **")
-        caller = self._group._call if call in _MESSAGES else self._group._call_alone
+        caller = self._group._call if call in _POINT_TO_POINT else self._group._call_exclusive
         caller(_FUNCTIONS["i" + call], *arguments, started)
         return Request(started[0], lib.gsync_request_test, finish)

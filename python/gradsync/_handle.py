@@ -15,8 +15,9 @@ from ._structs import Struct, read
 Self = TypeVar("Self", bound="Handle")
 Record = TypeVar("Record")
 
-# Kept here, out of reach of the cycle collector, which would destroy an object and its needs in any order.
-_needs: dict[object, object] = {}
+# What each C object depends on. A global keeps these from the cycle collector, which would destroy an
+# object and its dependencies in arbitrary order.
+_dependencies: dict[object, object] = {}
 _handles: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _exiting = False
@@ -29,24 +30,28 @@ def create(c_type: str, function: Callable[..., int], *arguments: Any) -> CData:
     return created[0]
 
 
-def owned(pointer: CData, destroy: Callable[[CData], None], needed: dict[str, object] | None = None) -> CData:
-    """The pointer, destroyed when the last reference to it goes. What is `needed` is kept until then."""
+def owned(
+    pointer: CData, destroy: Callable[[CData], None], keep_alive: dict[str, object] | None = None
+) -> CData:
+    """Returns a pointer that is destroyed with its last reference. `keep_alive` lives until then."""
     key = object()
-    _needs[key] = needed
+    _dependencies[key] = keep_alive
 
     def destroy_then_release(pointer: CData) -> None:
         if not _exiting:
             destroy(pointer)
-            del _needs[key]
+            del _dependencies[key]
 
     return ffi.gc(pointer, destroy_then_release)
 
 
 @atexit.register
 def _close_all() -> None:
-    """Newest first, and so alike on all ranks: NCCL waits for the others to end the same communicator.
+    """Closes the handles newest first, and thus in the same order on all ranks.
 
-    What is left after this would be collected in no order, so it stays."""
+    NCCL waits for the other ranks to destroy the same communicator. Objects that survive this would be
+    collected in arbitrary order, so they are never destroyed.
+    """
     global _exiting
     for handle in reversed(list(_handles.values())):
         handle.close()
@@ -60,15 +65,15 @@ class Handle:
     so no order of closing can leave a pointer dangling.
     """
 
-    def __init__(self, pointer: CData, destroy: Callable[[CData], None], **needed: object) -> None:
-        self._needed = needed
-        self._owned: CData = owned(pointer, destroy, needed)
+    def __init__(self, pointer: CData, destroy: Callable[[CData], None], **keep_alive: object) -> None:
+        self._keep_alive = keep_alive
+        self._owned: CData = owned(pointer, destroy, keep_alive)
         _handles[next(_numbers)] = self
         self._busy = threading.Lock()
 
     def close(self) -> None:
         """Frees the object, once no call and nothing made from it is using it. Later calls raise."""
-        self._owned, self._needed = None, {}
+        self._owned, self._keep_alive = None, {}
 
     def __enter__(self: Self) -> Self:
         return self
@@ -88,8 +93,8 @@ class Handle:
     def _call(self, function: Callable[..., int], *arguments: Any) -> None:
         check(function(self._pointer, *arguments))
 
-    def _call_alone(self, function: Callable[..., int], *arguments: Any) -> None:
-        """For the calls that the library wants made one at a time."""
+    def _call_exclusive(self, function: Callable[..., int], *arguments: Any) -> None:
+        """Makes a call that is not thread-safe. Raises if another such call is in progress."""
         if not self._busy.acquire(False):
             raise StateError(f"another call on this {type(self).__name__} is still in progress")
         try:
@@ -102,7 +107,7 @@ class Handle:
     def _create(self, c_type: str, function: Callable[..., int], *arguments: Any) -> CData:
         """As `create`, for a function that takes this object first."""
         created = ffi.new(c_type + " **")
-        self._call_alone(function, *arguments, created)
+        self._call_exclusive(function, *arguments, created)
         return created[0]
 
     def _read(

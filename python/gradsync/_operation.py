@@ -48,11 +48,11 @@ class DeviceArray(Handle):
         data = flat(array)
         if data.element is not self._element or data.count != math.prod(self.shape):
             raise ArgumentError(f"expected {math.prod(self.shape)} x {self._element.name}")
-        self._call_alone(lib.gsync_array_write, data.pointer)
+        self._call_exclusive(lib.gsync_array_write, data.pointer)
 
     def read(self) -> NDArray[Any]:
         array = np.empty(self.shape, self.dtype)
-        self._call_alone(lib.gsync_array_read, ffi.from_buffer(array))
+        self._call_exclusive(lib.gsync_array_read, ffi.from_buffer(array))
         return array
 
 
@@ -98,8 +98,8 @@ class Arguments:
     def __init__(self, operation: str | Kernel, arguments: Sequence[Argument], count: int | None) -> None:
         self.kind = "kernel" if isinstance(operation, Kernel) else operation
         self._code = _KINDS.value(self.kind)
-        self._own = self._code == lib.GSYNC_OPERATION_KERNEL
-        self._kept: list[object] = []
+        self._is_user_kernel = self._code == lib.GSYNC_OPERATION_KERNEL
+        self._keep_alive: list[object] = []
         self._written: list[Buffer] = []
         self._rows: list[int] = []
         self._element = BY_NAME["float32"]  # of the last array, which a built-in operation's scalar takes
@@ -111,7 +111,7 @@ class Arguments:
             isinstance(argument.data if isinstance(argument, Role) else argument, DeviceArray)
             for argument in arguments
         )
-        fields = [self._describe(place, argument) for place, argument in enumerate(arguments)]
+        fields = [self._describe(position, argument) for position, argument in enumerate(arguments)]
         self.structs = ffi.new("gsync_argument[]", fields)
         self.count = self._range(count)
 
@@ -128,13 +128,15 @@ class Arguments:
             raise ArgumentError(f"count is {count}, but a split argument has only {min(self._rows)} rows")
         return count
 
-    def _describe(self, place: int, argument: Argument) -> dict[str, Any]:
+    def _describe(self, position: int, argument: Argument) -> dict[str, Any]:
         if isinstance(argument, np.generic | int | float):
             return self._scalar(argument)
         role = (
-            argument if isinstance(argument, Role) else _ROLES.get(self._code, {}).get(place, Split)(argument)
+            argument
+            if isinstance(argument, Role)
+            else _ROLES.get(self._code, {}).get(position, Split)(argument)
         )
-        fields, shape = self._data(role.data, place == 0 and not self._own)
+        fields, shape = self._data(role.data, position == 0 and not self._is_user_kernel)
         if isinstance(role, Replicated):
             return fields | {"kind": lib.GSYNC_ARGUMENT_REPLICATED}
         if isinstance(role, Reduced):
@@ -142,7 +144,7 @@ class Arguments:
         rows, *row = (math.prod(shape),) if self._flatten or not shape else shape
         self._rows.append(rows - role.first_row)
         if rows and not math.prod(row):
-            raise ArgumentError(f"the rows of argument {place} are empty")
+            raise ArgumentError(f"the rows of argument {position} are empty")
         width = {"count": math.prod(row)} if "data" in fields else {}
         return (
             fields
@@ -151,25 +153,25 @@ class Arguments:
         )
 
     def _scalar(self, value: np.generic | float) -> dict[str, Any]:
-        if self._own and not isinstance(value, np.generic):
+        if self._is_user_kernel and not isinstance(value, np.generic):
             raise ArgumentError(f"give the scalar {value} the kernel's type, as in numpy.float32({value})")
-        buffer = flat(np.array(value) if self._own else scalar(float(value), self._element))
-        self._kept.append(buffer)
-        element = buffer.element if self._own else self._element
+        buffer = flat(np.array(value) if self._is_user_kernel else scalar(float(value), self._element))
+        self._keep_alive.append(buffer)
+        element = buffer.element if self._is_user_kernel else self._element
         return {"kind": lib.GSYNC_ARGUMENT_SCALAR, "data": buffer.pointer, "dtype": element.dtype}
 
     def _data(self, data: Array | DeviceArray, written: bool) -> tuple[dict[str, Any], tuple[int, ...]]:
         if isinstance(data, DeviceArray):
             self._element = data._element
-            self._kept.append(data._pointer)
+            self._keep_alive.append(data._pointer)
             return {"array": data._pointer}, data.shape
         host, element = on_host(data)
         self._element = element
         if element.lanes != 1:
             raise ArgumentError(f"kernels take real numbers, not {element.name}")
         # Only the compiler knows which arguments a kernel writes, so a read-only one is passed as a copy.
-        buffer = flat(host.copy() if self._own and not host.flags.writeable else host, written)
-        self._kept.append(buffer)
-        if written or (self._own and host.flags.writeable):
+        buffer = flat(host.copy() if self._is_user_kernel and not host.flags.writeable else host, written)
+        self._keep_alive.append(buffer)
+        if written or (self._is_user_kernel and host.flags.writeable):
             self._written.append(buffer)
         return {"data": buffer.pointer, "dtype": element.dtype, "count": buffer.count}, host.shape

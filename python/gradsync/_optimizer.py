@@ -27,9 +27,9 @@ class SyncResult:
 
 
 class Optimizer(Handle):
-    """Collective. Syncs through `reducer`, which then serves nothing else, or without one stays local.
+    """Collective. Syncs through `reducer`, which nothing else may then use. Without one, it is local.
 
-    Applying the mean to the weights is the trainer's part. All methods are thread-safe.
+    The trainer applies the mean to the weights. All methods are thread-safe.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Optimizer(Handle):
     def move(self, group: Group) -> bool:
         """Collective over `group`, the result of a shrink or a join. Moves the reducer too.
 
-        Returns whether the interrupted sync had committed on any survivor. Either way, call it again.
+        Returns whether the interrupted sync had committed on any survivor. Either way, call `sync` again.
         """
         committed = ffi.new("bool *")
         self._call(lib.gsync_optimizer_move, group._pointer, committed)
@@ -81,11 +81,11 @@ class Optimizer(Handle):
         return _saved.save(self, lib.gsync_optimizer_save)
 
     def load(self, records: bytes | Iterable[bytes]) -> None:
-        """Local. Takes this rank's own record, or those of all ranks, which may have been another number."""
+        """Local. Takes this rank's record, or those of all ranks if the world size has changed."""
         _saved.load(self, lib.gsync_optimizer_load, records)
 
     def save_file(self, path: str | os.PathLike[str]) -> None:
-        """Collective. The records of all ranks, in one file that rank 0 replaces whole or not at all."""
+        """Collective. Saves the records of all ranks in one file, which rank 0 replaces atomically."""
         self._call(lib.gsync_optimizer_save_file, c_string(path))
 
     def load_file(self, path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""From each rank's gradients to their mean, in place, bucket by bucket."""
+"""The reducer, which averages gradients over the ranks in place, bucket by bucket."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -132,15 +132,15 @@ class Reducer(Handle):
     def sync(self, gradients: Array) -> None:
         """One step on a flat buffer."""
         data = flat_on(self._device, gradients, True)
-        self._call_alone(lib.gsync_reducer_sync, data.pointer, data.count, data.element.dtype)
+        self._call_exclusive(lib.gsync_reducer_sync, data.pointer, data.count, data.element.dtype)
         data.finish()
         if self._async:
-            self._finish_drain = self._needed["last"] = data.finish
+            self._finish_drain = self._keep_alive["last"] = data.finish
 
     def sync_part(self, gradients: Array, first: int) -> None:
         """`gradients` stands for the elements from `first` on of one long buffer; 0 begins a new step."""
         data = flat_on(self._device, gradients, True)
-        self._call_alone(lib.gsync_reducer_sync_part, data.pointer, first, data.count, data.element.dtype)
+        self._call_exclusive(lib.gsync_reducer_sync_part, data.pointer, first, data.count, data.element.dtype)
         data.finish()
 
     def sync_tensors(self, gradients: Sequence[Gradient]) -> None:
@@ -148,26 +148,26 @@ class Reducer(Handle):
         self._take_list(lib.gsync_reducer_sync_tensors, gradients)
 
     def register(self, gradients: Sequence[Gradient]) -> None:
-        """Local. Says where the gradients of later steps lie, in the order of the forward pass."""
+        """Local. Registers the gradients of later steps, listed in the order of the forward pass."""
         self._take_list(lib.gsync_reducer_register, gradients)
 
     def _take_list(self, function: Callable[..., int], gradients: Sequence[Gradient]) -> None:
         listed = TensorList(gradients, True)
-        self._call_alone(function, listed.structs, listed.count)
-        self._registered = self._needed[function.__name__] = listed.tensors
+        self._call_exclusive(function, listed.structs, listed.count)
+        self._registered = self._keep_alive[function.__name__] = listed.tensors
 
     def bucket_view(self, index: int) -> NDArray[Any]:
         """Local. Registered tensor `index` moves into the buckets, and is reduced there with no copy."""
         if self._device[0] != _dlpack.CPU:
             raise UnsupportedError("bucket views are NumPy arrays, so they need a reducer on the host")
         place = ffi.new("gsync_tensor *")
-        self._call_alone(lib.gsync_reducer_get_bucket_view, index, place)
+        self._call_exclusive(lib.gsync_reducer_get_bucket_view, index, place)
         tensor = self._registered[index]
         address = ffi.cast("char *", place.data) + place.byte_offset
         return view(address, tensor.storage, tensor.shape, self._pointer)
 
     def mark_ready(self, index: int, gradient: Gradient | None = None) -> None:
-        """Does not wait. The tensor is the reducer's until the step ends; None means as registered."""
+        """Does not wait. The reducer owns the tensor until the step ends. None means the registered one."""
         if gradient is None:
             self._call(lib.gsync_reducer_mark_ready, index, ffi.NULL)
             return
@@ -177,27 +177,27 @@ class Reducer(Handle):
 
     def synchronize_all(self) -> None:
         """Ends the step. A tensor that was not marked contributes zeros."""
-        self._call_alone(lib.gsync_reducer_synchronize_all)
+        self._call_exclusive(lib.gsync_reducer_synchronize_all)
         self._marked.clear()
 
     def drain(self) -> None:
-        """With async_updates: writes the result in flight where the last step's gradients lay."""
-        self._call_alone(lib.gsync_reducer_drain)
+        """With async_updates: waits for the step in flight, and writes it to the last step's gradients."""
+        self._call_exclusive(lib.gsync_reducer_drain)
         self._finish_drain()
 
     def set_stream(self, stream: int) -> None:
         """Local. Orders later calls, the optimizer's too, on this cudaStream_t. 0 is the default stream."""
-        self._call_alone(lib.gsync_reducer_set_queues, [ffi.cast("gsync_queue *", stream)])
+        self._call_exclusive(lib.gsync_reducer_set_queues, [ffi.cast("gsync_queue *", stream)])
 
     def shard(self, index: int) -> slice:
-        """Local. This rank's run of the row-major elements of registered tensor `index`."""
-        return self._run_of(lib.gsync_reducer_get_shard, index)
+        """Local. This rank's slice of the row-major elements of registered tensor `index`."""
+        return self._shard_slice(lib.gsync_reducer_get_shard, index)
 
     def flat_shard(self, total: int) -> slice:
-        """Local. This rank's run of a flat buffer of `total` elements."""
-        return self._run_of(lib.gsync_reducer_get_flat_shard, total)
+        """Local. This rank's slice of a flat buffer of `total` elements."""
+        return self._shard_slice(lib.gsync_reducer_get_flat_shard, total)
 
-    def _run_of(self, function: Callable[..., int], argument: int) -> slice:
+    def _shard_slice(self, function: Callable[..., int], argument: int) -> slice:
         run = ffi.new("size_t[2]")
         self._call(function, argument, run, run + 1)
         return slice(run[0], run[0] + run[1])
@@ -205,20 +205,22 @@ class Reducer(Handle):
     def gather(self, parameters: Array) -> None:
         """Collective. Copies each rank's shard of the parameters to all."""
         data = flat_on(self._device, parameters, True)
-        self._call_alone(lib.gsync_reducer_gather, data.pointer, data.count, data.element.dtype)
+        self._call_exclusive(lib.gsync_reducer_gather, data.pointer, data.count, data.element.dtype)
         data.finish()
 
     def gather_tensors(self, parameters: Sequence[Array]) -> None:
         listed = TensorList(parameters, True)
-        self._call_alone(lib.gsync_reducer_gather_tensors, listed.structs, listed.count)
+        self._call_exclusive(lib.gsync_reducer_gather_tensors, listed.structs, listed.count)
 
     def compress(self, values: Array) -> tuple[NDArray[Any], NDArray[np.int32]]:
         """Local. `topk` at the configured ratio."""
         data, k = flat_on(self._device, values, False), ffi.new("size_t *")
         source = (lib.gsync_reducer_compress, data.pointer, data.count, data.element.dtype)
-        self._call_alone(*source, 0, ffi.NULL, ffi.NULL, k)
+        self._call_exclusive(*source, 0, ffi.NULL, ffi.NULL, k)
         selected, indices = selection(values, k[0])
-        self._call_alone(*source, k[0], ffi.from_buffer(selected), ffi.from_buffer("int32_t[]", indices), k)
+        self._call_exclusive(
+            *source, k[0], ffi.from_buffer(selected), ffi.from_buffer("int32_t[]", indices), k
+        )
         return selected, indices
 
     def save(self) -> bytes:
@@ -226,12 +228,12 @@ class Reducer(Handle):
         return _saved.save(self, lib.gsync_reducer_save)
 
     def load(self, records: bytes | Iterable[bytes]) -> None:
-        """Local. Takes this rank's own record, or those of all ranks, which may have been another number."""
+        """Local. Takes this rank's record, or those of all ranks if the world size has changed."""
         _saved.load(self, lib.gsync_reducer_load, records)
 
     def move(self, group: Group) -> None:
         """Collective over `group`, the result of a shrink or a join. A step under way is dropped."""
-        self._call_alone(lib.gsync_reducer_move, group._pointer)
+        self._call_exclusive(lib.gsync_reducer_move, group._pointer)
         self._marked.clear()
 
     def stats(self) -> ReducerStats:

@@ -1,4 +1,4 @@
-"""Work that goes on after the call that started it has returned."""
+"""Handles on non-blocking calls, like MPI_Request."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 _LONGEST_PAUSE = 0.005
 
-# What finishes each request in progress. It holds the arrays, which no garbage collection may take yet.
+# The completion function of each pending request. It keeps the arrays alive while the library uses them.
 _finishers: dict[CData, Callable[[CData], Any]] = {}
 
 # Requests that were dropped before they were waited for.
@@ -22,7 +22,7 @@ _abandoned: deque["Request[Any]"] = deque()
 
 
 def poll(ready: Callable[[], bool], timeout: float) -> bool:
-    """Whether `ready` became true in time. The pauses between tries grow with the time waited."""
+    """Polls with backoff, and returns whether `ready` became true within `timeout` seconds."""
     start = time.monotonic()
     while not ready():
         waited = time.monotonic() - start
@@ -63,12 +63,12 @@ class Request(Generic[Result]):
         """
         if timeout is not None and not poll(self.done, timeout):
             raise TimedOutError(f"the request is not done after {timeout:g} s")
-        self._settle()
+        self._complete()
         if self._error is not None:
             raise self._error
         return self._result
 
-    def _settle(self) -> None:
+    def _complete(self) -> None:
         with self._lock:
             pointer, self._pointer = self._pointer, None
             if pointer is None:
@@ -84,14 +84,14 @@ class Request(Generic[Result]):
 
 
 def _reap_some() -> None:
-    """Looks at two abandoned requests for each new one, so that they cannot pile up."""
+    """Tests two abandoned requests for each new one, so that finished ones cannot accumulate."""
     for _ in range(2):
         try:
             request = _abandoned.popleft()
         except IndexError:
             return
         if request.done():
-            request._settle()
+            request._complete()
         else:
             _abandoned.append(request)
 

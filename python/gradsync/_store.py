@@ -1,4 +1,4 @@
-"""Lets ranks meet through a key-value store written in Python."""
+"""Rendezvous through a key-value store written in Python."""
 
 from typing import Protocol
 

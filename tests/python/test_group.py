@@ -42,7 +42,7 @@ def test_bad_settings_are_refused_by_name():
         gradsync.Group(chunk_bytes=-1)
 
 
-def test_ranks_meet_through_a_mapping():
+def test_ranks_rendezvous_through_a_mapping():
     with FORK.Manager() as manager:
         store = manager.dict()
 

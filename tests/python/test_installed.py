@@ -100,7 +100,7 @@ def test_a_build_without_the_headers_names_the_packages(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="install openmpi-bin")
-def test_ranks_meet_under_mpirun_and_through_a_communicator(tmp_path):
+def test_ranks_rendezvous_under_mpirun_and_through_a_communicator(tmp_path):
     through_mpi = """
 from mpi4py import MPI
 part = gradsync.Group.from_mpi(MPI.COMM_WORLD.Split(group.rank % 2))
@@ -131,7 +131,7 @@ def test_the_job_comes_back_after_torchrun_restarts_it(tmp_path):
     assert torchrun("--max-restarts", "1", "job.py", folder=tmp_path).count("life 1 sum 2.0") == 2
 
 
-def test_ranks_from_spawn_meet_and_exit_without_destroying_the_group(tmp_path):
+def test_ranks_from_spawn_rendezvous_and_exit_without_destroying_the_group(tmp_path):
     (tmp_path / "job.py").write_text(
         textwrap.dedent("""
             import sys, torch

@@ -56,7 +56,7 @@ def with_futures_done_on_one_rank(body):
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0), (0, 2, 0)])
 @pytest.mark.parametrize("attach", ["then", "add_done_callback"])
-def test_callbacks_take_their_turn_in_the_order_of_attaching(order, attach):
+def test_callbacks_run_their_collectives_in_the_order_of_attaching(order, attach):
     def body(futures):
         sums = Sums(4)
         for index, which in enumerate(order):
@@ -148,7 +148,7 @@ def test_callbacks_of_one_group_can_use_another():
 
 @pytest.mark.parametrize("cause", ["message", "another group"])
 @pytest.mark.parametrize("asynchronous", [False, True])
-def test_an_overtaken_callback_fails_the_group(cause, asynchronous):
+def test_an_out_of_order_callback_fails_the_group(cause, asynchronous):
     def body(rank):
         other, value = dist.new_group(), torch.ones(1)
 

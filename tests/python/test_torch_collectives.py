@@ -260,7 +260,7 @@ def test_sparse_sums_are_those_of_gloo():
     in_process_group(3, body)
 
 
-def test_objects_travel():
+def test_object_collectives_carry_python_objects():
     def body(rank):
         own, everyone = {"rank": rank, "text": "x" * 1000 * rank}, [None] * 3
         dist.all_gather_object(everyone, own)

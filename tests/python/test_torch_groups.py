@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import gradsync
-from gradsync.torch import _session
+from gradsync.torch import _communicator
 from ranks import FORK, die, forget_launcher, free_port, in_own_network, run_ranks
 from torch_ranks import in_process_group, needs
 
@@ -29,7 +29,7 @@ def sum_of_ranks(group=None):
 
 
 @pytest.mark.parametrize("method", ["tcp", "file", "store"])
-def test_ranks_meet_with_no_other_setting(method, tmp_path):
+def test_ranks_rendezvous_with_no_other_setting(method, tmp_path):
     port = free_port()
 
     def body(rank):
@@ -72,19 +72,19 @@ def test_ranks_beside_the_store_may_call_it_localhost_while_others_use_its_addre
 
 
 @pytest.mark.parametrize("ending", ["normal", "peer too late", "exception"])
-def test_an_exiting_rank_gives_its_unfinished_collectives_a_while(ending):
+def test_an_exiting_rank_gives_its_unfinished_collectives_a_grace_period(ending):
     exited = FORK.Event()
 
     def body(rank):
         dist.barrier()
         values = torch.full((4,), 7 - rank)
         if rank == 0:
-            _session._EXIT_WAIT_SECONDS = 0.1 if ending == "peer too late" else 1000
+            _communicator._EXIT_WAIT_SECONDS = 0.1 if ending == "peer too late" else 1000
             vars(sys).pop("last_value", None)
             if ending == "exception":
                 sys.last_value = RuntimeError()
             dist.broadcast(values, 0, async_op=True)
-            _session._close_all()  # a forked rank runs no exit handlers
+            _communicator._close_all()  # a forked rank runs no exit handlers
             exited.set()
         elif ending == "normal":
             time.sleep(0.3)
@@ -113,7 +113,7 @@ def test_a_group_can_be_destroyed_and_made_again_on_a_store_that_keeps_its_old_k
     run_ranks(3, body)
 
 
-def test_a_rank_that_never_comes_is_named(tmp_path):
+def test_a_rank_that_never_arrives_is_named(tmp_path):
     def body(rank):
         store = dist.FileStore(str(tmp_path / "store"), 2)
         with pytest.raises(gradsync.TimedOutError, match=f"rank {1 - rank}") as caught:
@@ -231,7 +231,7 @@ def test_a_timeout_names_the_late_rank(wait):
 
 
 @needs(2, 14)
-def test_the_limit_of_one_call_does_not_stay():
+def test_the_timeout_of_one_call_does_not_persist():
     def body(rank):
         dist.barrier()
         dist.monitored_barrier(timeout=timedelta(seconds=1))

@@ -175,7 +175,7 @@ def test_pytorchs_own_hooks_and_batch_norm_buffers_work():
 
 
 @needs(2, 16)
-def test_ddps_buckets_lie_in_shared_memory():
+def test_ddps_buckets_are_in_shared_memory():
     def body(_rank):
         address = next(train(ddp(gradient_as_bucket_view=True), own_loss).parameters()).grad
         for line in Path("/proc/self/maps").read_text().splitlines():

@@ -1,12 +1,12 @@
 """Importing this makes "gradsync" a backend of torch.distributed."""
 
-from . import _backend, _callbacks, _hook, _lane, _operations, _work
+from . import _backend, _callbacks, _hook, _operations, _work, _work_queue
 from ._backend import register as _register
 from ._backend import zeros
+from ._dynamo import skip_tracing as _skip_tracing
 from ._hook import CompressionState, compression_hook
-from ._uncompiled import leave_uncompiled as _leave_uncompiled
 
 __all__ = ["CompressionState", "compression_hook", "zeros"]
 
-_leave_uncompiled(_backend, _callbacks, _hook, _lane, _operations, _work)
+_skip_tracing(_backend, _callbacks, _hook, _work_queue, _operations, _work)
 _register()

@@ -1,4 +1,8 @@
-"""The two forms in which PyTorch takes a backend written in Python, and the choice between them."""
+"""Registers the backend with torch.distributed.
+
+From PyTorch 2.16, it is a c10d Backend under PyTorch's own ProcessGroup. Earlier releases support a
+Backend written in Python only in part or not at all, so there it replaces the ProcessGroup.
+"""
 
 import math
 import os
@@ -11,8 +15,8 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from .._errors import ArgumentError, Error, TimedOutError
-from ._operations import Operations, Pending
-from ._session import Session
+from ._communicator import Communicator
+from ._operations import Operations, OptionalWork
 
 NAME = "gradsync"
 DEVICES = ["cpu", "cuda"]
@@ -26,10 +30,10 @@ _BACKENDS_IN_PYTHON = RELEASE >= (2, 14)
 _WORK_IS_FORWARDED = RELEASE >= (2, 16)
 
 
-def shared_tensor(session: Session, size: int, dtype: torch.dtype) -> Tensor:
+def shared_tensor(comm: Communicator, size: int, dtype: torch.dtype) -> Tensor:
     if size == 0:
         return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer(session.group.alloc(size * dtype.itemsize, "uint8"), dtype=dtype)
+    return torch.frombuffer(comm.group.alloc(size * dtype.itemsize, "uint8"), dtype=dtype)
 
 
 class Backend(Operations, c10d.Backend):
@@ -40,25 +44,25 @@ class Backend(Operations, c10d.Backend):
     supports_coalescing = supports_shrinking = supports_reconfigure = supports_window = False
     _supports_time_estimate = False
 
-    def __init__(self, session: Session) -> None:
-        c10d.Backend.__init__(self, session.group.rank, session.group.world_size)
-        self._attach(session)
+    def __init__(self, comm: Communicator) -> None:
+        c10d.Backend.__init__(self, comm.group.rank, comm.group.world_size)
+        self._attach(comm)
 
     @property
     def options(self) -> Any:
-        return c10d.Backend.Options(NAME, timedelta(seconds=self._session.timeout))
+        return c10d.Backend.Options(NAME, timedelta(seconds=self._comm.timeout))
 
     def split(self, store: dist.Store, ranks: list[int], opts: Any) -> "Backend | None":
         if self._rank not in ranks:
             return None
-        return Backend(Session(store, ranks.index(self._rank), len(ranks), opts._timeout))
+        return Backend(Communicator(store, ranks.index(self._rank), len(ranks), opts._timeout))
 
     def perform_nocolor_split(self, device: torch.device) -> None:
-        """Ranks outside a new group have no part in forming it."""
+        """Unlike with ncclCommSplit, ranks outside a new group take no part in creating it."""
 
     def get_error(self) -> Any:
         try:
-            self._session.group.check()
+            self._comm.group.check()
         except TimedOutError:
             return c10d.ErrorType.TIMEOUT
         except Error:
@@ -72,39 +76,39 @@ class Backend(Operations, c10d.Backend):
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         if device.type != "cpu":
             return torch.empty(size, dtype=dtype, device=device)
-        return shared_tensor(self._session, size, dtype)
+        return shared_tensor(self._comm, size, dtype)
 
 
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
+def _as_list(tensors: Tensor | list[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 class ProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
     """Takes the place of PyTorch's ProcessGroup, under the method names of releases before 2.16."""
 
-    def __init__(self, session: Session, store: dist.Store, name: str) -> None:
-        self._attach(session)
+    def __init__(self, comm: Communicator, store: dist.Store, name: str) -> None:
+        self._attach(comm)
         self._name, self._description = name, "undefined"
         if not _BACKENDS_IN_PYTHON:
-            dist.ProcessGroup.__init__(self, self._rank, self._ranks)
+            dist.ProcessGroup.__init__(self, self._rank, self._world_size)
             return
-        dist.ProcessGroup.__init__(self, store, self._rank, self._ranks)
-        backend, kind = Backend(session), dist.ProcessGroup.BackendType.CUSTOM
+        dist.ProcessGroup.__init__(self, store, self._rank, self._world_size)
+        backend, kind = Backend(comm), dist.ProcessGroup.BackendType.CUSTOM
         self._set_default_backend(kind)
         for device in DEVICES:
             self._register_backend(torch.device(device), kind, backend)
 
-    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None, op: Any = None) -> Pending:
+    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None, op: Any = None) -> OptionalWork:
         if not isinstance(opts, c10d.AllreduceOptions):
             op, opts = opts or op or dist.ReduceOp.SUM, c10d.AllreduceOptions()
             opts.reduceOp = op
-        return super().allreduce(_listed(tensors), opts)
+        return super().allreduce(_as_list(tensors), opts)
 
-    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None, root: int = 0) -> Pending:
+    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None, root: int = 0) -> OptionalWork:
         if not isinstance(opts, c10d.BroadcastOptions):
             root, opts = opts or root, c10d.BroadcastOptions()
             opts.rootRank = root
-        return super().broadcast(_listed(tensors), opts)
+        return super().broadcast(_as_list(tensors), opts)
 
     _allgather_base = Operations.all_gather_single
     _reduce_scatter_base = Operations.reduce_scatter_single
@@ -127,37 +131,37 @@ class ProcessGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
 
-def _shares_the_group(group: dist.ProcessGroup) -> bool:
-    """Whether another backend serves some device of the group being made, as in cpu:gradsync,cuda:nccl."""
+def _has_other_backend(group: dist.ProcessGroup) -> bool:
+    """Whether another backend serves some device of the new group, as in cpu:gradsync,cuda:nccl."""
     return bool(group._device_types) or group._get_backend_name() != "custom"
 
 
 def create(request: Any, _options: object) -> Backend | ProcessGroup:
-    session = Session(request.store, request.group_rank, request.group_size, request.timeout)
-    if _WORK_IS_FORWARDED or (_BACKENDS_IN_PYTHON and _shares_the_group(request.process_group)):
-        return Backend(session)
-    return ProcessGroup(session, request.store, request.group_id)
+    comm = Communicator(request.store, request.group_rank, request.group_size, request.timeout)
+    if _WORK_IS_FORWARDED or (_BACKENDS_IN_PYTHON and _has_other_backend(request.process_group)):
+        return Backend(comm)
+    return ProcessGroup(comm, request.store, request.group_id)
 
 
-def session_of(group: dist.ProcessGroup) -> Session | None:
+def communicator_of(group: dist.ProcessGroup) -> Communicator | None:
     if isinstance(group, ProcessGroup):
-        return group._session
+        return group._comm
     host = torch.device("cpu")
     backend = group._get_backend(host) if host in group._device_types else None
     backend = getattr(backend, "wrapped_pg", backend)
-    return backend._session if isinstance(backend, Backend) else None
+    return backend._comm if isinstance(backend, Backend) else None
 
 
 def zeros(*shape: int, dtype: torch.dtype | None = None, group: dist.ProcessGroup | None = None) -> Tensor:
-    """Local. A CPU tensor that ranks on this host reduce where it lies, with no copy."""
-    session = session_of(group or dist.distributed_c10d._get_default_group())
-    if session is None:
+    """Local. A zeroed CPU tensor in shared memory, which ranks on this host reduce with zero copies."""
+    comm = communicator_of(group or dist.distributed_c10d._get_default_group())
+    if comm is None:
         raise ArgumentError("the process group's backend for CPU tensors is not gradsync")
-    return shared_tensor(session, math.prod(shape), dtype or torch.get_default_dtype()).view(shape)
+    return shared_tensor(comm, math.prod(shape), dtype or torch.get_default_dtype()).view(shape)
 
 
 def register() -> None:
-    """Makes "gradsync" a name that init_process_group takes. Importing gradsync.torch does this."""
+    """Registers the name "gradsync" for init_process_group. Importing gradsync.torch calls this."""
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=DEVICES)
     # DDP asks a backend for its buckets only under this switch. With a GPU it would also change how
     # NCCL's buckets are allocated, so there it is left to the user.

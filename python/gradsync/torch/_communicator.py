@@ -1,4 +1,4 @@
-"""One process group's life: its gradsync group, the order of its calls, and their time limits."""
+"""The state behind one process group: its gradsync group, its work queue and its timeout."""
 
 import atexit
 import contextlib
@@ -13,45 +13,45 @@ from torch import Tensor
 
 from .._errors import StateError
 from .._request import poll
-from ._engine import Engine
-from ._lane import Lane
-from ._meeting import meet, seconds
-from ._work import Action, DeviceWork
+from ._rendezvous import rendezvous, timeout_seconds
+from ._tensor_collectives import TensorCollectives
+from ._work import Action, CudaWork
+from ._work_queue import WorkQueue
 
 _UNSET = timedelta(0)
 _EXIT_WAIT_SECONDS = 10
 
-# In the order of their making, so that all ranks end their NCCL communicators in one order.
-_open: dict["Session", None] = {}
+# This set keeps the order of creation, so that all ranks destroy their NCCL communicators in one order.
+_open: dict["Communicator", None] = {}
 
 
-class Session:
+class Communicator:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self.timeout = seconds(timeout)
-        self.group = meet(store, rank, size, self.timeout)
-        self.engine = Engine(self.group)
-        self._lane = Lane(self.abort)
-        self.collectives = 0  # made so far
+        self.timeout = timeout_seconds(timeout)
+        self.group = rendezvous(store, rank, size, self.timeout)
+        self.collectives = TensorCollectives(self.group)
+        self._work_queue = WorkQueue(self.abort)
+        self.sequence_number = 0  # collectives submitted so far
         _open[self] = None
 
     def submit(
         self, opts: Any, outputs: list[Tensor], device_of: Tensor | None, action: Action
     ) -> dist.Work | None:
-        """Puts the action in line. As with NCCL, a call that is not asynchronous returns no Work."""
-        self.collectives += 1
+        """Runs or enqueues a collective. As with ProcessGroupNCCL, a synchronous call returns no Work."""
+        self.sequence_number += 1
         if opts is not None and opts.timeout > _UNSET:
-            action = partial(self._within, opts.timeout.total_seconds(), action)
+            action = partial(self._run_with_timeout, opts.timeout.total_seconds(), action)
         asynchronous = opts is None or opts.asyncOp
         if device_of is not None and device_of.is_cuda:
             # Only the calling thread knows the stream that the call is to be ordered on.
-            self._lane.run(action)
-            return DeviceWork(outputs, device_of.device) if asynchronous else None
+            self._work_queue.run(action)
+            return CudaWork(outputs, device_of.device) if asynchronous else None
         if asynchronous:
-            return self._lane.start(action, outputs)
-        self._lane.run(action)
+            return self._work_queue.enqueue(action, outputs)
+        self._work_queue.run(action)
         return None
 
-    def _within(self, timeout: float, action: Action) -> None:
+    def _run_with_timeout(self, timeout: float, action: Action) -> None:
         self.group.set_timeout(timeout)
         try:
             action()
@@ -68,25 +68,27 @@ class Session:
             self.group.abort(reason)
 
     def close(self) -> None:
-        """Finishes the collectives that were started, and leaves the group."""
+        """Finishes the collectives that were started, and destroys the group."""
         if self in _open:
             del _open[self]
-            self._lane.stop()
-            self.engine.close()
+            self._work_queue.stop()
+            self.collectives.close()
 
 
 @atexit.register
 def _close_all() -> None:
-    """A lane's thread must not be inside PyTorch when the interpreter ends it.
+    """Stops the worker threads, which must not be inside PyTorch when the interpreter kills them.
 
-    Late ranks may still need what this one has started, so it waits a while, unless an exception ends it."""
+    Slower ranks may still need the collectives that this one has started, so those get a grace period,
+    unless the process is exiting because of an uncaught exception.
+    """
     if not hasattr(sys, "last_value"):
         with contextlib.suppress(KeyboardInterrupt):
-            poll(lambda: all(session._lane.is_idle() for session in list(_open)), _EXIT_WAIT_SECONDS)
-    for session in reversed(list(_open)):
-        if not session._lane.is_idle():
-            session.abort("the process is exiting")
-        session.close()
+            poll(lambda: all(comm._work_queue.is_idle() for comm in list(_open)), _EXIT_WAIT_SECONDS)
+    for comm in reversed(list(_open)):
+        if not comm._work_queue.is_idle():
+            comm.abort("the process is exiting")
+        comm.close()
 
 
 os.register_at_fork(after_in_child=_open.clear)

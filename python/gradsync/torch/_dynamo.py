@@ -1,7 +1,7 @@
-"""Keeps torch.compile out of this package.
+"""Keeps torch.compile from tracing this package.
 
 While a compiled function runs, Dynamo traces every Python frame, even one that PyTorch's C++ code calls.
-torch.compiler.disable would stop it too, but takes seconds to import and slows every call.
+torch.compiler.disable would also prevent that, but it takes seconds to import and slows every call.
 """
 
 import inspect
@@ -14,12 +14,12 @@ _FRAMES: Any = torch._C._dynamo.eval_frame
 _SKIP_WITH_CALLEES = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.SKIP)
 
 
-def leave_uncompiled(*owners: ModuleType | type) -> None:
-    """Marks the functions of modules and of their classes, but not what they import from elsewhere."""
+def skip_tracing(*owners: ModuleType | type) -> None:
+    """Marks the functions and methods that these modules define as skipped, with all that they call."""
     for owner in owners:
         home = owner.__module__ if isinstance(owner, type) else owner.__name__
         for member in vars(owner).values():
             if inspect.isclass(member) and member.__module__ == home:
-                leave_uncompiled(member)
+                skip_tracing(member)
             elif inspect.isfunction(member) and member.__module__ == home:
                 _FRAMES.set_code_exec_strategy(member.__code__, _SKIP_WITH_CALLEES)

@@ -12,12 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from .._errors import ArgumentError
 from .._reducer import Reducer
 from .._tensors import Absent
-from ._backend import session_of
-from ._meeting import meet, seconds
+from ._backend import communicator_of
+from ._rendezvous import rendezvous, timeout_seconds
 
 
 def _dense_parameters(model: DistributedDataParallel) -> list[Tensor]:
-    """Those whose gradients DDP puts in buckets, in an order that does not depend on the buckets."""
+    """The parameters that DDP puts in dense buckets, in an order that does not depend on the buckets."""
     embeddings = (nn.Embedding, nn.EmbeddingBag)
     sparse = {
         id(module.weight) for module in model.modules() if isinstance(module, embeddings) and module.sparse
@@ -42,14 +42,14 @@ class CompressionState:
             raise ArgumentError("the hook must see every bucket: turn off skip_all_reduce_unused_params")
         self._process_group = group = model.process_group
         parameters = _dense_parameters(model)
-        self._places = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._devices = [parameter.device for parameter in parameters[:1] if parameter.is_cuda]
-        self._waiting: list[tuple[Future[Tensor], Tensor]] = []
+        self._pending: list[tuple[Future[Tensor], Tensor]] = []
 
-        session = session_of(group)
-        timeout = session.timeout if session else seconds(dist.constants.default_pg_timeout)
+        comm = communicator_of(group)
+        timeout = comm.timeout if comm else timeout_seconds(dist.constants.default_pg_timeout)
         store = dist.PrefixStore("hook", dist.distributed_c10d._get_process_group_store(group))
-        with meet(store, group.rank(), group.size(), timeout) as ranks:
+        with rendezvous(store, group.rank(), group.size(), timeout) as ranks:
             self.reducer = Reducer(
                 ranks,
                 sum(parameter.numel() for parameter in parameters),
@@ -64,7 +64,7 @@ class CompressionState:
         return {f"rank{self._process_group.rank()}": self.reducer.save()}
 
     def load_state_dict(self, state: Mapping[str, bytes]) -> None:
-        """Takes this rank's own dictionary, or those of all ranks merged, which suits any number of ranks."""
+        """Takes this rank's dictionary, or the merged ones of all ranks if the world size has changed."""
         self.reducer.load(state.values())
 
     def __getstate__(self) -> NoReturn:
@@ -76,26 +76,27 @@ class CompressionState:
         return future.then(lambda done: done.value()[0])
 
     def _start(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        if self._devices and not self._waiting:
+        if self._devices and not self._pending:
             self.reducer.set_stream(torch.cuda.current_stream(self._devices[0]).cuda_stream)
         for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
-            self.reducer.mark_ready(self._places[id(parameter)], gradient)
+            self.reducer.mark_ready(self._indices[id(parameter)], gradient)
         future: Future[Tensor] = Future(devices=[*self._devices])
-        self._waiting.append((future, bucket.buffer()))
+        self._pending.append((future, bucket.buffer()))
         return future
 
     def _end_step(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        pending, self._pending = self._pending, []
         self.reducer.synchronize_all()
-        for future, gradients in waiting:
+        for future, gradients in pending:
             future.set_result(gradients)
 
 
 def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> Future[Tensor]:
-    """Residuals follow the parameters, so they stay right when DDP rebuilds its buckets or resumes.
+    """A DDP communication hook that compresses gradients, with error feedback.
 
-    The reducer sends while the backward pass goes on. DDP waits for no bucket before it has handed over
-    the last one, so that is where the step ends.
+    Residuals are kept by parameter, so they stay valid when DDP rebuilds its buckets or training resumes.
+    The reducer overlaps its transfers with the backward pass. DDP waits for no bucket until it has passed
+    the last one to the hook, so the step is synchronized there.
     """
     future = state._average_sparse(bucket.buffer()) if bucket.buffer().is_sparse else state._start(bucket)
     if bucket.is_last():

@@ -1,4 +1,4 @@
-"""Forms a group through PyTorch's store."""
+"""Rendezvous through a torch.distributed.Store: creates the gradsync group behind a process group."""
 
 import ipaddress
 import os
@@ -18,7 +18,9 @@ def _read(store: dist.Store, key: str) -> bytes | None:
     return store.get(key) if store.check([key]) else None
 
 
-class _Mapping:
+class _StoreAdapter:
+    """Presents PyTorch's store as a gradsync.Store, whose `get` must not block."""
+
     def __init__(self, store: dist.Store) -> None:
         self._store = store
 
@@ -29,35 +31,37 @@ class _Mapping:
         return _read(self._store, key)
 
 
-def _hand_out_name(store: dist.Store, size: int, timeout: float) -> str:
-    name, waiting = secrets.token_hex(8), set(range(1, size))
+def _serve_rendezvous_id(store: dist.Store, size: int, timeout: float) -> str:
+    """On rank 0: draws a random id, and replies to requests until every rank has acknowledged it."""
+    rendezvous_id, waiting = secrets.token_hex(8), set(range(1, size))
 
-    def all_have_it() -> bool:
+    def all_acknowledged() -> bool:
         for rank in sorted(waiting):
-            if store.check([f"{name}/thanks/{rank}"]):
+            if store.check([f"{rendezvous_id}/ack/{rank}"]):
                 waiting.remove(rank)
-            elif question := _read(store, f"question/{rank}"):
-                store.set(f"answer/{question.decode()}", name)
+            elif nonce := _read(store, f"request/{rank}"):
+                store.set(f"reply/{nonce.decode()}", rendezvous_id)
         return not waiting
 
-    if not poll(all_have_it, timeout):
+    if not poll(all_acknowledged, timeout):
         ranks = ", ".join(map(str, sorted(waiting)))
         raise TimedOutError(f"timed out after {timeout:g} s waiting for rank {ranks} to arrive", min(waiting))
-    return name
+    return rendezvous_id
 
 
-def _await_rank_0(store: dist.Store, key: str, timeout: float) -> str:
+def _wait_for_rank_0(store: dist.Store, key: str, timeout: float) -> str:
     if not poll(lambda: store.check([key]), timeout):
         raise TimedOutError(f"timed out after {timeout:g} s waiting for rank 0 to arrive", 0)
     return store.get(key).decode()
 
 
-def _ask_for_name(store: dist.Store, rank: int, timeout: float) -> str:
-    question = secrets.token_hex(8)
-    store.set(f"question/{rank}", question)
-    name = _await_rank_0(store, f"answer/{question}", timeout)
-    store.set(f"{name}/thanks/{rank}", _host_of(store) or _NO_HOST)
-    return name
+def _request_rendezvous_id(store: dist.Store, rank: int, timeout: float) -> str:
+    """On the other ranks. The acknowledgement also tells rank 0 how this rank addresses the store."""
+    nonce = secrets.token_hex(8)
+    store.set(f"request/{rank}", nonce)
+    rendezvous_id = _wait_for_rank_0(store, f"reply/{nonce}", timeout)
+    store.set(f"{rendezvous_id}/ack/{rank}", _host_of(store) or _NO_HOST)
+    return rendezvous_id
 
 
 def _interface() -> str | None:
@@ -79,37 +83,47 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _master(store: dist.Store, name: str, rank: int, size: int, timeout: float) -> str | None:
-    """Given a loopback address, the library listens nowhere else. That is right only if every rank reaches
-    the store there; otherwise those that do take the address that another rank uses."""
+def _master_addr(store: dist.Store, rendezvous_id: str, rank: int, size: int, timeout: float) -> str | None:
+    """Chooses master_addr, which is normally the host name of the TCPStore.
+
+    Given a loopback address, the library listens only on loopback. That is right only if every rank
+    reaches the store that way. Otherwise the ranks that do must use the address that a remote rank uses.
+    """
     own = _host_of(store)
     if rank == 0:
-        hosts = (store.get(f"{name}/thanks/{other}").decode() for other in range(1, size))
+        hosts = (store.get(f"{rendezvous_id}/ack/{other}").decode() for other in range(1, size))
         outside = next((host for host in hosts if host != _NO_HOST and not _is_loopback(host)), own)
-        store.set(f"{name}/master", outside or "localhost")
-    return _await_rank_0(store, f"{name}/master", timeout) if own and _is_loopback(own) else own
+        store.set(f"{rendezvous_id}/master", outside or "localhost")
+    return _wait_for_rank_0(store, f"{rendezvous_id}/master", timeout) if own and _is_loopback(own) else own
 
 
-def seconds(timeout: timedelta) -> float:
-    """PyTorch always passes a timeout, so only its default gives way to GRADSYNC_TIMEOUT_MS."""
+def timeout_seconds(timeout: timedelta) -> float:
+    """PyTorch always passes a timeout, so GRADSYNC_TIMEOUT_MS overrides only PyTorch's default one."""
     setting = os.environ.get("GRADSYNC_TIMEOUT_MS", "").strip(" \t\r\n\"'")
     if timeout == dist.constants.default_pg_timeout and setting.isdecimal():
         return int(setting) / 1000
     return timeout.total_seconds()
 
 
-def meet(store: dist.Store, rank: int, size: int, timeout: float) -> Group:
-    """The store may hold the keys of an earlier life: torchrun keeps it across restarts, and PyTorch
-    reuses a prefix after destroy_process_group. So rank 0 first invents a name for this meeting, and gives
-    it to each rank in answer to a question that only this life can have asked."""
+def rendezvous(store: dist.Store, rank: int, size: int, timeout: float) -> Group:
+    """Collective. Creates a group under a key prefix that no earlier rendezvous has used.
+
+    The store may hold stale keys: torchrun keeps it across restarts, and PyTorch reuses a prefix after
+    destroy_process_group. So rank 0 draws a random id to serve as the prefix. Each other rank posts a
+    fresh nonce and reads the id from a key named after that nonce, which cannot be stale.
+    """
     store = dist.PrefixStore("gradsync", store)
-    name = _hand_out_name(store, size, timeout) if rank == 0 else _ask_for_name(store, rank, timeout)
+    rendezvous_id = (
+        _serve_rendezvous_id(store, size, timeout)
+        if rank == 0
+        else _request_rendezvous_id(store, rank, timeout)
+    )
     return Group(
         rank=rank,
         world_size=size,
-        store=_Mapping(dist.PrefixStore(name, store)),
-        master_addr=_master(store, name, rank, size, timeout),
-        job_id=name,
+        store=_StoreAdapter(dist.PrefixStore(rendezvous_id, store)),
+        master_addr=_master_addr(store, rendezvous_id, rank, size, timeout),
+        job_id=rendezvous_id,
         interface_name=_interface(),
         timeout=timeout,
     )

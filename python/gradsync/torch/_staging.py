@@ -1,4 +1,4 @@
-"""Tensors of any layout and device, as the flat buffers that the library takes."""
+"""Stages tensors of any layout and device into the contiguous buffers that the library takes."""
 
 from collections.abc import Sequence
 
@@ -17,8 +17,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _POINTER = ffi.typeof("void *")
 
 
-def dense(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor itself if its elements lie back to back on the device, and else such a copy."""
+def contiguous_on(tensor: Tensor, device: torch.device) -> Tensor:
+    """Returns the tensor itself if it is contiguous and on the device, and otherwise a staging copy."""
     if tensor.layout is not torch.strided:
         raise ArgumentError("only all_reduce takes sparse tensors, and only in the COO layout")
     if (
@@ -31,8 +31,8 @@ def dense(tensor: Tensor, device: torch.device) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
 
 
-def store(tensor: Tensor, result: Tensor) -> None:
-    """Brings the result into the tensor, unless it is there."""
+def copy_back(tensor: Tensor, result: Tensor) -> None:
+    """Copies a result from its staging copy into the caller's tensor, if it was staged."""
     if result is not tensor:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             result = result.view(tensor.shape)
@@ -42,50 +42,50 @@ def store(tensor: Tensor, result: Tensor) -> None:
 
 
 def _without_repeats(expanded: Tensor, result: Tensor) -> tuple[Tensor, Tensor]:
-    """Both tensors, cut down to the elements that have memory of their own in the expanded one."""
+    """Narrows both tensors to one element along each dimension in which the first has stride 0."""
     first = tuple(slice(None if stride else 1) for stride in expanded.stride())
     held = result[first].expand_as(result).contiguous()
-    if not torch.equal(held.view(-1).view(torch.uint8), result.view(-1).view(torch.uint8)):  # NaN too
+    if not torch.equal(held.view(-1).view(torch.uint8), result.view(-1).view(torch.uint8)):  # NaN != NaN
         raise ArgumentError("the result differs along a dimension in which its tensor is expanded")
     return expanded[first], result[first]
 
 
 class _TensorBuffer(Buffer):
-    """Copied by PyTorch, since it may lie on a device."""
+    """A Buffer that PyTorch copies, since it may be in device memory."""
 
     __slots__ = ()
     owner: Tensor
 
     def copy(self) -> Buffer:
-        return buffer(self.owner.detach().clone())
+        return as_buffer(self.owner.detach().clone())
 
 
-def buffer(tensor: Tensor) -> Buffer:
-    """Of a dense tensor."""
+def as_buffer(tensor: Tensor) -> Buffer:
+    """Wraps a contiguous tensor with no copy. A dtype that the library lacks is passed as bytes."""
     pointer, element = ffi.cast(_POINTER, tensor.data_ptr()), _ELEMENTS.get(tensor.dtype)
     if element is None:
         return _TensorBuffer(pointer, tensor.nbytes, OPAQUE_BYTE, tensor)
     return _TensorBuffer(pointer, tensor.numel(), element, tensor)
 
 
-def sizes(tensors: Sequence[Tensor]) -> list[int]:
+def numels(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor.numel() for tensor in tensors]
 
 
-def counts(sizes: Sequence[int], like: Tensor) -> list[int]:
-    """Numbers of elements of the tensor's type, as its buffer counts them."""
-    return [size * (1 if like.dtype in _ELEMENTS else like.itemsize) for size in sizes]
+def counts(numels: Sequence[int], like: Tensor) -> list[int]:
+    """Converts numbers of tensor elements to the units of `as_buffer`: bytes for a dtype that it lacks."""
+    return [size * (1 if like.dtype in _ELEMENTS else like.itemsize) for size in numels]
 
 
-def room_for(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    return torch.empty(sum(sizes(tensors)), dtype=tensors[0].dtype, device=device)
+def empty_flat(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    return torch.empty(sum(numels(tensors)), dtype=tensors[0].dtype, device=device)
 
 
-def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The elements of all the tensors, back to back."""
-    return torch.cat([dense(tensor, device).detach().view(-1) for tensor in tensors])
+def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Concatenates the elements of all the tensors into one flat tensor on the device."""
+    return torch.cat([contiguous_on(tensor, device).detach().view(-1) for tensor in tensors])
 
 
-def unpack(tensors: Sequence[Tensor], packed: Tensor) -> None:
-    for tensor, part in zip(tensors, packed.split(sizes(tensors)), strict=True):
-        store(tensor, part)
+def unflatten_into(tensors: Sequence[Tensor], packed: Tensor) -> None:
+    for tensor, part in zip(tensors, packed.split(numels(tensors)), strict=True):
+        copy_back(tensor, part)

@@ -1,4 +1,4 @@
-"""Carries out PyTorch's collectives on a gradsync group. Every method blocks, and runs in the lane."""
+"""Runs PyTorch's collectives on a gradsync group. Every method blocks, and is called by the work queue."""
 
 import zlib
 from collections.abc import Sequence
@@ -11,7 +11,17 @@ from .._collectives import Collectives
 from .._errors import ArgumentError, MismatchError
 from .._exchange import Exchange
 from .._group import Group
-from ._staging import HOST, buffer, counts, dense, pack, room_for, sizes, store, unpack
+from ._staging import (
+    HOST,
+    as_buffer,
+    contiguous_on,
+    copy_back,
+    counts,
+    empty_flat,
+    flatten,
+    numels,
+    unflatten_into,
+)
 
 # Tensors below this size are cheaper to copy into one buffer than to reduce one by one.
 _COALESCE_BELOW = 64 * 1024
@@ -31,12 +41,13 @@ class Reduction:
         return (tensor.detach() * factor).to(tensor.dtype)
 
 
-def _uneven(tensors: Sequence[Tensor]) -> list[int] | None:
-    lengths = sizes(tensors)
+def _uneven_counts(tensors: Sequence[Tensor]) -> list[int] | None:
+    """The counts for a collective's "v" form, or None if all the tensors have one size."""
+    lengths = numels(tensors)
     return None if len(set(lengths)) == 1 else counts(lengths, tensors[0])
 
 
-class Engine:
+class TensorCollectives:
     def __init__(self, group: Group) -> None:
         self.group = group
         self._exchange: tuple[Exchange, torch.device] | None = None
@@ -46,7 +57,9 @@ class Engine:
         self.group.close()
 
     def _route(self, tensor: Tensor) -> tuple[Collectives[None], torch.device]:
-        """What carries the tensor, and where its buffers must lie for that."""
+        """Returns the group for a CPU tensor or the exchange for a CUDA one, and the device of its
+        buffers.
+        """
         if not tensor.is_cuda:
             return self.group, HOST
         if self._exchange is None:
@@ -56,20 +69,20 @@ class Engine:
         return exchange, device
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        carrier, device = self._route(tensor)
-        data = dense(tensor, device)
-        carrier.broadcast(buffer(data), root)
+        backend, device = self._route(tensor)
+        data = contiguous_on(tensor, device)
+        backend.broadcast(as_buffer(data), root)
         if self.group.rank != root:
-            store(tensor, data)
+            copy_back(tensor, data)
 
     def allreduce(self, tensor: Tensor, reduction: Reduction) -> None:
         if tensor.is_sparse:
             self._allreduce_sparse(tensor, reduction)
             return
-        carrier, device = self._route(tensor)
-        data = reduction.prepare(dense(tensor, device))
-        carrier.allreduce(buffer(data), reduction.op)
-        store(tensor, data)
+        backend, device = self._route(tensor)
+        data = reduction.prepare(contiguous_on(tensor, device))
+        backend.allreduce(as_buffer(data), reduction.op)
+        copy_back(tensor, data)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], reduction: Reduction) -> None:
         small: dict[torch.dtype, list[Tensor]] = {}
@@ -79,14 +92,14 @@ class Engine:
             else:
                 small.setdefault(tensor.dtype, []).append(tensor)
         for alike in small.values():
-            packed = pack(alike, alike[0].device)
+            packed = flatten(alike, alike[0].device)
             self.allreduce(packed, reduction)
-            unpack(alike, packed)
+            unflatten_into(alike, packed)
 
     def _allreduce_sparse(self, tensor: Tensor, reduction: Reduction) -> None:
         """Every rank gathers all entries, and adds those that share an index."""
         own = tensor.detach().coalesce().cpu()
-        entries = self._entries_of_each_rank(own, reduction.op)
+        entries = self._gather_nnz(own, reduction.op)
         indices = self._gather_rows(own.indices().t(), entries)
         values = self._gather_rows(reduction.prepare(own.values()), entries)
         if values.is_floating_point() and values.itemsize < 4:
@@ -100,7 +113,8 @@ class Engine:
         with torch.no_grad():
             tensor.copy_(total.to(tensor.device, tensor.dtype))
 
-    def _entries_of_each_rank(self, own: Tensor, op: str) -> list[int]:
+    def _gather_nnz(self, own: Tensor, op: str) -> list[int]:
+        """All-gathers the number of entries, and checks that the ranks agree on the shape and operation."""
         call = f"the {op} of a tensor of shape {list(own.shape)} with {own.sparse_dim()} sparse dimensions"
         headers = torch.empty(self.group.world_size, 2, dtype=torch.int64, device=HOST)
         header = torch.tensor([own._nnz(), zlib.crc32(call.encode())], device=HOST)
@@ -117,21 +131,21 @@ class Engine:
         return gathered
 
     def reduce(self, tensor: Tensor, reduction: Reduction, root: int) -> None:
-        data = reduction.prepare(dense(tensor, HOST))
-        self.group.reduce(buffer(data), reduction.op, root)
+        data = reduction.prepare(contiguous_on(tensor, HOST))
+        self.group.reduce(as_buffer(data), reduction.op, root)
         if self.group.rank == root:
-            store(tensor, data)
+            copy_back(tensor, data)
 
     def allgather(self, output: Tensor, tensor: Tensor, lengths: list[int] | None = None) -> None:
-        carrier, device = (self.group, HOST) if lengths else self._route(tensor)
-        whole = dense(output, device)
-        carrier.allgather(buffer(dense(tensor, device)), buffer(whole), counts=lengths)
-        store(output, whole)
+        backend, device = (self.group, HOST) if lengths else self._route(tensor)
+        whole = contiguous_on(output, device)
+        backend.allgather(as_buffer(contiguous_on(tensor, device)), as_buffer(whole), counts=lengths)
+        copy_back(output, whole)
 
     def allgather_list(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        whole = room_for(outputs, tensor.device)
-        self.allgather(whole, tensor, _uneven(outputs))
-        unpack(outputs, whole)
+        whole = empty_flat(outputs, tensor.device)
+        self.allgather(whole, tensor, _uneven_counts(outputs))
+        unflatten_into(outputs, whole)
 
     def allgather_lists(self, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]) -> None:
         for index, tensor in enumerate(tensors):
@@ -139,45 +153,45 @@ class Engine:
 
     def gather(self, output: Tensor | None, tensor: Tensor, root: int) -> None:
         if output is None:
-            self.group.gather(buffer(dense(tensor, HOST)), None, root)
+            self.group.gather(as_buffer(contiguous_on(tensor, HOST)), None, root)
             return
-        whole = dense(output, HOST)
-        self.group.gather(buffer(dense(tensor, HOST)), buffer(whole), root)
-        store(output, whole)
+        whole = contiguous_on(output, HOST)
+        self.group.gather(as_buffer(contiguous_on(tensor, HOST)), as_buffer(whole), root)
+        copy_back(output, whole)
 
     def gather_list(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
-        whole = room_for(outputs, HOST) if outputs else None
+        whole = empty_flat(outputs, HOST) if outputs else None
         self.gather(whole, tensor, root)
         if whole is not None:
-            unpack(outputs, whole)
+            unflatten_into(outputs, whole)
 
     def scatter_list(self, output: Tensor, tensors: Sequence[Tensor], root: int) -> None:
-        part = dense(output, HOST)
-        self.group.scatter(buffer(pack(tensors, HOST)) if tensors else None, buffer(part), root)
-        store(output, part)
+        part = contiguous_on(output, HOST)
+        self.group.scatter(as_buffer(flatten(tensors, HOST)) if tensors else None, as_buffer(part), root)
+        copy_back(output, part)
 
     def reduce_scatter(
         self, output: Tensor, tensor: Tensor, reduction: Reduction, lengths: list[int] | None = None
     ) -> None:
-        carrier, device = (self.group, HOST) if lengths else self._route(tensor)
-        whole, part = reduction.prepare(dense(tensor, device)), dense(output, device)
-        carrier.reduce_scatter(buffer(whole), buffer(part), reduction.op, counts=lengths)
-        store(output, part)
+        backend, device = (self.group, HOST) if lengths else self._route(tensor)
+        whole, part = reduction.prepare(contiguous_on(tensor, device)), contiguous_on(output, device)
+        backend.reduce_scatter(as_buffer(whole), as_buffer(part), reduction.op, counts=lengths)
+        copy_back(output, part)
 
     def reduce_scatter_list(self, output: Tensor, tensors: Sequence[Tensor], reduction: Reduction) -> None:
-        self.reduce_scatter(output, pack(tensors, output.device), reduction, _uneven(tensors))
+        self.reduce_scatter(output, flatten(tensors, output.device), reduction, _uneven_counts(tensors))
 
     def alltoall(self, output: Tensor, tensor: Tensor, received: list[int], sent: list[int]) -> None:
-        source, target = dense(tensor, HOST), dense(output, HOST)
+        source, target = contiguous_on(tensor, HOST), contiguous_on(output, HOST)
         self.group.alltoall(
-            buffer(source),
-            buffer(target),
+            as_buffer(source),
+            as_buffer(target),
             send_counts=counts(sent, tensor),
             recv_counts=counts(received, output),
         )
-        store(output, target)
+        copy_back(output, target)
 
     def alltoall_list(self, outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-        target = room_for(outputs, HOST)
-        self.alltoall(target, pack(tensors, HOST), sizes(outputs), sizes(tensors))
-        unpack(outputs, target)
+        target = empty_flat(outputs, HOST)
+        self.alltoall(target, flatten(tensors, HOST), numels(outputs), numels(tensors))
+        unflatten_into(outputs, target)

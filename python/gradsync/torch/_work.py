@@ -1,4 +1,4 @@
-"""PyTorch's handles on operations."""
+"""The torch.distributed.Work objects that the backend returns."""
 
 import threading
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from torch.futures import Future
 
 from .._errors import TimedOutError
 from .._request import Request, poll
-from ._callbacks import Place
+from ._callbacks import CallbackContext
 
 if TYPE_CHECKING:
-    from ._lane import Lane
+    from ._work_queue import WorkQueue
 
 Action = Callable[[], object]
 
@@ -24,50 +24,50 @@ class _Latch:
     """A threading.Event that is set once, at a tenth of the cost."""
 
     def __init__(self) -> None:
-        self._set, self._closed = False, threading.Lock()
-        self._closed.acquire()
+        self._set, self._lock = False, threading.Lock()
+        self._lock.acquire()
 
     def set(self) -> None:
         self._set = True
-        self._closed.release()
+        self._lock.release()
 
     def is_set(self) -> bool:
         return self._set
 
     def wait(self, timeout: float | None = None) -> bool:
-        if not self._set and self._closed.acquire(timeout=-1 if timeout is None else timeout):
-            self._closed.release()
+        if not self._set and self._lock.acquire(timeout=-1 if timeout is None else timeout):
+            self._lock.release()
         return self._set
 
 
 class Work(dist.Work):
-    """An operation whose outcome is given to `complete`."""
+    """An operation on CPU tensors. Whichever thread executes it does so through `complete`."""
 
-    # Its place among the collectives, if it is one.
-    time = 0
-    lane: "Lane | None" = None
+    # Only collectives have a sequence number and a queue.
+    sequence = 0
+    work_queue: "WorkQueue | None" = None
 
     def __init__(self, outputs: list[Tensor]) -> None:
         super().__init__()
         self._outputs = outputs
         self._error: BaseException | None = None
         self._lock = threading.Lock()
-        self._settled = False
+        self._has_run = False
         self._promise: Future[Any] | None = None
         self._future: Future[Any] | None = None
         self._done = _Latch()
 
     def complete(self, action: Action, afterwards: Action | None = None) -> None:
-        """Runs the action, the callbacks of the future and `afterwards`, and then lets waits return."""
+        """Runs the action, the future's callbacks and `afterwards`, and only then wakes the waiters."""
         try:
             action()
         except BaseException as error:
             self._error = error
         with self._lock:
-            self._settled = True
+            self._has_run = True
         try:
             if self._promise is not None:
-                Place(self.time, self.lane).run(self._promise.set_result, None)
+                CallbackContext(self.sequence, self.work_queue).run(self._promise.set_result, None)
             if afterwards:
                 afterwards()
         finally:
@@ -97,14 +97,14 @@ class Work(dist.Work):
                 # Only a future that `then` made can hold an error that PyTorch's C++ code understands.
                 promise: Future[Any] = Future()
                 self._future = promise.then(lambda _: self.result())
-                if self._settled:
+                if self._has_run:
                     promise.set_result(None)
                 else:
                     self._promise = promise
             return self._future
 
 
-class DeviceWork(dist.Work):
+class CudaWork(dist.Work):
     """An operation already queued on a CUDA stream. Waiting orders the current stream after it."""
 
     def __init__(self, outputs: list[Tensor], device: torch.device) -> None:
@@ -128,22 +128,22 @@ class DeviceWork(dist.Work):
         return self._future
 
 
-class Message(Work):
-    """A send or a receive. The library moves these on its own, apart from the collectives."""
+class PointToPointWork(Work):
+    """A send or a receive. The library makes progress on these itself, so they bypass the work queue."""
 
-    def __init__(self, tensor: Tensor, request: Request[Any], store: Action) -> None:
+    def __init__(self, tensor: Tensor, request: Request[Any], copy_back: Action) -> None:
         super().__init__([tensor])
-        self._request, self._store = request, store
+        self._request, self._copy_back = request, copy_back
         self._claimed = threading.Lock()
 
-    def _collect(self) -> None:
+    def _finish_request(self) -> None:
         if self._claimed.acquire(False):
-            self.complete(lambda: (self._request.wait(), self._store()))
+            self.complete(lambda: (self._request.wait(), self._copy_back()))
 
     def _finish(self, timeout: float | None) -> bool:
         if timeout is not None and not poll(self._request.done, timeout):
             return False
-        self._collect()
+        self._finish_request()
         return self._done.wait()
 
     def is_completed(self) -> bool:
@@ -156,5 +156,5 @@ class Message(Work):
 
     def get_future(self) -> Future[Any]:
         if self._future is None:
-            threading.Thread(target=self._collect, name="gradsync message", daemon=True).start()
+            threading.Thread(target=self._finish_request, name="gradsync send/recv", daemon=True).start()
         return super().get_future()

@@ -1,4 +1,9 @@
-"""The lane that runs a group's collectives in the order of the program."""
+"""The ordered work queue, which runs a process group's collectives in program order.
+
+Ranks match collectives by their order alone, so each call and each future callback gets a sequence number
+where the program issues it, and the queue runs them in that order. _callbacks.py explains why callbacks
+need one.
+"""
 
 import math
 import queue
@@ -12,12 +17,12 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._errors import StateError
-from ._callbacks import Callback, Place, current, install, lend, tick
+from ._callbacks import CallbackContext, DeferredCallback, current, install, next_sequence, set_owner
 from ._work import Action, Work
 
 Result = TypeVar("Result")
 
-_OVERTAKEN = (
+_OUT_OF_ORDER = (
     "a future's callback started a collective after a later call had run, but other ranks may run the two "
     "in the other order: wait for the callback before the next call on this group"
 )
@@ -26,203 +31,221 @@ _DEADLOCKED = (
     "let a callback use another group only while no callback of that group uses its own"
 )
 
-# For each thread that waits inside a callback: the lane that it waits for, and whether that wait is over.
-_blocked: dict[int, tuple["Lane", Callable[[], bool]]] = {}
+# For each thread that waits inside a callback: the queue that it waits for, and whether the wait is over.
+_blocked: dict[int, tuple["WorkQueue", Callable[[], bool]]] = {}
 
 
-class _Queued(Work):
-    def __init__(self, outputs: list[Tensor], lane: "Lane", time: int) -> None:
+class _QueuedWork(Work):
+    def __init__(self, outputs: list[Tensor], work_queue: "WorkQueue", sequence: int) -> None:
         super().__init__(outputs)
-        self.lane: Lane = lane
-        self.time = time
+        self.work_queue: WorkQueue = work_queue
+        self.sequence = sequence
 
     def _finish(self, timeout: float | None) -> bool:
-        return self.lane.finish(self, timeout)
+        return self.work_queue.finish(self, timeout)
 
     def get_future(self) -> Future[Any]:
         future = super().get_future()
         if not future.done():
-            lend(future, self.lane)
+            set_owner(future, self.work_queue)
         return future
 
 
-class Lane:
-    """Runs actions one at a time, in the order of the calls.
+class WorkQueue:
+    """A FIFO of collectives and callbacks, which run one at a time.
 
-    A thread of its own runs those that nobody waits for. One that is waited for runs on the waiting thread
-    where possible, which saves two hand-offs.
+    As in ProcessGroupGloo, a worker thread runs asynchronous calls. Unlike there, any thread that holds
+    the run lock may execute entries: a thread that waits for a call runs the queue itself if the lock is
+    free, which saves two thread hand-offs.
 
-    A callback has a place in the queue too, where it was attached. It runs as soon as its future is done,
-    but before it starts a collective, all that is ahead of that place runs, other callbacks included.
+    A callback has an entry too, at the point where it was attached. It runs as soon as its future is done.
+    If it then starts a collective, it is suspended while all earlier entries run, other callbacks
+    included. Its collectives thus have the same position as on a rank where it ran at once.
     """
 
     def __init__(self, abort: Callable[[str], None]) -> None:
         install()
         self._abort = abort
-        self._queue: deque[tuple[_Queued | Callback, Action]] = deque()
-        self.ready: deque[Callback] = deque()  # whose futures are done
-        self._latest = 0  # the time of the last action that ran
-        self._waiting: float = math.inf  # the time of the earliest callback that is catching up
-        self._turn = threading.RLock()
-        self._runner: int | None = None  # the thread that has the turn
-        self._signals: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="gradsync lane", daemon=True)
+        self._entries: deque[tuple[_QueuedWork | DeferredCallback, Action]] = deque()
+        self.ready: deque[DeferredCallback] = deque()  # callbacks whose futures are done
+        self._last_started = 0  # sequence number of the latest collective
+        self._earliest_suspended: float = math.inf  # sequence number of the earliest suspended callback
+        self._run_lock = threading.RLock()
+        self._lock_holder: int | None = None
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._worker_loop, name="gradsync work queue", daemon=True)
         self._thread.start()
 
     def run(self, action: Action) -> None:
-        """Runs the action on this thread, after all that came before it."""
-        time, action = self._place(action)
-        if self._has_turn():
+        """A synchronous call: runs all earlier entries and then the action, on this thread."""
+        sequence, action = self._assign_sequence(action)
+        if self._holds_run_lock():
             action()
             return
-        self._interruptibly(self._turn.acquire, lambda: False)
+        self._interruptibly(self._run_lock.acquire, lambda: False)
         try:
-            self._runner = threading.get_ident()
-            while self._queue and self._queue[0][0].time <= time:
+            self._lock_holder = threading.get_ident()
+            while self._entries and self._entries[0][0].sequence <= sequence:
                 self._run_next()
-            self._latest = max(self._latest, time)
+            self._last_started = max(self._last_started, sequence)
             action()
         finally:
-            self._runner = None
-            self._turn.release()
+            self._lock_holder = None
+            self._run_lock.release()
 
-    def start(self, action: Action, outputs: list[Tensor]) -> Work:
-        time, action = self._place(action)
-        work = _Queued(outputs, self, time)
-        if self._has_turn() or not self._thread.is_alive():
+    def enqueue(self, action: Action, outputs: list[Tensor]) -> Work:
+        """An asynchronous call. It runs at once if a callback makes it, or if the worker has stopped."""
+        sequence, action = self._assign_sequence(action)
+        work = _QueuedWork(outputs, self, sequence)
+        if self._holds_run_lock() or not self._thread.is_alive():
             work.complete(action)
         else:
-            self._queue.append((work, action))
-            self._signals.put(True)
+            self._entries.append((work, action))
+            self._wakeups.put(True)
         return work
 
-    def reserve(self, callback: Callback) -> None:
-        self._queue.append((callback, callback.release))
-        self._signals.put(True)
+    def enqueue_callback(self, callback: DeferredCallback) -> None:
+        self._entries.append((callback, callback.release))
+        self._wakeups.put(True)
 
-    def catch_up(self, place: Place) -> None:
-        """Runs what is ahead of a callback that this thread is inside."""
-        if not self._has_turn():
+    def run_predecessors(self, context: CallbackContext) -> None:
+        """Runs the entries that precede a callback which this thread is executing."""
+        if not self._holds_run_lock():
             return
-        outer, self._waiting = self._waiting, min(self._waiting, place.time)
+        outer = self._earliest_suspended
+        self._earliest_suspended = min(outer, context.sequence)
         try:
-            while self._queue and self._queue[0][0].time <= self._waiting:
-                if place.reached and place.lane is self:
+            while self._entries and self._entries[0][0].sequence <= self._earliest_suspended:
+                if context.dequeued and context.work_queue is self:
                     break
                 self._run_next(in_callback=True)
         finally:
-            self._waiting = outer
+            self._earliest_suspended = outer
 
     def finish(self, work: Work, timeout: float | None) -> bool:
-        if self._has_turn():
-            while not work._settled and self._queue:
+        """Waits for the work, and returns False on a timeout. An untimed wait helps to run the queue."""
+        if self._holds_run_lock():
+            while not work._has_run and self._entries:
                 self._run_next(in_callback=True)
             return True
         if timeout is not None:
             return work._done.wait(timeout)
-        if not work._settled and self._turn.acquire(False):
-            self._runner = threading.get_ident()
+        if not work._has_run and self._run_lock.acquire(False):
+            self._lock_holder = threading.get_ident()
             try:
-                while not work._settled and self._queue:
+                while not work._has_run and self._entries:
                     self._run_next()
             finally:
-                self._runner = None
-                self._turn.release()
+                self._lock_holder = None
+                self._run_lock.release()
         return self._interruptibly(work._done.wait, work._done.is_set)
 
-    def block(self, wait: Callable[[], Result], is_over: Callable[[], bool]) -> Result:
-        """Waits for this lane. No timeout would end callbacks that wait for each other's lanes."""
-        if current.place is None:
+    def wait_checked(self, wait: Callable[[], Result], is_over: Callable[[], bool]) -> Result:
+        """Waits for this queue, with deadlock detection.
+
+        Callbacks of two groups can each wait for the other's queue. Neither is then inside a collective,
+        so no timeout would end the wait.
+        """
+        if current.context is None:
             return wait()
         thread = threading.get_ident()
         _blocked[thread] = self, is_over
         try:
-            if circle := _circle_through(thread):
-                for lane in circle:
-                    lane._abort(_DEADLOCKED)
+            if cycle := _find_deadlock(thread):
+                for work_queue in cycle:
+                    work_queue._abort(_DEADLOCKED)
                 raise StateError(_DEADLOCKED)
             return wait()
         finally:
             _blocked.pop(thread, None)
 
     def is_idle(self) -> bool:
-        return not self._queue and self._runner is None
+        return not self._entries and self._lock_holder is None
 
     def stop(self) -> None:
-        """Lets the queue run out, and ends the thread."""
-        self._signals.put(False)
-        if not self._has_turn():
+        """Drains the queue, and ends the worker thread."""
+        self._wakeups.put(False)
+        if not self._holds_run_lock():
             self._interruptibly(self._thread.join, lambda: False)
 
-    def _has_turn(self) -> bool:
-        return self._runner == threading.get_ident()
+    def _holds_run_lock(self) -> bool:
+        return self._lock_holder == threading.get_ident()
 
-    def _place(self, action: Action) -> tuple[int, Action]:
-        """The time of a call that is being made, and its action."""
-        place = current.place
-        if place is None:
-            return tick(), action
-        if place.lane is not None and place.lane is not self:
-            place.lane.catch_up(place)
-        self.catch_up(place)
-        return place.time, partial(self._unless_overtaken, place.time, action)
+    def _assign_sequence(self, action: Action) -> tuple[int, Action]:
+        """Returns a new call's sequence number and action. A callback's calls inherit its number."""
+        context = current.context
+        if context is None:
+            return next_sequence(), action
+        if context.work_queue is not None and context.work_queue is not self:
+            context.work_queue.run_predecessors(context)
+        self.run_predecessors(context)
+        return context.sequence, partial(self._run_if_in_order, context.sequence, action)
 
-    def _unless_overtaken(self, time: int, action: Action) -> None:
-        """Only the callbacks of this lane's own futures have a place kept for them."""
-        if not self._latest <= time <= self._waiting:
-            self._abort(_OVERTAKEN)
-            raise StateError(_OVERTAKEN)
-        self._latest = time
+    def _run_if_in_order(self, sequence: int, action: Action) -> None:
+        """Aborts the group if a callback's collective can no longer run in program order.
+
+        That can happen when the callback belongs to a future that this queue does not own, since such a
+        callback has no entry here to hold later calls back.
+        """
+        if not self._last_started <= sequence <= self._earliest_suspended:
+            self._abort(_OUT_OF_ORDER)
+            raise StateError(_OUT_OF_ORDER)
+        self._last_started = sequence
         action()
 
     def _interruptibly(self, wait: Callable[[], Result], is_over: Callable[[], bool]) -> Result:
-        """As in the library, a signal handler that raises during a wait fails the group."""
+        """As in the C library, a signal handler that raises during a wait aborts the group."""
         try:
-            return self.block(wait, is_over)
+            return self.wait_checked(wait, is_over)
         except BaseException:
             self._abort("interrupted")
             raise
 
     def _run_next(self, in_callback: bool = False) -> None:
-        """Inside a callback, those that were attached after it must wait until it has ended."""
-        step, action = self._queue.popleft()
+        """Runs the first entry. Inside a callback, later callbacks stay deferred until it has returned."""
+        entry, action = self._entries.popleft()
         afterwards = None if in_callback else self._release_ready
-        if isinstance(step, Callback):
-            step.reached = True
+        if isinstance(entry, DeferredCallback):
+            entry.dequeued = True
             action()
             if afterwards:
                 afterwards()
             return
-        self._latest = max(self._latest, step.time)
-        step.complete(action, afterwards)
-        if step._error is not None and not isinstance(step._error, Exception):
-            raise step._error  # Ctrl-C belongs to this thread, whichever operation it ended
+        self._last_started = max(self._last_started, entry.sequence)
+        entry.complete(action, afterwards)
+        if entry._error is not None and not isinstance(entry._error, Exception):
+            raise entry._error  # Ctrl-C is meant for this thread, whichever call it interrupted.
 
     def _release_ready(self) -> None:
         while self.ready:
             self.ready.popleft().release()
 
-    def _serve(self) -> None:
-        while self._signals.get():
-            with self._turn:
-                self._runner = threading.get_ident()
-                if self._queue:
+    def _worker_loop(self) -> None:
+        while self._wakeups.get():
+            with self._run_lock:
+                self._lock_holder = threading.get_ident()
+                if self._entries:
                     self._run_next()
-                self._runner = None
+                self._lock_holder = None
 
 
-def _circle_through(thread: int) -> list[Lane]:
-    """The lanes by which a thread waits for itself, if it does. The last thread to block finds them."""
-    waits: list[tuple[Lane, int, Callable[[], bool]]] = []
+def _find_deadlock(thread: int) -> list[WorkQueue]:
+    """Returns the queues on a cycle through this thread in the wait-for graph, or an empty list.
+
+    Each thread records its wait before it searches, so the last one to block finds the cycle.
+    """
+    waits: list[tuple[WorkQueue, int, Callable[[], bool]]] = []
     waiter = thread
     while len(waits) < len(_blocked) and (entry := _blocked.get(waiter)):
-        lane, is_over = entry
-        if (runner := lane._runner) is None:
+        work_queue, is_over = entry
+        if (holder := work_queue._lock_holder) is None:
             break
-        waits.append((lane, runner, is_over))
-        if runner == thread:
+        waits.append((work_queue, holder, is_over))
+        if holder == thread:
             # The other threads may have moved on while this one followed them.
-            holds = all(lane._runner == runner and not is_over() for lane, runner, is_over in waits)
-            return [lane for lane, _, _ in waits] if holds else []
-        waiter = runner
+            holds = all(
+                work_queue._lock_holder == holder and not is_over() for work_queue, holder, is_over in waits
+            )
+            return [work_queue for work_queue, _, _ in waits] if holds else []
+        waiter = holder
     return []
