@@ -17,7 +17,8 @@ typedef enum gsync_transport {
     GSYNC_TRANSPORT_MPI = 3
 } gsync_transport;
 
-/* All give the same bits, except the ring and a local_group_size that cuts across the sum tree.
+/* Every algorithm is deterministic. All give the same bits as each other too, except the ring and a
+ * local_group_size that cuts across the sum tree.
  * A collective that has no form of the named algorithm chooses automatically. */
 typedef enum gsync_algorithm {
     GSYNC_ALGORITHM_AUTO = 0,
@@ -29,7 +30,7 @@ typedef enum gsync_algorithm {
     GSYNC_ALGORITHM_HIERARCHICAL = 6 /* within each host or local group, then between them */
 } gsync_algorithm;
 
-/* A key-value store that all ranks can reach, through which they meet. It is used only while
+/* A key-value store that all ranks can reach, for their rendezvous. It is used only while
  * gsync_group_create runs, on the calling thread. Each key is set once. */
 typedef struct gsync_store {
     size_t size;
@@ -43,7 +44,7 @@ typedef struct gsync_store {
 typedef struct gsync_group_config {
     size_t size;
 
-    /* Who this rank is, and where the ranks meet. */
+    /* Who this rank is, and where the ranks' rendezvous is. */
     int rank;                   /* read only if world_size is set */
     int world_size;             /* from the launcher's variables; with none, a group of one */
     const char *master_addr;    /* MASTER_ADDR: rank 0's name or address */
@@ -67,7 +68,7 @@ typedef struct gsync_group_config {
     bool checksum;             /* GRADSYNC_CHECKSUM: a damaged TCP or MPI frame is GSYNC_ERR_CORRUPT */
 } gsync_group_config;
 
-/* Meets the other ranks. Returns once all have arrived. `config` may be NULL. */
+/* Holds the rendezvous with the other ranks, and returns once all have arrived. `config` may be NULL. */
 GSYNC_API gsync_status gsync_group_create(const gsync_group_config *config, gsync_group **group);
 
 /* Collective. Ranks that pass the same `color` form a new group, ordered by `key` and then by rank.
@@ -102,7 +103,8 @@ GSYNC_API int gsync_world_size(const gsync_group *group);
 GSYNC_API int gsync_local_rank(const gsync_group *group);
 GSYNC_API int gsync_local_size(const gsync_group *group);
 
-/* Local. Zeroed, page-aligned memory that ranks on this host reduce where it lies, with no copy.
+/* Local. Zeroed, page-aligned memory for zero-copy collectives: a group whose ranks are all on one host and
+ * share memory reduces it where it lies. Any other group copies it like ordinary memory.
  * Any part of it can be passed to any group of this process, whatever the other ranks pass. It stays
  * valid until gsync_free, even past the group; a forked child shares it rather than copying it. */
 GSYNC_API gsync_status gsync_alloc(gsync_group *group, size_t bytes, void **buffer);

@@ -1,3 +1,4 @@
+/* Growing and searching heap arrays. */
 #ifndef BASE_ARRAY_H
 #define BASE_ARRAY_H
 
@@ -6,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Makes room for `wanted` items in the heap array `items`, whose room is the size_t `capacity`.
- * False if memory ran out; the array is then as it was. */
+/* Makes room for `wanted` items in the heap array `items`, and updates the size_t `capacity`. It evaluates to
+ * false if memory ran out, and the array is then as it was. */
 #define ARRAY_RESERVE(items, capacity, wanted) \
     ((wanted) <= (capacity) || array_grow(&(items), &(capacity), wanted, sizeof *(items)))
 
@@ -21,7 +22,8 @@ static inline bool array_grow(void *items, size_t *capacity, size_t wanted, size
     return true;
 }
 
-/* In an array sorted by the 64-bit number that each item begins with, how many lie below `key`. */
+/* Counts the items below `key` by binary search. Each item begins with the 64-bit number that it is sorted
+ * by. */
 #define ARRAY_COUNT_BELOW(items, count, key) array_count_below(items, count, sizeof *(items), key)
 
 static inline size_t array_count_below(const void *items, size_t count, size_t item_size, uint64_t key) {

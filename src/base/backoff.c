@@ -10,7 +10,7 @@ enum { UNTIMED_SPINS = 64 };
 /* Waking from sleep takes tens of microseconds, so after a millisecond it adds only a few percent. */
 static const struct {
     int64_t spin_ns, yield_ns;
-} PATIENCE[] = {
+} PHASES[] = {
     [WAIT_DEDICATED] = {30 * NS_PER_US, NS_PER_MS},
     [WAIT_OVERSUBSCRIBED] = {0, NS_PER_MS},
     [WAIT_THROTTLED] = {0, 5 * NS_PER_US},
@@ -28,11 +28,11 @@ bool backoff_spin(struct backoff *backoff) {
     int64_t now = clock_ns();
     if (!backoff->began) backoff->began = now;
     backoff->waited = now - backoff->began;
-    if (backoff->waited < PATIENCE[backoff->wait_policy].spin_ns) {
+    if (backoff->waited < PHASES[backoff->wait_policy].spin_ns) {
         cpu_relax();
         return true;
     }
-    if (backoff->waited >= PATIENCE[backoff->wait_policy].yield_ns) return false;
+    if (backoff->waited >= PHASES[backoff->wait_policy].yield_ns) return false;
     if (thread_is_background() &&
         (backoff->wait_policy == WAIT_DEDICATED || backoff->waited >= BACKGROUND_YIELD_NS))
         return false;

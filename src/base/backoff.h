@@ -1,4 +1,5 @@
-/* How every wait in the library passes its time: spin, then yield, then sleep. */
+/* Every wait in the library spins first, then yields the core, and then sleeps. The wait policy says how long
+ * each phase lasts. */
 #ifndef BASE_BACKOFF_H
 #define BASE_BACKOFF_H
 
@@ -6,12 +7,12 @@
 #include <stdint.h>
 
 enum wait_policy {
-    WAIT_DEDICATED,      /* each rank has a core */
-    WAIT_OVERSUBSCRIBED, /* more ranks than cores: whoever we wait for may need ours, so yield at once */
-    WAIT_THROTTLED       /* a CPU quota binds: even yielding would spend what the others need */
+    WAIT_DEDICATED,      /* Each rank has a core of its own. */
+    WAIT_OVERSUBSCRIBED, /* The awaited rank may need this core, so the wait yields at once. */
+    WAIT_THROTTLED       /* A CPU quota binds, and even yielding would spend the others' share. */
 };
 
-/* Start from {.pace = ...}, and again whenever there is progress. */
+/* A waiter starts from {.wait_policy = ...}, and starts again whenever there is progress. */
 struct backoff {
     enum wait_policy wait_policy;
     unsigned spins;
@@ -27,10 +28,11 @@ static inline void cpu_relax(void) {
 #endif
 }
 
-/* Spins or yields once. False means that the caller should sleep instead. */
+/* Spins or yields once. Returns false when the caller should sleep instead. */
 bool backoff_spin(struct backoff *backoff);
 
-/* How long to sleep when nothing will wake us: short enough to add little to the wait so far. */
+/* Returns how long to sleep when nothing will wake the caller. That is an eighth of the wait so far, so
+ * sleeping adds little to it. */
 int64_t backoff_nap(const struct backoff *backoff);
 
 #endif

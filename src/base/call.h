@@ -1,4 +1,6 @@
-/* What identifies a call. It travels with every message, and ranks compare it before using any data. */
+/* A call's signature is its number, kind, count, type, operation and root. It travels with every message, and
+ * a rank compares it with its own before it uses any data. So ranks that make different calls get an error,
+ * where MPI or NCCL would hang or return a wrong result. */
 #ifndef BASE_CALL_H
 #define BASE_CALL_H
 
@@ -20,11 +22,11 @@ enum call_kind {
     CALL_DUPLICATE,
     CALL_SEND,
     CALL_RECV,
-    CALL_OPEN, /* the waits of a group that is being formed */
+    CALL_OPEN, /* stands for the waits while a group is being formed */
     CALL_KINDS
 };
 
-/* Fields that a kind does not use are zero. There is no padding. */
+/* Fields that a kind does not use are zero. The struct has no padding, so it is compared as bytes. */
 struct call_signature {
     uint64_t number; /* collectives count from 1; other calls have 0 */
     uint64_t count;  /* with uneven counts, their sum */
@@ -39,7 +41,7 @@ static inline bool call_equal(const struct call_signature *a, const struct call_
     return memcmp(a, b, sizeof *a) == 0;
 }
 
-/* Both accept anything that came over a wire. */
+/* Both accept any bytes, since a signature may come from a peer. */
 const char *call_name(const struct call_signature *call); /* "allreduce" */
 void call_describe(const struct call_signature *call,
                    char text[CALL_TEXT_MAX]); /* "allreduce(1000 x f32, sum)" */

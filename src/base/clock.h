@@ -8,14 +8,14 @@
 #define NS_PER_MS INT64_C(1000000)
 #define NS_PER_S INT64_C(1000000000)
 
-/* Nanoseconds on the monotonic clock. */
+/* Returns the nanoseconds of the monotonic clock. */
 int64_t clock_ns(void);
 
 static inline int64_t min_ns(int64_t a, int64_t b) { return a < b ? a : b; }
 
 struct timespec clock_timespec(int64_t ns);
 
-/* Sleeps the whole time, whatever signals arrive. */
+/* Sleeps for the whole time, even if signals arrive. */
 void clock_sleep(int64_t ns);
 
 #endif

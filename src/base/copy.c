@@ -11,7 +11,8 @@
 #include "base/clock.h"
 
 /* From about this size glibc copies with `rep movsb`. On AMD cores that is twenty times slower than vectors
- * when the target lies 16 bytes further into its page than the source, as a large malloc does than a slot. */
+ * when the target lies 16 bytes further into its page than the source, as a large malloc buffer does
+ * when it is copied from page-aligned shared memory. */
 enum { STRING_COPY_BYTES = 2048 };
 
 enum { LINE = 64, CLAIMED_BYTES = 2048, STREAMED_BYTES = 4096, STREAMED_COPIES = 32 };
@@ -41,7 +42,8 @@ __attribute__((target("avx2"))) static size_t copy_both_by_vectors(struct copy_p
     return at;
 }
 
-/* Taking lines back from another of AMD's core complexes is three times slower than going through memory. */
+/* Taking lines back from another of AMD's core complexes is three times slower than going through memory, so
+ * this uses non-temporal stores. */
 __attribute__((target("avx2"))) static void copy_past_the_cache(char *to, const char *from, size_t bytes) {
     size_t at = -(uintptr_t)to % LINE;
     memcpy(to, from, at);
@@ -53,7 +55,8 @@ __attribute__((target("avx2"))) static void copy_past_the_cache(char *to, const 
     _mm_sfence();
 }
 
-/* Of at least CLAIM_AHEAD_BYTES. Nothing past the end is claimed, since another core may be at work there. */
+/* `bytes` is at least CLAIM_AHEAD_BYTES. No line past the end is claimed, since another core may be using it.
+ */
 __attribute__((target("avx2"))) static void copy_claiming(char *to, const char *from, size_t bytes,
                                                           bool takes) {
     cache_claim(to, CLAIM_AHEAD_BYTES);
@@ -88,7 +91,8 @@ void copy_both(const struct copy_pair *pair, size_t bytes) {
         memcpy((char *)pair->to[i] + done, (const char *)pair->from[i] + done, bytes - done);
 }
 
-/* Cores move, above all in a virtual machine, so every so often a copy through the cache is timed. */
+/* The distance between two ranks changes when the scheduler or a hypervisor moves them, so every so often a
+ * copy through the cache is timed again. */
 static void copy_to_any_complex(char *to, const char *from, size_t bytes, unsigned *distance) {
     bool large = bytes >= STREAMED_BYTES;
     if (large && *distance > 0) {
@@ -99,7 +103,7 @@ static void copy_to_any_complex(char *to, const char *from, size_t bytes, unsign
     int64_t began = large ? clock_ns() : 0;
     for (size_t at = 0; at < bytes; at += CLAIMED_BYTES) {
         size_t part = min_size(bytes - at, CLAIMED_BYTES);
-        cache_claim(to + at, part); /* stores would fetch the lines only a few at a time */
+        cache_claim(to + at, part); /* Stores alone would fetch only a few lines at a time. */
         copy_bytes(to + at, from + at, part);
     }
     if (large && (clock_ns() - began) * FAR_BYTES_PER_NS > (int64_t)bytes) *distance = STREAMED_COPIES;

@@ -1,20 +1,21 @@
+/* Variants of memcpy for data that passes between two cores through their caches; see base/cache.h. */
 #ifndef BASE_COPY_H
 #define BASE_COPY_H
 
 #include <stddef.h>
 
-/* memcpy, for pieces that stay in cache on their way between two cores. */
+/* Copies a piece that stays in cache on its way between two cores. */
 void copy_bytes(void *to, const void *from, size_t bytes);
 
-/* The same, from lines that another core has written, and that only this one uses next. */
+/* Copies from lines that another core has written, and that only this core uses next. */
 void copy_bytes_taken(void *to, const void *from, size_t bytes);
 
-/* The same, into lines that another core read last and will read next. `distance` starts at 0, and keeps
- * what earlier copies learnt of how far away that core is. */
+/* Copies into lines that another core read last and will read next. If that core proves to be far away, some
+ * copies use non-temporal stores. `distance` starts at 0, and counts how many more of them will. */
 void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance);
 
-/* Two copies of one length, none of whose arrays overlap. One loop keeps more cache misses in flight than
- * two. */
+/* Two copies of the same length, whose four arrays do not overlap. One loop over both keeps more cache misses
+ * in flight than two loops would. */
 struct copy_pair {
     const void *from[2];
     void *to[2];

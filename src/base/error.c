@@ -12,7 +12,7 @@ const char *gsync_last_error(void) { return last_text; }
 
 int gsync_last_error_rank(void) { return last_rank; }
 
-/* Formats aside, because an argument may be the last message itself. */
+/* The text is formatted in a buffer of its own, because an argument may be the last message itself. */
 static void record(int rank, const char *format, va_list arguments) {
     char text[ERROR_TEXT_MAX];
     vsnprintf(text, sizeof text, format, arguments);

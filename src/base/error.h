@@ -1,4 +1,4 @@
-/* Failing with a message. Each thread keeps its last one, for gsync_last_error. */
+/* Errors. A function returns a status, and each thread keeps its last message for gsync_last_error. */
 #ifndef BASE_ERROR_H
 #define BASE_ERROR_H
 
@@ -23,10 +23,10 @@ enum { ERROR_TEXT_MAX = 4096, NO_RANK = -1 };
 
 __attribute__((cold)) PRINTF_LIKE(2, 3) void error_set(int rank, const char *format, ...);
 
-/* Appends the text of errno. Returns whether that means memory ran out. */
+/* Appends the text of errno to the message. Returns whether errno says that memory ran out. */
 __attribute__((cold)) PRINTF_LIKE(1, 2) bool error_set_errno(const char *format, ...);
 
-/* An error on its way from one thread to another. */
+/* A copy of a thread's last error, which another thread can report. */
 struct saved_error {
     gsync_status status;
     int rank;

@@ -1,4 +1,4 @@
-/* Messages on standard error, only when GRADSYNC_LOG asks for them. */
+/* The library writes to standard error only when GRADSYNC_LOG asks it to. */
 #ifndef BASE_LOG_H
 #define BASE_LOG_H
 

@@ -46,12 +46,12 @@ enum { SETTING_TEXT_MAX = 4096 };
 const struct setting *setting_get(enum setting_id id);
 bool setting_is_set(enum setting_id id);
 
-/* The value from the environment, or else the default. A flag is 0 or 1. */
+/* These give the value from the environment, or else the default. A flag is 0 or 1. */
 gsync_status setting_number(enum setting_id id, int64_t *value);
 gsync_status setting_text(enum setting_id id, char text[SETTING_TEXT_MAX]);
 
-/* The value of the config field or argument that errors call `field`: `given` if that is not zero, and else
- * setting_number. */
+/* Resolves a config field or an argument: it is `given` if that is not zero, and else what setting_number
+ * gives. Errors call it `field`. */
 gsync_status setting_resolve(enum setting_id id, const char *field, int64_t given, int64_t *value);
 
 /* Parses `text` as the setting would be parsed; errors call it `name`. */
@@ -60,8 +60,9 @@ gsync_status setting_parse(enum setting_id id, const char *name, const char *tex
 /* Refuses any bad value, and any GRADSYNC_* name that looks like a misspelt setting. */
 gsync_status settings_check_environment(void);
 
-/* Variables of other programs, such as RANK, read with the same tolerance. `text` is "" if not set, and
- * `value` is then left alone. */
+/* These read a variable of another program, such as RANK, with the same tolerance. If it is not set, `text`
+ * is
+ * "" and `value` is left alone. */
 gsync_status environment_text(const char *name, char text[SETTING_TEXT_MAX]);
 gsync_status environment_integer(const char *name, int64_t least, int64_t most, int64_t *value);
 

@@ -5,20 +5,22 @@
 #include <gradsync/core.h>
 #include <pthread.h>
 
-/* A sleeper looks for failures and interrupts this often, so nobody has to wake it for them. */
+/* A sleeping thread wakes this often to look for failures and interrupts, so nobody has to wake it for them.
+ */
 #define CHECK_INTERVAL_NS INT64_C(20000000)
 
-/* The thread blocks all signals, so that the program's handlers never run on it.
+/* Starts a thread that blocks all signals, so that the program's handlers never run on it.
  * `name` has at most 15 characters. */
 gsync_status thread_start(const char *name, void *(*run)(void *), void *argument, pthread_t *thread);
 
-/* Whether thread_start made this thread. */
+/* Returns whether thread_start made this thread. */
 bool thread_is_background(void);
 
-/* pthread_cond_wait, for at most `ns` on the monotonic clock. */
+/* Waits like pthread_cond_wait, but for at most `ns` on the monotonic clock. */
 void thread_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t ns);
 
-/* Runs this thread's gsync_set_interrupt_check, at most once an interval. Call it with no lock held. */
+/* Runs the check that this thread gave to gsync_set_interrupt_check, unless it ran a moment ago. The check is
+ * the user's code, so the caller must hold no lock. */
 bool thread_interrupted(void);
 
 #endif

@@ -21,7 +21,8 @@ static inline size_t dtype_size(gsync_dtype dtype) {
 /* The type that partial sums are kept in. */
 static inline gsync_dtype dtype_wide(gsync_dtype dtype) { return dtype_is_half(dtype) ? GSYNC_F32 : dtype; }
 
-/* Whether this is a mean of integers that must first be widened, since their sum may not fit their type. */
+/* Returns whether this is a mean of integers that must be widened first, since their sum may not fit their
+ * type. */
 static inline bool is_narrow_mean(gsync_dtype dtype, gsync_op op) {
     return op == GSYNC_AVG && !dtype_is_float(dtype) && dtype_size(dtype) < sizeof(int64_t);
 }
@@ -42,7 +43,8 @@ static inline struct range range_clip(struct range range, size_t offset, size_t 
     return (struct range){range.start + skipped, min_size(length, range.count - skipped)};
 }
 
-/* Where the sum tree splits `count` > 1 operands: the largest power of two below it. */
+/* The sum tree splits `count` > 1 operands at the largest power of two below `count`. Five operands are thus
+ * summed as ((0 + 1) + (2 + 3)) + 4. This fixed order is what makes every reduction deterministic. */
 static inline int sum_tree_split(int count) { return 1 << (31 - __builtin_clz((unsigned)count - 1)); }
 
 #endif

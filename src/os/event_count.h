@@ -1,11 +1,14 @@
-/* A futex to sleep on until something changes, in private or shared memory. Ringing makes no system call
+/* An event count lets a thread sleep until a lock-free condition holds, as a condition variable does for a
+ * locked one. It is a futex, so it works in private and in shared memory. A notification makes no system call
  * unless somebody sleeps.
  *
- *     ringer:  store the change;  event_count_notify
- *     sleeper: ticket = event_count_prepare;  look for the change;  event_count_wait if it is not there;
- * event_count_cancel
+ *     notifier                    waiter
+ *     store the change            ticket = event_count_prepare()
+ *     event_count_notify()        if the change is not there: event_count_wait(ticket)
+ *                                 event_count_cancel()
  *
- * Each side stores, fences and then loads what the other stores, so at least one sees the other. */
+ * Each side stores, fences, and then loads what the other side stores. So at least one sees the other, and no
+ * wake-up is lost. */
 #ifndef OS_EVENT_COUNT_H
 #define OS_EVENT_COUNT_H
 
@@ -19,7 +22,8 @@ struct event_count {
 /* Orders earlier stores before later loads. */
 static inline void full_fence(void) {
 #if defined(__x86_64__)
-    /* Several times cheaper than mfence. Below the red zone, so that it waits for no store to a local. */
+    /* A locked instruction is several times cheaper than mfence. Its operand lies below the red zone, so that
+     * it does not wait for a store to a local variable. */
     __asm__ volatile("lock orl $0, -132(%%rsp)" ::: "memory", "cc");
 #else
     __sync_synchronize();

@@ -5,19 +5,19 @@
 
 #include <stdint.h>
 
-/* Opens a descriptor with forks held off, and has every later child close it:
+/* Opens a descriptor while no thread can fork, and makes every later child close it:
  *     int fd = FD_OPEN(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
- * The call must not block. Gives -1, with errno set, on failure. */
+ * The call must not block. On failure the result is -1, with errno set. */
 #define FD_OPEN(call) (fd_hold_forks(), fd_track_and_allow_forks(call))
 
 void fd_hold_forks(void);
 int fd_track_and_allow_forks(int fd);
 
-/* Closes a descriptor from FD_OPEN, if it is not -1, and sets it to -1. Keeps errno. */
+/* Closes a descriptor from FD_OPEN, if it is not -1, and sets it to -1. It leaves errno as it was. */
 void fd_close(int *fd);
 
-/* A random number that all threads of a process share, and that a forked child does not inherit.
- * Unlike a pid it tells processes apart across containers. Makes no system call after the first. */
+/* Returns a random number that all threads of a process share, and that a forked child does not inherit.
+ * Unlike a pid, it tells processes apart across containers. Only the first call makes a system call. */
 uint64_t process_token(void);
 
 #endif

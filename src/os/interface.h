@@ -3,8 +3,8 @@
 
 #include <stdint.h>
 
-/* Megabits a second of the network interface that holds the local address of `socket`; 0 if it does not
- * say, as loopback and many virtual ones do not. */
+/* Returns the speed, in megabits a second, of the network interface that holds the local address of `socket`.
+ * Loopback and many virtual interfaces report none, and the result is then 0. */
 uint32_t interface_megabits(int socket);
 
 #endif

@@ -14,7 +14,8 @@ struct process_lock {
     uint64_t owner;
 };
 
-/* Returns true the first time in each process: the caller then resets the state, without freeing it. */
+/* Takes the lock. Returns true the first time in each process, and the caller then resets the state. It must
+ * not free that state, which may have been half changed at the fork. */
 static inline bool process_lock(struct process_lock *lock) {
     uint64_t self = process_token();
     for (struct backoff backoff = {.wait_policy = WAIT_OVERSUBSCRIBED};

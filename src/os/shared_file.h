@@ -1,6 +1,6 @@
-/* Memory that processes share by passing a descriptor. It has no name, so nothing is left behind and
- * neither /dev/shm nor ptrace rights matter. A process holds and maps each file once, however many of its
- * threads are ranks; those therefore meet at the same addresses. */
+/* Memory that processes share by passing the descriptor of a memfd. The file has no name, so nothing is left
+ * behind and neither /dev/shm nor ptrace rights matter. A process holds and maps each file once, so ranks
+ * that are threads of one process see it at the same address. */
 #ifndef OS_SHARED_FILE_H
 #define OS_SHARED_FILE_H
 
