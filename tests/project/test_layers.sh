@@ -49,6 +49,23 @@ test_every_folder_is_a_layer() {
     done
 }
 
+# calls_outside PATH PATTERN: the files of src/, but for those under PATH, that match the pattern.
+calls_outside() { (cd "$SOURCE_DIR/src" && grep -rlP --include='*.[ch]' "$2" . | sed "\,^./$1,d"); }
+
+test_all_socket_reads_and_writes_are_in_one_file() {
+    local calls='(?<![\w.>])(?<!gsync_status )(send|recv|sendto|recvfrom|sendmsg|recvmsg|readv|writev)\(\w'
+    expect_equal "$(calls_outside none "$calls")" ./net/stream.c
+}
+
+test_what_only_linux_has_is_in_one_folder() {
+    local calls='\b(syscall|memfd_create|eventfd\w*|madvise|mremap|fallocate|sysinfo|\w+affinity(_np)?)\('
+    expect_equal "$(calls_outside os/ "$calls(?<!cpu_affinity\()|<linux/|\"/(proc|sys)/|SO_PEERCRED")" ""
+}
+
+test_no_folder_has_more_than_eighteen_c_files() {
+    expect_equal "$(find "$SOURCE_DIR"/{src,cli} -name '*.c' -printf '%h\n' | sort | uniq -c | awk '$1 > 18')" ""
+}
+
 test_examples_and_public_headers_use_nothing_internal() {
     local file included
     { quoted_includes "$SOURCE_DIR/examples" && quoted_includes "$SOURCE_DIR/include"; } |
