@@ -1,4 +1,4 @@
-/* How the program complains, and gives up. */
+/* How the program reports errors and exits. Unlike the library, it may do both. */
 #ifndef CLI_FAILURE_H
 #define CLI_FAILURE_H
 
@@ -9,14 +9,14 @@ enum { EXIT_USAGE = 2 };
 /* Prints "gradsync: " and the message, as a line on standard error. */
 PRINTF_LIKE(1, 2) void complain(const char *format, ...);
 
-/* Complain and exit: with status 1, or with EXIT_USAGE for a bad command line. */
+/* These print the message and exit: with status 1, or with EXIT_USAGE for a bad command line. */
 PRINTF_LIKE(1, 2) _Noreturn void die(const char *format, ...);
 PRINTF_LIKE(1, 2) _Noreturn void die_of_usage(const char *format, ...);
 
-/* Dies with the library's message unless `status` is GSYNC_OK. */
+/* Exits with the library's message unless `status` is GSYNC_OK. */
 void check(gsync_status status);
 
-/* Zeroed memory, or death. */
+/* Returns zeroed memory, or exits with an error. */
 void *allocate(size_t count, size_t size);
 
 #endif

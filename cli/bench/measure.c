@@ -27,7 +27,7 @@ static const struct form {
     {"barrier", .in_place = true},
 };
 
-struct trial {
+struct timed_collective {
     gsync_group *group;
     const struct workload *workload;
     const struct form *form;
@@ -40,7 +40,7 @@ struct trial {
 
 const char *measure_collective_name(int collective) { return FORMS[collective].name; }
 
-static gsync_status call(const struct trial *trial) {
+static gsync_status call(const struct timed_collective *trial) {
     gsync_group *group = trial->group;
     void *send = trial->send, *recv = trial->recv;
     size_t count = trial->count;
@@ -58,7 +58,7 @@ static gsync_status call(const struct trial *trial) {
     }
 }
 
-static void verify(const struct trial *trial, int shift) {
+static void verify(const struct timed_collective *trial, int shift) {
     const struct form *form = trial->form;
     if (form->to_root && trial->rank != ROOT) return;
     size_t first = shift + (form->sends_parts ? trial->rank * trial->count : 0);
@@ -71,7 +71,7 @@ static void verify(const struct trial *trial, int shift) {
 }
 
 /* The input is written afresh before each call, as a backward pass would leave it. */
-static double timed_call_us(const struct trial *trial, int shift) {
+static double timed_call_us(const struct timed_collective *trial, int shift) {
     pattern_fill(&trial->pattern, trial->rank, shift, trial->send_parts * trial->count, trial->send);
     check(gsync_barrier(trial->group));
     int64_t begin = clock_ns();
@@ -79,13 +79,13 @@ static double timed_call_us(const struct trial *trial, int shift) {
     return (double)(clock_ns() - begin) / NS_PER_US;
 }
 
-static double largest(const struct trial *trial, double value) {
+static double largest(const struct timed_collective *trial, double value) {
     check(gsync_allreduce(trial->group, &value, &value, 1, GSYNC_F64, GSYNC_MAX));
     return value;
 }
 
 /* Warms up, and returns how many calls fit in the budget. */
-static int warm_up(const struct trial *trial, gsync_algorithm *algorithm) {
+static int warm_up(const struct timed_collective *trial, gsync_algorithm *algorithm) {
     int64_t cost = 0;
     for (int i = 0; i < WARMUP; i++) {
         int64_t begin = clock_ns();
@@ -106,7 +106,7 @@ static double quantile(double *values, int count, double fraction) {
     return values[(int)(fraction * count)];
 }
 
-static void time_calls(const struct trial *trial, struct measurement *result) {
+static void time_calls(const struct timed_collective *trial, struct measurement *result) {
     result->calls = warm_up(trial, &result->algorithm);
     double *times = allocate(result->calls, sizeof *times);
     for (int i = 0; i < result->calls; i++) times[i] = timed_call_us(trial, i);
@@ -116,14 +116,15 @@ static void time_calls(const struct trial *trial, struct measurement *result) {
     free(times);
 }
 
-/* The share of the buffer that must cross the busiest link, so that ranks and collectives can be compared. */
-static double bus_factor(const struct trial *trial) {
+/* Returns the factor from algorithm bandwidth to bus bandwidth, as nccl-tests defines it: the share of the
+ * buffer that must cross the busiest link. */
+static double bus_factor(const struct timed_collective *trial) {
     double others = (double)(trial->ranks - 1) / trial->ranks;
     if (trial->workload->collective == COLLECTIVE_ALLREDUCE) return 2 * others;
     return trial->form->sends_parts || trial->form->receives_parts ? others : 1;
 }
 
-static char *take_buffer(const struct trial *trial, int parts) {
+static char *take_buffer(const struct timed_collective *trial, int parts) {
     size_t bytes = max_size(1, parts * trial->count * trial->pattern.element_size);
     if (!trial->workload->shared) return allocate(bytes, 1);
     void *buffer;
@@ -131,14 +132,15 @@ static char *take_buffer(const struct trial *trial, int parts) {
     return buffer;
 }
 
-static void return_buffer(const struct trial *trial, char *buffer) {
+static void return_buffer(const struct timed_collective *trial, char *buffer) {
     if (trial->workload->shared) gsync_free(trial->group, buffer);
     else free(buffer);
 }
 
 struct measurement measure(gsync_group *group, const struct workload *workload, size_t bytes) {
     const struct form *form = &FORMS[workload->collective];
-    struct trial trial = {group, workload, form, .rank = gsync_rank(group), .ranks = gsync_world_size(group)};
+    struct timed_collective trial = {group, workload, form, .rank = gsync_rank(group),
+                                     .ranks = gsync_world_size(group)};
     trial.send_parts = form->sends_parts ? trial.ranks : 1;
     trial.recv_parts = form->receives_parts ? trial.ranks : 1;
     size_t unit = max_size(trial.send_parts, trial.recv_parts) * dtype_size(workload->dtype);

@@ -35,7 +35,7 @@ struct measurement {
 
 const char *measure_collective_name(int collective);
 
-/* Collective. Dies of a failure or a wrong result. */
+/* Collective. Exits with an error after a failure or a wrong result. */
 struct measurement measure(gsync_group *group, const struct workload *workload, size_t bytes);
 
 #endif

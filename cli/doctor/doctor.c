@@ -19,16 +19,16 @@ static const char USAGE[] =
     "gradsync run -n 4 -- gradsync doctor, it also tests the links and names a slow or unreachable rank.\n"
     "It waits 30 s for a rank, unless GRADSYNC_TIMEOUT_MS is set.\n";
 
-enum { PATIENCE_MS = 30000 };
+enum { TIMEOUT_MS = 30000 };
 
-/* A rank with a problem may be unable to meet the others, so it speaks for itself. */
-static bool vet_rank(const struct launcher_info *launch) {
+/* A rank with a problem may be unable to reach the rendezvous, so it prints the problem itself. */
+static bool check_rank(const struct launcher_info *launch) {
     gsync_status status = vet_settings(launch);
     if (status == GSYNC_OK) return true;
     char host[HOST_TEXT_MAX] = "";
     gethostname(host, sizeof host - 1);
     if (launch->size > 1) error_set(launch->rank, "rank %d (%s): %s", launch->rank, host, gsync_last_error());
-    survey_print_problem(gsync_last_error());
+    host_info_print_problem(gsync_last_error());
     return false;
 }
 
@@ -36,12 +36,12 @@ static bool test_job(int rank) {
     if (rank == 0) puts("\nLinks");
     fflush(stdout);
     gsync_group_config config = GSYNC_INIT(gsync_group_config);
-    if (!setting_is_set(SETTING_TIMEOUT_MS)) config.timeout_ms = PATIENCE_MS;
+    if (!setting_is_set(SETTING_TIMEOUT_MS)) config.timeout_ms = TIMEOUT_MS;
     gsync_group *group = NULL;
     gsync_status status = gsync_group_create(&config, &group);
-    if (status == GSYNC_OK) status = accord_check(group);
-    if (status == GSYNC_OK) links_test(group);
-    else if (rank == 0) survey_print_problem(gsync_last_error());
+    if (status == GSYNC_OK) status = rank_checks_run(group);
+    if (status == GSYNC_OK) link_checks_run(group);
+    else if (rank == 0) host_info_print_problem(gsync_last_error());
     else complain("%s", gsync_last_error());
     fflush(stdout); /* a launcher may end this rank as soon as another fails */
     gsync_group_destroy(group);
@@ -54,9 +54,9 @@ int command_doctor(int argc, char **argv) {
     expect_no_arguments(argc, argv);
 
     struct launcher_info launch;
-    if (launcher_read(&launch) != GSYNC_OK) launch = (struct launcher_info){0}; /* the survey says why */
-    bool good = launch.rank != 0 || survey_print();
-    good &= vet_rank(&launch);
+    if (launcher_read(&launch) != GSYNC_OK) launch = (struct launcher_info){0}; /* The host info says why. */
+    bool good = launch.rank != 0 || host_info_print();
+    good &= check_rank(&launch);
     if (good && launch.size > 1) good = test_job(launch.rank);
     return good ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -35,10 +35,10 @@
 
 static const double GIB = 1 << 30;
 
-void survey_print_problem(const char *text) { ROW("PROBLEM", "%s", text); }
+void host_info_print_problem(const char *text) { ROW("PROBLEM", "%s", text); }
 
 static bool passes(gsync_status status) {
-    if (status != GSYNC_OK) survey_print_problem(gsync_last_error());
+    if (status != GSYNC_OK) host_info_print_problem(gsync_last_error());
     return status == GSYNC_OK;
 }
 
@@ -152,7 +152,7 @@ static void print_settings(void) {
     }
 }
 
-bool survey_print(void) {
+bool host_info_print(void) {
     bool good = print_host();
     print_transports();
     print_interfaces();

@@ -4,10 +4,11 @@
 
 #include <stdbool.h>
 
-/* Prints it, with the settings last and unchecked. Returns false if something else would stop a job. */
-bool survey_print(void);
+/* Prints the report, with the settings last and unchecked. Returns false if something else would stop a job.
+ */
+bool host_info_print(void);
 
 /* Adds a line for something that would stop a job. */
-void survey_print_problem(const char *text);
+void host_info_print_problem(const char *text);
 
 #endif

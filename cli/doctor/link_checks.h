@@ -4,7 +4,7 @@
 
 #include <gradsync/group.h>
 
-/* Collective. Rank 0 prints what was found. Dies if a link fails. */
-void links_test(gsync_group *group);
+/* Collective. Rank 0 prints what was found. Exits with an error if a link fails. */
+void link_checks_run(gsync_group *group);
 
 #endif

@@ -20,28 +20,28 @@ enum {
 };
 #define LONG_ENOUGH_NS (50 * NS_PER_MS)
 
-struct probe {
+struct link_probe {
     gsync_group *group;
     int peer;
     struct pattern pattern;
     char *out, *back;
 };
 
-static void expect_link(const struct probe *probe, gsync_status status) {
+static void expect_link(const struct link_probe *probe, gsync_status status) {
     if (status != GSYNC_OK)
         die("the link from rank %d to rank %d failed: %s", gsync_rank(probe->group), probe->peer,
             gsync_last_error());
 }
 
-static void send_bytes(const struct probe *probe, const void *data, size_t bytes) {
+static void send_bytes(const struct link_probe *probe, const void *data, size_t bytes) {
     expect_link(probe, gsync_send(probe->group, data, bytes, GSYNC_U8, probe->peer, TAG));
 }
 
-static void receive_bytes(const struct probe *probe, void *data, size_t bytes) {
+static void receive_bytes(const struct link_probe *probe, void *data, size_t bytes) {
     expect_link(probe, gsync_recv(probe->group, data, bytes, GSYNC_U8, probe->peer, TAG, NULL));
 }
 
-/* How long this thread has been ready to run, but without a core; 0 if the kernel does not say. */
+/* Returns how long this thread has waited in the run queue, or 0 if the kernel does not say. */
 static int64_t queued_ns(void) {
     char line[128] = "", *second;
     FILE *file = fopen("/proc/thread-self/schedstat", "re");
@@ -53,7 +53,7 @@ static int64_t queued_ns(void) {
 }
 
 /* Each message is announced by its size. Size 0 ends them. */
-static void echo_messages(const struct probe *probe) {
+static void echo_messages(const struct link_probe *probe) {
     for (;;) {
         uint64_t bytes = 0;
         receive_bytes(probe, &bytes, sizeof bytes);
@@ -63,15 +63,15 @@ static void echo_messages(const struct probe *probe) {
     }
 }
 
-static void echo(const struct probe *probe) {
+static void echo(const struct link_probe *probe) {
     int64_t before = queued_ns();
     echo_messages(probe);
     int64_t queued = queued_ns() - before;
     send_bytes(probe, &queued, sizeof queued);
 }
 
-/* The fastest of several is the link's own doing; the rest is other load. */
-static double best_round_trip_ns(const struct probe *probe, uint64_t bytes, int trips) {
+/* The fastest of several trips shows the link itself, since other load only adds time. */
+static double best_round_trip_ns(const struct link_probe *probe, uint64_t bytes, int trips) {
     double best = INFINITY;
     for (int trip = 0; trip < trips; trip++) {
         pattern_fill(&probe->pattern, 0, trip, bytes, probe->out);
@@ -86,7 +86,7 @@ static double best_round_trip_ns(const struct probe *probe, uint64_t bytes, int 
     return best;
 }
 
-static struct link_speed time_echoes(const struct probe *probe) {
+static struct link_speed time_echoes(const struct link_probe *probe) {
     int64_t begin = clock_ns(), before = queued_ns(), peer_queued = 0;
     double small_ns = best_round_trip_ns(probe, SMALL_BYTES, SMALL_TRIPS), large_ns;
     uint64_t bytes = FIRST_BYTES, end = 0;
@@ -100,7 +100,7 @@ static struct link_speed time_echoes(const struct probe *probe) {
 }
 
 struct link_speed probe_link(gsync_group *group, int peer) {
-    struct probe probe = {group, peer, .out = allocate(MOST_BYTES, 1), .back = allocate(MOST_BYTES, 1)};
+    struct link_probe probe = {group, peer, .out = allocate(MOST_BYTES, 1), .back = allocate(MOST_BYTES, 1)};
     pattern_init(GSYNC_U8, 1, &probe.pattern);
     struct link_speed speed = {0};
     if (gsync_rank(group) < peer) speed = time_echoes(&probe);

@@ -9,7 +9,8 @@ struct link_speed {
     bool starved; /* the ranks waited so long for cores that the link may be much faster */
 };
 
-/* Both ranks call it, and the lower one learns the speed. Dies if the link fails or changes the data. */
+/* Both ranks call it, and the lower one learns the speed. Exits with an error if the link fails or changes
+ * the data. */
 struct link_speed probe_link(gsync_group *group, int peer);
 
 #endif

@@ -5,6 +5,6 @@
 #include <gradsync/group.h>
 
 /* Collective. All ranks get the same error, which names the first that differs from rank 0. */
-gsync_status accord_check(gsync_group *group);
+gsync_status rank_checks_run(gsync_group *group);
 
 #endif

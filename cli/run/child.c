@@ -9,7 +9,7 @@
 
 /* In a process group of its own, the rank and all that it starts can be signalled together. The terminal
  * would stop such a group when it read, unless it has let go of the terminal. A session of its own would do
- * both, but the scheduler may then treat ranks as rivals, and they yield to each other badly. */
+ * both, but the scheduler's autogroups then keep ranks apart, and one no longer yields to another. */
 static void leave_foreground(void) {
     setpgid(0, 0);
     int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -47,8 +47,8 @@ static int fork_and_exec(const struct child_setup *setup, const int outputs[2], 
 }
 
 int child_start(const struct child_setup *setup, struct child *child) {
-    int outputs[2] = {relay_open(STDOUT_FILENO, &child->output[0]),
-                      relay_open(STDERR_FILENO, &child->output[1])};
+    int outputs[2] = {output_open(STDOUT_FILENO, &child->output[0]),
+                      output_open(STDERR_FILENO, &child->output[1])};
     int cause = outputs[0] < 0 || outputs[1] < 0 ? errno : fork_and_exec(setup, outputs, &child->pid);
     for (int i = 0; i < 2; i++)
         if (outputs[i] >= 0) close(outputs[i]);

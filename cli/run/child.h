@@ -10,7 +10,7 @@
 
 struct child {
     pid_t pid; /* also its process group; 0 unless it is running */
-    struct relay output[2];
+    struct rank_output output[2];
 };
 
 struct child_setup {

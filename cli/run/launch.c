@@ -20,8 +20,8 @@
 
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, SPARE_DESCRIPTORS = 64 };
 
-struct launch_plan launch_here(int ranks, char **command) {
-    return (struct launch_plan){
+struct launch_config launch_here(int ranks, char **command) {
+    return (struct launch_config){
         .command = command, .ranks = ranks, .world_size = ranks, .master_addr = "127.0.0.1", .bind = true};
 }
 
@@ -32,7 +32,7 @@ int launch_self(int ranks, int argc, char **argv) {
     char **command = allocate(argc + 2, sizeof *command);
     command[0] = program;
     memcpy(command + 1, argv, argc * sizeof *argv);
-    struct launch_plan launch = launch_here(ranks, command);
+    struct launch_config launch = launch_here(ranks, command);
     int status = launch_run(&launch);
     free(command);
     return status;
@@ -67,7 +67,7 @@ static int reserve_port(void) {
     return ntohs(address.sin_port);
 }
 
-static void set_job_variables(const struct launch_plan *launch) {
+static void set_job_variables(const struct launch_config *launch) {
     set_number("WORLD_SIZE", launch->world_size, true);
     set_number("LOCAL_WORLD_SIZE", launch->ranks, true);
     setenv("MASTER_ADDR", launch->master_addr, true);
@@ -79,7 +79,7 @@ static void set_job_variables(const struct launch_plan *launch) {
     set_number("OMP_NUM_THREADS", threads > 0 ? threads : 1, false);
     setenv("PYTHONUNBUFFERED", "1", false);
 
-    /* What is random here would differ on another host. */
+    /* A random id or secret would differ from that of the launcher on another host. */
     if (launch->ranks < launch->world_size) return;
     if (!setting_is_set(SETTING_JOB_ID)) set_random_variable(setting_get(SETTING_JOB_ID)->name);
     if (!secret_is_set()) set_random_variable(setting_get(SETTING_SECRET)->name);
@@ -98,7 +98,7 @@ static void prepare_descriptors(int ranks) {
             (uintmax_t)limit.rlim_max);
 }
 
-static int start_ranks(const struct launch_plan *launch, struct child *children) {
+static int start_ranks(const struct launch_config *launch, struct child *children) {
     sigset_t signal_mask;
     supervise_hold_signals(&signal_mask);
     cpu_set_t *shares = allocate(launch->ranks, sizeof *shares);
@@ -118,7 +118,7 @@ static int start_ranks(const struct launch_plan *launch, struct child *children)
     return cause == 0 ? 0 : cause == ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_RUNNABLE;
 }
 
-int launch_run(const struct launch_plan *launch) {
+int launch_run(const struct launch_config *launch) {
     fflush(stdout);
     prepare_descriptors(launch->ranks);
     set_job_variables(launch);

@@ -1,4 +1,4 @@
-/* Starts this host's ranks and stays with them until they have ended. */
+/* Starts this host's ranks and supervises them until they have ended. */
 #ifndef CLI_RUN_LAUNCH_H
 #define CLI_RUN_LAUNCH_H
 
@@ -6,7 +6,7 @@
 
 enum { LAUNCH_RANKS_MAX = 4096 };
 
-struct launch_plan {
+struct launch_config {
     char **command; /* ends in NULL */
     int ranks;      /* on this host */
     int first_rank, world_size;
@@ -16,8 +16,8 @@ struct launch_plan {
     bool keep_going; /* do not stop the others when a rank fails */
 };
 
-/* A job of `ranks` on this host alone. */
-struct launch_plan launch_here(int ranks, char **command);
+/* Returns the config of a job of `ranks` on this host alone. */
+struct launch_config launch_here(int ranks, char **command);
 
 /* Runs this program again, with these arguments, as each rank of such a job. */
 int launch_self(int ranks, int argc, char **argv);
@@ -29,6 +29,6 @@ void set_random_variable(const char *name);
 bool secret_is_set(void);
 
 /* Returns the exit status of the job. */
-int launch_run(const struct launch_plan *launch);
+int launch_run(const struct launch_config *launch);
 
 #endif

@@ -1,10 +1,10 @@
-/* Passes a rank's output on a line at a time, so that the lines of different ranks do not mix. */
+/* Forwards a rank's output a line at a time, so that the lines of different ranks do not mix. */
 #ifndef CLI_RUN_OUTPUT_H
 #define CLI_RUN_OUTPUT_H
 
 #include <stddef.h>
 
-struct relay {
+struct rank_output {
     int from; /* -1 once closed */
     int to;   /* this process's standard output or error */
     char *held;
@@ -13,15 +13,15 @@ struct relay {
 
 /* Returns the descriptor for the rank to write to: a terminal if `to` is one, so that the rank buffers and
  * draws as it would alone, and else a pipe. Returns -1, with errno set, on failure. */
-int relay_open(int to, struct relay *relay);
+int output_open(int to, struct rank_output *output);
 
-/* Passes on what has arrived, without waiting for more. Closes the relay at the end of the input. */
-void relay_pump(struct relay *relay);
+/* Forwards what has arrived, without waiting for more, and closes the output at the end of the input. */
+void output_forward(struct rank_output *output);
 
-/* Passes on an unfinished last line too. */
-void relay_close(struct relay *relay);
+/* Also forwards an unfinished last line. */
+void output_close(struct rank_output *output);
 
 /* Ends any unfinished line on standard error, so that a message of this process starts its own. */
-void relay_make_room(void);
+void output_end_line(void);
 
 #endif

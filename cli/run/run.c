@@ -31,7 +31,7 @@ struct nodes {
 };
 
 /* ADDR, ADDR:PORT, or an IPv6 address, which needs brackets if a port follows. */
-static void parse_master(char *text, struct launch_plan *launch) {
+static void parse_master(char *text, struct launch_config *launch) {
     char *colon = strrchr(text, ':'), *bracket = *text == '[' ? strchr(text, ']') : NULL;
     if (bracket && bracket[1] && bracket + 1 != colon)
         die_of_usage("--master \"%s\": expected [ADDR]:PORT", text);
@@ -44,7 +44,7 @@ static void parse_master(char *text, struct launch_plan *launch) {
     launch->master_addr = text;
 }
 
-static void place_ranks(struct nodes nodes, struct launch_plan *launch) {
+static void place_ranks(struct nodes nodes, struct launch_config *launch) {
     bool listed = strchr(nodes.ranks, ',');
     launch->world_size = 0;
     for (int node = 0; node < nodes.count; node++) {
@@ -59,7 +59,7 @@ static void place_ranks(struct nodes nodes, struct launch_plan *launch) {
         die_of_usage("that makes %d ranks, and a job can have %d", launch->world_size, JOB_MEMBERS_MAX);
 }
 
-static void check_nodes(struct nodes *nodes, const struct launch_plan *launch) {
+static void check_nodes(struct nodes *nodes, const struct launch_config *launch) {
     if (!nodes->ranks) die_of_usage("run needs -n, the number of ranks; see gradsync run --help");
     if (nodes->count > 1 && (nodes->self < 0 || !launch->master_port))
         die_of_usage("--nodes needs --node-rank and --master");
@@ -73,9 +73,9 @@ static bool names_loopback(const char *address) {
            strcmp(address, "localhost") == 0;
 }
 
-/* The only safe way to another host is through the person at the keyboard. A log must not get the secret,
- * so without a terminal the ranks are left to say how to set one. */
-static void offer_secret(const struct launch_plan *launch) {
+/* There is no safe channel to the other hosts yet, so the user carries a new secret there. A log must not get
+ * it, so without a terminal nothing is printed, and the ranks say how to set one. */
+static void offer_secret(const struct launch_config *launch) {
     if (secret_is_set() || names_loopback(launch->master_addr) || !isatty(STDERR_FILENO)) return;
     const char *name = setting_get(SETTING_SECRET)->name;
     set_random_variable(name);
@@ -92,7 +92,7 @@ int command_run(int argc, char **argv) {
                                             {"master", required_argument, NULL, 'm'},
                                             {"help", no_argument, NULL, 'h'},
                                             {0}};
-    struct launch_plan launch = launch_here(0, NULL);
+    struct launch_config launch = launch_here(0, NULL);
     struct nodes nodes = {.count = 1, .self = -1};
     for (int option; (option = next_option(argc, argv, "n:", OPTIONS, USAGE)) != -1;) {
         switch (option) {

@@ -21,14 +21,14 @@
 
 enum { EXIT_SIGNALLED = 128 };
 
-enum phase { RUNNING, FAILED, TOLD_TO_STOP, KILLED };
+enum supervisor_phase { RUNNING, FAILED, TOLD_TO_STOP, KILLED };
 
 struct supervisor {
-    const struct launch_plan *launch;
+    const struct launch_config *launch;
     struct child *children;
     struct pollfd *polled; /* two for each child, then the signals */
     int running;
-    enum phase phase;
+    enum supervisor_phase phase;
     int64_t deadline; /* of the phase */
     int status;       /* the job's, so far */
     bool any_succeeded;
@@ -50,7 +50,7 @@ static sigset_t handled_signals(void) {
 void supervise_hold_signals(sigset_t *previous_mask) {
     sigset_t handled = handled_signals();
     sigprocmask(SIG_BLOCK, &handled, previous_mask);
-    /* If these stayed ignored, as a parent may leave them, children would be reaped unseen, or be deaf to
+    /* If these stayed ignored, as a parent may leave them, children would be reaped unseen, or would ignore
      * the interrupt that we pass on. */
     signal(SIGCHLD, SIG_DFL);
     signal(SIGINT, SIG_DFL);
@@ -75,7 +75,7 @@ static void kill_all(struct supervisor *self) {
 }
 
 static void pass_deadline(struct supervisor *self) {
-    relay_make_room();
+    output_end_line();
     if (self->phase == FAILED) {
         complain("stopping the other ranks");
         tell_to_stop(self, SIGTERM);
@@ -98,7 +98,7 @@ static const char *signal_name(int number) {
 static void report_failure(const struct supervisor *self, int index, const siginfo_t *end) {
     int rank = self->launch->first_rank + index;
     const char *sequel = self->launch->keep_going && self->running > 0 ? "; the others go on" : "";
-    relay_make_room();
+    output_end_line();
     if (end->si_code == CLD_EXITED)
         complain("rank %d (pid %d) exited with status %d%s", rank, end->si_pid, end->si_status, sequel);
     else
@@ -110,7 +110,7 @@ static void note_end(struct supervisor *self, int index, const siginfo_t *end) {
     if (self->phase >= TOLD_TO_STOP) return;
     int status = end->si_code == CLD_EXITED ? end->si_status : EXIT_SIGNALLED + end->si_status;
     if (status == 0) {
-        /* Survivors that finish make up for the ranks that they outlived. */
+        /* With --keep-going, the job succeeds if survivors finish after other ranks have failed. */
         if (self->launch->keep_going && !self->any_succeeded) self->status = 0;
         self->any_succeeded = true;
         return;
@@ -131,7 +131,7 @@ static void reap(struct supervisor *self, int index, const siginfo_t *end) {
     waitpid(child->pid, NULL, 0);
     child->pid = 0;
     self->running--;
-    for (int i = 0; i < 2; i++) relay_pump(&child->output[i]);
+    for (int i = 0; i < 2; i++) output_forward(&child->output[i]);
     note_end(self, index, end);
 }
 
@@ -147,7 +147,8 @@ static void reap_ended(struct supervisor *self) {
 }
 
 static void interrupt(struct supervisor *self, int number) {
-    /* A second Ctrl-C means now. Other signals come twice from `timeout` and the like, and do not. */
+    /* A second Ctrl-C kills the ranks at once. Other signals do not, since `timeout` and the like send them
+     * twice. */
     if (self->interruption && number == SIGINT) kill_all(self);
     if (self->interruption) return;
     self->interruption = number;
@@ -169,28 +170,28 @@ static void handle_signal(struct supervisor *self, int number) {
     }
 }
 
-static struct relay *relay_at(const struct supervisor *self, int index) {
+static struct rank_output *output_at(const struct supervisor *self, int index) {
     return &self->children[index / 2].output[index % 2];
 }
 
 static bool output_is_open(const struct supervisor *self) {
     for (int i = 0; i < 2 * self->launch->ranks; i++)
-        if (relay_at(self, i)->from >= 0) return true;
+        if (output_at(self, i)->from >= 0) return true;
     return false;
 }
 
 static void handle_events(struct supervisor *self, int64_t deadline) {
-    int relays = 2 * self->launch->ranks;
-    for (int i = 0; i < relays; i++) self->polled[i] = (struct pollfd){relay_at(self, i)->from, POLLIN, 0};
+    int outputs = 2 * self->launch->ranks;
+    for (int i = 0; i < outputs; i++) self->polled[i] = (struct pollfd){output_at(self, i)->from, POLLIN, 0};
     int64_t left = deadline - clock_ns();
     struct timespec wait = clock_timespec(left > 0 ? left : 0);
-    if (ppoll(self->polled, relays + 1, deadline == NEVER ? NULL : &wait, NULL) <= 0) return;
+    if (ppoll(self->polled, outputs + 1, deadline == NEVER ? NULL : &wait, NULL) <= 0) return;
 
     /* Backwards, so that a rank erases its bar on standard error before its next line of output. */
-    for (int i = relays - 1; i >= 0; i--)
-        if (self->polled[i].revents) relay_pump(relay_at(self, i));
+    for (int i = outputs - 1; i >= 0; i--)
+        if (self->polled[i].revents) output_forward(output_at(self, i));
     struct signalfd_siginfo info;
-    while (read(self->polled[relays].fd, &info, sizeof info) > 0) handle_signal(self, (int)info.ssi_signo);
+    while (read(self->polled[outputs].fd, &info, sizeof info) > 0) handle_signal(self, (int)info.ssi_signo);
 }
 
 /* A shell stops its script after Ctrl-C only if the command died of that signal. */
@@ -202,7 +203,7 @@ static void die_of(int number) {
     sigprocmask(SIG_UNBLOCK, &set, NULL);
 }
 
-int supervise(const struct launch_plan *launch, struct child *children, int status) {
+int supervise(const struct launch_config *launch, struct child *children, int status) {
     struct supervisor self = {.launch = launch, .children = children, .deadline = NEVER, .status = status};
     for (int i = 0; i < launch->ranks; i++) self.running += children[i].pid != 0;
     sigset_t handled = handled_signals();
@@ -219,7 +220,7 @@ int supervise(const struct launch_plan *launch, struct child *children, int stat
     for (int64_t end = clock_ns() + DRAIN_NS; output_is_open(&self) && clock_ns() < end;)
         handle_events(&self, end);
 
-    for (int i = 0; i < 2 * launch->ranks; i++) relay_close(relay_at(&self, i));
+    for (int i = 0; i < 2 * launch->ranks; i++) output_close(output_at(&self, i));
     free(self.polled);
     close(signals);
     if (self.interruption == SIGINT) die_of(SIGINT);

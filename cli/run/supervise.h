@@ -10,6 +10,6 @@ void supervise_hold_signals(sigset_t *previous_mask);
 
 /* Returns the job's exit status once every child has ended. If `status` is not 0 the job has failed
  * already, and the children are stopped. */
-int supervise(const struct launch_plan *launch, struct child *children, int status);
+int supervise(const struct launch_config *launch, struct child *children, int status);
 
 #endif

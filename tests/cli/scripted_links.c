@@ -36,7 +36,7 @@ int main(__attribute__((unused)) int argc, char **argv) {
     script = argv + 1;
     gsync_group *group;
     check(gsync_group_create(NULL, &group));
-    links_test(group);
+    link_checks_run(group);
     gsync_group_destroy(group);
     return EXIT_SUCCESS;
 }
