@@ -141,21 +141,31 @@ static size_t edit_distance(const char *a, const char *b) {
     return row[length];
 }
 
-/* A name far from every setting is somebody else's, such as GRADSYNC_HOME, or what Kubernetes sets for a
- * service called gradsync, and must not stop a job. */
-static gsync_status check_name(const char *name) {
-    const char *nearest = "", *word = name + PREFIX_LENGTH;
-    size_t least = SIZE_MAX, length = strlen(word);
+/* A typing slip or a shortened name is meant for the setting. A name that only resembles it, or extends it,
+ * is meant for it if the value fits too: GRADSYNC_LOG_LEVEL=debug is, and GRADSYNC_LOG_DIR=logs is not. */
+static bool is_meant_for(enum setting_id id, const char *word, const char *value) {
+    const struct setting *setting = setting_get(id);
+    const char *known = setting->name + PREFIX_LENGTH;
+    size_t length = strlen(word), distance = edit_distance(word, known);
+    if (distance <= max_size(1, length / 4) || (length >= 3 && strncasecmp(word, known, length) == 0))
+        return true;
+    if (distance > length / 3 && strncasecmp(word, known, strlen(known)) != 0) return false;
+    return setting->type != SETTING_TEXT && setting_parse(id, word, value, &(int64_t){0}) == GSYNC_OK;
+}
+
+/* Any other name is somebody else's, such as GRADSYNC_HOME, or what Kubernetes sets for a service called
+ * gradsync, and must not stop a job. */
+static gsync_status check_name(const char *name, const char *value) {
+    const char *meant = NULL, *word = name + PREFIX_LENGTH;
+    size_t least = SIZE_MAX;
     for (int id = 0; id < SETTING_COUNT; id++) {
-        const char *known = setting_get(id)->name, *known_word = known + PREFIX_LENGTH;
+        const char *known = setting_get(id)->name;
         if (strcmp(name, known) == 0) return GSYNC_OK;
-        size_t distance = edit_distance(word, known_word), shared = min_size(length, strlen(known_word));
-        if (shared >= 3 && strncasecmp(word, known_word, shared) == 0) distance = min_size(distance, 1);
-        if (distance < least) least = distance, nearest = known;
+        size_t distance = edit_distance(word, known + PREFIX_LENGTH);
+        if (distance < least && is_meant_for(id, word, value)) least = distance, meant = known;
     }
-    if (least <= max_size(1, length / 3))
-        return FAIL(GSYNC_ERR_ARGUMENT, "%s is not a setting: did you mean %s?", name, nearest);
-    log_line(LOG_INFO, "%s is not a setting, and is ignored; the nearest is %s", name, nearest);
+    if (meant) return FAIL(GSYNC_ERR_ARGUMENT, "%s is not a setting: did you mean %s?", name, meant);
+    log_line(LOG_INFO, "%s is not a setting, and is ignored", name);
     return GSYNC_OK;
 }
 
@@ -163,8 +173,9 @@ gsync_status settings_check_environment(void) {
     for (char **entry = environ; entry && *entry; entry++) {
         if (strncasecmp(*entry, PREFIX, PREFIX_LENGTH) != 0) continue;
         char name[NAME_MAX_LENGTH];
-        snprintf(name, sizeof name, "%.*s", (int)strcspn(*entry, "="), *entry);
-        TRY(check_name(name));
+        const char *end = *entry + strcspn(*entry, "=");
+        snprintf(name, sizeof name, "%.*s", (int)(end - *entry), *entry);
+        TRY(check_name(name, end + (*end == '=')));
     }
     for (int id = 0; id < SETTING_COUNT; id++) {
         int64_t value;

@@ -35,12 +35,19 @@ TEST(a_misspelt_name_is_reported_with_the_nearest) {
     assert_error(check_with("GRADSYNC_TIMEOUT", "5"), GSYNC_ERR_ARGUMENT, "mean GRADSYNC_TIMEOUT_MS");
     assert_error(check_with("GRADSYNC_ALGO", "ring"), GSYNC_ERR_ARGUMENT, "mean GRADSYNC_ALGORITHM");
     assert_error(check_with("gradsync_log", "info"), GSYNC_ERR_ARGUMENT, "mean GRADSYNC_LOG");
+    assert_error(check_with("GRADSYNC_LOG_LEVEL", "debug"), GSYNC_ERR_ARGUMENT, "mean GRADSYNC_LOG");
+    assert_error(check_with("GRADSYNC_TIMEOUT_SEC", "5"), GSYNC_ERR_ARGUMENT, "mean GRADSYNC_TIMEOUT_MS");
+    assert_error(check_with("GRADSYNC_COMPRESSOR", "int8"), GSYNC_ERR_ARGUMENT, "mean GRADSYNC_COMPRESSION");
 }
 
 TEST(names_that_belong_to_others_are_left_alone) {
     assert_ok(check_with("GRADSYNC_HOME", "/opt"));
     assert_ok(check_with("GRADSYNC_SERVICE_HOST", "x"));
     assert_ok(check_with("GRADSYNC_PORT", "x"));
+    static const char *const own[] = {"GRADSYNC_LOG_DIR",    "GRADSYNC_LOGDIR",    "GRADSYNC_LOG_FILE",
+                                      "GRADSYNC_JOB_DIR",    "GRADSYNC_STORE_DIR", "GRADSYNC_TRACE_DIR",
+                                      "GRADSYNC_SECRET_NAME"};
+    for (size_t i = 0; i < sizeof own / sizeof *own; i++) assert_ok(check_with(own[i], "logs"));
 }
 
 TEST(a_config_field_wins_over_the_environment) {
