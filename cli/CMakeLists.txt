@@ -4,7 +4,7 @@ add_executable(gradsync_program
   bench/bench.c bench/measure.c bench/pattern.c
   doctor/doctor.c doctor/host_info.c doctor/link_checks.c doctor/local_checks.c doctor/local_checks_devices.c
   doctor/local_checks_rendezvous.c doctor/probe.c doctor/rank_checks.c
-  run/child.c run/cores.c run/launch.c run/output.c run/run.c run/supervise.c)
+  run/child.c run/cores.c run/launch.c run/output.c run/run.c run/script.c run/supervise.c)
 target_include_directories(gradsync_program PRIVATE .)
 set_target_properties(gradsync_program PROPERTIES OUTPUT_NAME gradsync
                                                   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

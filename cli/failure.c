@@ -4,11 +4,24 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+const char *printable(const char *text) {
+    static char shown[4 * ERROR_TEXT_MAX];
+    char *end = shown;
+    for (const unsigned char *c = (const unsigned char *)text; *c && end < shown + sizeof shown - 4; c++) {
+        if (*c == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0)
+            end += sprintf(end, "\\x%02x", *++c); /* C1, in UTF-8 */
+        else if (*c < ' ' || *c == 0x7f) end += sprintf(end, "\\x%02x", *c);
+        else *end++ = (char)*c;
+    }
+    *end = '\0';
+    return shown;
+}
+
 static void print_complaint(const char *format, va_list arguments) {
     char text[ERROR_TEXT_MAX];
     vsnprintf(text, sizeof text, format, arguments);
     fflush(stdout);
-    fprintf(stderr, "gradsync: %s\n", text);
+    fprintf(stderr, "gradsync: %s\n", printable(text));
 }
 
 #define COMPLAIN_WITH(format)           \

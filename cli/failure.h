@@ -6,6 +6,10 @@
 
 enum { EXIT_USAGE = 2 };
 
+/* Returns `text` with each control character written as \xNN, so that a host's name or a setting cannot start
+ * a line or command the terminal. The result holds until the next call. */
+const char *printable(const char *text);
+
 /* Prints "gradsync: " and the message, as a line on standard error. */
 PRINTF_LIKE(1, 2) void complain(const char *format, ...);
 

@@ -155,7 +155,7 @@ static void print_verdict(const struct link_report *report) {
             char who[RANK_TEXT_MAX];
             if (counts[rank][kind].links > 1 && counts[rank][kind].slow == counts[rank][kind].links)
                 printf("%s is slow on all its links %s.\n",
-                       health_describe(group_health(report->group), rank, who),
+                       printable(health_describe(group_health(report->group), rank, who)),
                        kind == WITHIN_HOST ? "within its host" : "to other hosts");
         }
     free(counts);

@@ -16,6 +16,7 @@
 #include "failure.h"
 #include "os/cpu.h"
 #include "run/cores.h"
+#include "run/script.h"
 #include "run/supervise.h"
 
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, SPARE_DESCRIPTORS = 64 };
@@ -126,5 +127,6 @@ int launch_run(const struct launch_config *launch) {
     for (int i = 0; i < launch->ranks; i++) children[i].output[0].from = children[i].output[1].from = -1;
     int status = supervise(launch, children, start_ranks(launch, children));
     free(children);
+    if (status != 0) script_explain_failure(launch->command[0], status == EXIT_NOT_FOUND);
     return status;
 }

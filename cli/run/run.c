@@ -1,4 +1,5 @@
 /* gradsync run: the command line of the launcher. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -30,8 +31,12 @@ struct nodes {
     char *ranks; /* as typed */
 };
 
-/* ADDR, ADDR:PORT, or an IPv6 address, which needs brackets if a port follows. */
+/* ADDR, ADDR:PORT, or an IPv6 address, which needs brackets if a port follows. PyTorch users write tcp://
+ * before it. */
 static void parse_master(char *text, struct launch_config *launch) {
+    static const char SCHEME[] = "tcp://";
+    if (strncasecmp(text, SCHEME, strlen(SCHEME)) == 0) text += strlen(SCHEME);
+    if (strchr(text, '/')) die_of_usage("--master \"%s\": expected ADDR[:PORT] or tcp://ADDR[:PORT]", text);
     char *colon = strrchr(text, ':'), *bracket = *text == '[' ? strchr(text, ']') : NULL;
     if (bracket && bracket[1] && bracket + 1 != colon)
         die_of_usage("--master \"%s\": expected [ADDR]:PORT", text);
@@ -79,8 +84,8 @@ static void offer_secret(const struct launch_config *launch) {
     if (secret_is_set() || names_loopback(launch->master_addr) || !isatty(STDERR_FILENO)) return;
     const char *name = setting_get(SETTING_SECRET)->name;
     set_random_variable(name);
-    complain("on each other node, and here before rejoining, first type\n    export %s=%s", name,
-             getenv(name));
+    complain("on each other node, and here before rejoining, first type");
+    fprintf(stderr, "    export %s=%s\n", name, getenv(name));
 }
 
 int command_run(int argc, char **argv) {

@@ -33,6 +33,13 @@ test_the_secret_is_never_shown() {
     if grep swordfish out err; then fail "there it is"; fi
 }
 
+test_control_characters_are_shown_as_text() {
+    GRADSYNC_JOB_ID=$'a\nb\e[31m\xc2\x9b\xc3\xa9' MASTER_ADDR=$'x\ey' GRADSYNC_TRANSPORT=$'t\ep' expect_status 1 gradsync doctor
+    expect_text out 'GRADSYNC_JOB_ID +a\\x0ab\\x1b\[31m\\x9b'$'\xc3\xa9'
+    expect_text out 'PROBLEM.*"t\\x1bp"'
+    if grep $'\e' out err; then fail "an escape code came through"; fi
+}
+
 test_what_would_stop_a_job_is_a_problem() {
     GRADSYNC_TRANSPORT=tpc expect_status 1 gradsync doctor
     expect_text out 'PROBLEM.*expected auto, shm, tcp or mpi'

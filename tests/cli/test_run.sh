@@ -53,6 +53,26 @@ test_nodes_number_their_ranks_in_turn() {
     expect_equal "$(node -n 4,2,1 --nodes 3 --node-rank 2 --master first:77)" "6/7 0/1 first 77"
     expect_equal "$(node -n 1 --nodes 2 --node-rank 0 --master '[::1]:77')" "0/2 0/1 ::1 77"
     expect_equal "$(node -n 1 --nodes 2 --node-rank 0 --master fd00::77)" "0/2 0/1 fd00::77 29500"
+    expect_equal "$(node -n 1 --nodes 2 --node-rank 0 --master tcp://first:77)" "0/2 0/1 first 77"
+    expect_equal "$(node -n 1 --nodes 2 --node-rank 0 --master 'tcp://[::1]')" "0/2 0/1 ::1 29500"
+    expect_status 2 gradsync run -n 1 --nodes 2 --node-rank 0 --master file:///shared/store -- true
+    expect_text err 'expected ADDR\[:PORT\] or tcp://'
+}
+
+test_a_script_with_a_bad_first_line_is_not_called_missing() {
+    printf '#!/bin/sh\r\ntrue\r\n' >direct
+    printf '#!/usr/bin/env bash\r\ntrue\r\n' >through_env
+    printf '#!/absent/python\n' >orphan
+    printf '\357\273\277#!/absent/python\nprint(1)\n' >marked
+    chmod +x direct through_env orphan marked
+    expect_status 127 gradsync run -n 2 -- ./direct
+    expect_text err '\./direct has Windows \(CRLF\) line ends'
+    PATH=$PATH:$PWD expect_status 127 gradsync run -n 2 -- through_env
+    expect_text err 'through_env has Windows \(CRLF\) line ends'
+    expect_status 127 gradsync run -n 2 -- ./orphan
+    expect_text err 'its interpreter /absent/python does not'
+    expect_status 2 gradsync run -n 1 -- ./marked
+    expect_text err 'marked has a byte order mark'
 }
 
 test_node_zero_shows_a_new_secret_only_on_a_terminal() {
