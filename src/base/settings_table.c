@@ -22,7 +22,7 @@ static const struct setting SETTINGS[SETTING_COUNT] = {
     INTEGER(TIMEOUT_MS, "600000", 1, 100 * YEAR_MS, "Longest wait for other ranks without progress"),
     INTEGER(SILENCE_MS, "25000", 100, 100 * YEAR_MS, "A rank that is silent this long is lost"),
     TEXT(JOB_ID, "", "Ranks with another id are turned away"),
-    TEXT(STORE_FILE, "", "Meet through this file instead of an address"),
+    TEXT(STORE_FILE, "", "Hold the rendezvous through this file instead of an address"),
     TEXT(SECRET, "", "What ranks prove to each other off loopback; none opts out"),
     TEXT(SECRET_FILE, "", "An owner-only file that holds the secret"),
     TEXT(INTERFACE, "", "The network interface that other hosts reach this one by"),
