@@ -21,34 +21,34 @@ struct estimate {
 };
 
 /* Every block has the same partners, so the first is enough. */
-static int count_remote_peers(const struct schedule *schedule, const struct problem *problem) {
+static int count_remote_peers(const struct schedule *schedule, const struct schedule_args *params) {
     static int counted_by[JOB_MEMBERS_MAX];
-    const int *host = problem->topology->host;
-    struct shape shape = schedule->shape(problem);
-    struct plan plan = {.dtype = problem->task->dtype};
-    schedule->plan(problem, &shape, 0, &plan);
+    const int *host = params->topology->host;
+    struct schedule_shape shape = schedule->shape(params);
+    struct block_plan plan = {.dtype = params->args->dtype};
+    schedule->plan(params, &shape, 0, &plan);
     int peers = 0;
-    for (const struct step *step = plan.steps; step < plan.steps + plan.count; step++) {
-        if (step->kind > STEP_RECV || host[step->peer] == host[problem->rank]) continue;
-        peers += counted_by[step->peer] != problem->rank + 1;
-        counted_by[step->peer] = problem->rank + 1;
+    for (const struct plan_step *step = plan.steps; step < plan.steps + plan.count; step++) {
+        if (step->kind > STEP_RECV || host[step->peer] == host[params->rank]) continue;
+        peers += counted_by[step->peer] != params->rank + 1;
+        counted_by[step->peer] = params->rank + 1;
     }
     plan_destroy(&plan);
     return peers;
 }
 
-static gsync_status add_rank(struct problem problem, const struct network *network,
+static gsync_status add_rank(struct schedule_args params, const struct network_model *network,
                              struct estimate *estimate) {
-    struct ladder ladders[LADDER_KINDS];
-    for (int kind = 0; kind < LADDER_KINDS; kind++)
-        TRY(ladder_create(problem.topology, problem.rank, kind, &ladders[kind]));
-    problem.ladders = ladders;
+    struct reduction_tree trees[TREE_KINDS];
+    for (int kind = 0; kind < TREE_KINDS; kind++)
+        TRY(reduction_tree_create(params.topology, params.rank, kind, &trees[kind]));
+    params.trees = trees;
     const struct schedule *schedule = schedule_named(estimate->algorithm, CALL_ALLREDUCE);
-    if (!schedule) schedule = schedule_cheapest(&problem);
-    int peers = count_remote_peers(schedule, &problem);
-    *estimate = (struct estimate){schedule->algorithm, schedule->cost(&problem, network),
+    if (!schedule) schedule = schedule_cheapest(&params);
+    int peers = count_remote_peers(schedule, &params);
+    *estimate = (struct estimate){schedule->algorithm, schedule->cost(&params, network),
                                   peers > estimate->peers ? peers : estimate->peers};
-    for (int kind = 0; kind < LADDER_KINDS; kind++) ladder_destroy(&ladders[kind]);
+    for (int kind = 0; kind < TREE_KINDS; kind++) reduction_tree_destroy(&trees[kind]);
     return GSYNC_OK;
 }
 
@@ -62,12 +62,12 @@ static gsync_status print_estimate(const double *given) {
     struct topology topology;
     TRY(setting_number(SETTING_ALGORITHM, &named));
     TRY(topology_create(labels, (int)ranks, 0, &topology));
-    struct task task = {
+    struct collective_args args = {
         .kind = CALL_ALLREDUCE, .dtype = GSYNC_F32, .count = (size_t)given[BYTES] / sizeof(float)};
-    struct network network = {given[LATENCY], given[OVERHEAD], given[PER_BYTE], given[PER_BYTE] / 4};
+    struct network_model network = {given[LATENCY], given[OVERHEAD], given[PER_BYTE], given[PER_BYTE] / 4};
     struct estimate estimate = {.algorithm = (gsync_algorithm)named};
     for (int rank = 0; rank < topology.size; rank++)
-        TRY(add_rank((struct problem){&task, rank, &topology, .chunk_bytes = CHUNK_BYTES}, &network,
+        TRY(add_rank((struct schedule_args){&args, rank, &topology, .chunk_bytes = CHUNK_BYTES}, &network,
                      &estimate));
     topology_destroy(&topology);
     printf("%s %.1f %d\n", gsync_algorithm_name(estimate.algorithm), estimate.ns / 1000, estimate.peers);

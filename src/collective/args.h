@@ -7,8 +7,8 @@
 
 /* For the gathering kinds `send` is this rank's part alone, and for the scattering kinds `recv` is. In
  * place, that part lies where it belongs in the other buffer. A broadcast has send == recv. */
-struct task {
-    struct call_signature id; /* the user's call, which may take several tasks */
+struct collective_args {
+    struct call_signature signature; /* the user's call, which may take several tasks */
     enum call_kind kind;
     gsync_dtype dtype;
     gsync_op op;
@@ -20,30 +20,30 @@ struct task {
     const size_t *recv_starts; /* of an uneven all-to-all's parts in `recv` */
 };
 
-static inline bool task_reduces(const struct task *task) {
-    return task->kind == CALL_ALLREDUCE || task->kind == CALL_REDUCE || task->kind == CALL_REDUCE_SCATTER;
+static inline bool args_reduces(const struct collective_args *args) {
+    return args->kind == CALL_ALLREDUCE || args->kind == CALL_REDUCE || args->kind == CALL_REDUCE_SCATTER;
 }
 
 /* Whether `count` is that of the whole buffer, which has no parts of its own. */
-static inline bool task_is_whole(const struct task *task) {
-    return task->kind == CALL_ALLREDUCE || task->kind == CALL_REDUCE || task->kind == CALL_BROADCAST;
+static inline bool args_is_whole(const struct collective_args *args) {
+    return args->kind == CALL_ALLREDUCE || args->kind == CALL_REDUCE || args->kind == CALL_BROADCAST;
 }
 
 /* Elements in the buffer that holds the parts of all ranks. */
-static inline size_t task_whole_count(const struct task *task, int ranks) {
-    return task_is_whole(task) ? task->count : task->starts ? task->starts[ranks] : task->count * ranks;
+static inline size_t args_whole_count(const struct collective_args *args, int ranks) {
+    return args_is_whole(args) ? args->count : args->starts ? args->starts[ranks] : args->count * ranks;
 }
 
-static inline int task_divisor(const struct task *task, int ranks) {
-    return task->op == GSYNC_AVG ? ranks : 1;
+static inline int args_divisor(const struct collective_args *args, int ranks) {
+    return args->op == GSYNC_AVG ? ranks : 1;
 }
 
 /* The longest part. A whole buffer is cut into equal ones, at cache lines. */
-static inline size_t task_part_length(const struct task *task, int ranks) {
-    if (!task_is_whole(task)) return task->count;
+static inline size_t args_part_length(const struct collective_args *args, int ranks) {
+    if (!args_is_whole(args)) return args->count;
     /* On older Intel cores, 64-bit divisions would show in a short call. */
-    size_t line = (size_t)CACHE_LINE >> __builtin_ctzl(dtype_size(task->dtype));
-    size_t even = ranks == 2 ? divide_up(task->count, 2) : divide_up(task->count, ranks);
+    size_t line = (size_t)CACHE_LINE >> __builtin_ctzl(dtype_size(args->dtype));
+    size_t even = ranks == 2 ? divide_up(args->count, 2) : divide_up(args->count, ranks);
     return (even + line - 1) & -line;
 }
 
@@ -53,10 +53,10 @@ static inline struct range part_in(const size_t *starts, size_t count, int rank)
 }
 
 /* The part that `rank` owns. */
-static inline struct range task_part(const struct task *task, int ranks, int rank) {
-    if (!task_is_whole(task)) return part_in(task->starts, task->count, rank);
-    size_t length = task_part_length(task, ranks);
-    return range_clip((struct range){0, task->count}, length * rank, length);
+static inline struct range args_part(const struct collective_args *args, int ranks, int rank) {
+    if (!args_is_whole(args)) return part_in(args->starts, args->count, rank);
+    size_t length = args_part_length(args, ranks);
+    return range_clip((struct range){0, args->count}, length * rank, length);
 }
 
 #endif

@@ -12,6 +12,6 @@ void executor_destroy(struct executor *executor);
 
 /* `checked`: all ranks are already known to have made this call. */
 gsync_status executor_run(struct executor *executor, const struct schedule *schedule,
-                          const struct problem *problem, bool checked);
+                          const struct schedule_args *params, bool checked);
 
 #endif

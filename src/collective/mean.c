@@ -28,39 +28,39 @@ static void narrow(const void *from, size_t count, void *to, gsync_dtype dtype) 
 }
 
 /* What this rank receives, of the whole buffer. */
-static struct range wanted_of(const struct team *team, const struct task *task) {
-    if (task->kind == CALL_REDUCE_SCATTER) return task_part(task, team->size, team->rank);
-    return (struct range){0, task->kind == CALL_ALLREDUCE || team->rank == task->root ? task->count : 0};
+static struct range wanted_of(const struct team *team, const struct collective_args *args) {
+    if (args->kind == CALL_REDUCE_SCATTER) return args_part(args, team->size, team->rank);
+    return (struct range){0, args->kind == CALL_ALLREDUCE || team->rank == args->root ? args->count : 0};
 }
 
-static gsync_status run_blocks(struct communicator *communicator, const struct task *task, size_t total,
+static gsync_status run_blocks(struct communicator *comm, const struct collective_args *args, size_t total,
                                int64_t *block) {
-    struct range wanted = wanted_of(&communicator->team, task);
-    size_t size = dtype_size(task->dtype);
-    struct task wide = {.id = task->id,
-                        .kind = CALL_ALLREDUCE,
-                        .dtype = GSYNC_I64,
-                        .op = GSYNC_AVG,
-                        .send = (char *)block,
-                        .recv = (char *)block};
+    struct range wanted = wanted_of(&comm->team, args);
+    size_t size = dtype_size(args->dtype);
+    struct collective_args wide = {.signature = args->signature,
+                                   .kind = CALL_ALLREDUCE,
+                                   .dtype = GSYNC_I64,
+                                   .op = GSYNC_AVG,
+                                   .send = (char *)block,
+                                   .recv = (char *)block};
     for (size_t first = 0; first < total; first += wide.count) {
         wide.count = min_size(BLOCK_COUNT, total - first);
-        widen(task->send + first * size, task->dtype, wide.count, block);
-        TRY(communicator_run(communicator, &wide));
+        widen(args->send + first * size, args->dtype, wide.count, block);
+        TRY(communicator_run(comm, &wide));
         size_t start = max_size(first, wanted.start),
                end = min_size(first + wide.count, wanted.start + wanted.count);
         if (start < end)
-            narrow(block + (start - first), end - start, task->recv + (start - wanted.start) * size,
-                   task->dtype);
+            narrow(block + (start - first), end - start, args->recv + (start - wanted.start) * size,
+                   args->dtype);
     }
     return GSYNC_OK;
 }
 
-gsync_status mean_run(struct communicator *communicator, const struct task *task) {
-    size_t total = task_whole_count(task, communicator->team.size);
+gsync_status mean_run(struct communicator *comm, const struct collective_args *args) {
+    size_t total = args_whole_count(args, comm->team.size);
     int64_t *block = malloc(min_size(total, BLOCK_COUNT) * sizeof *block);
-    if (!block) return health_fail(communicator->team.health, FAIL_MEMORY("a mean of integers"));
-    gsync_status status = run_blocks(communicator, task, total, block);
+    if (!block) return health_fail(comm->team.health, FAIL_MEMORY("a mean of integers"));
+    gsync_status status = run_blocks(comm, args, total, block);
     free(block);
     return status;
 }

@@ -5,6 +5,6 @@
 #include "collective/communicator.h"
 
 /* Takes any kind that reduces, and runs it as all-reduces of 64-bit integers, block by block. */
-gsync_status mean_run(struct communicator *communicator, const struct task *task);
+gsync_status mean_run(struct communicator *comm, const struct collective_args *args);
 
 #endif

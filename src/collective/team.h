@@ -17,7 +17,7 @@ struct team {
     gsync_group_config config;
     enum wait_policy wait_policy;
     struct topology topology;
-    struct segment segment;
+    struct shm_segment segment;
     struct mpi_route *mpi; /* if that is the transport */
 
     /* Only the thread that runs collectives writes these. */
@@ -48,7 +48,7 @@ static inline gsync_status team_check(const struct team *team, const struct call
 }
 
 /* For a counter with one writer. */
-static inline void tally(_Atomic uint64_t *counter, uint64_t amount) {
+static inline void counter_add(_Atomic uint64_t *counter, uint64_t amount) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
                           memory_order_relaxed);
 }

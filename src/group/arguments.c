@@ -48,107 +48,109 @@ gsync_status arguments_check_disjoint(enum call_kind kind, uint64_t send, size_t
 }
 
 /* How a buffer with a part for every rank is laid out. */
-struct layout {
+struct part_layout {
     size_t total, longest;
     struct range own;
 };
 
-static gsync_status measure(const struct call *call, const char *name, const size_t *counts, int rank,
-                            int size, struct layout *layout) {
-    const struct task *task = &call->task;
-    *layout = (struct layout){.longest = task->count, .own = {task->count * rank, task->count}};
-    if (!call->uneven) return arguments_total_count(task->kind, task->count, size, &layout->total);
-    if (!counts) return REFUSE(task->kind, "%s is NULL", name);
+static gsync_status measure(const struct collective_call *call, const char *name, const size_t *counts,
+                            int rank, int size, struct part_layout *layout) {
+    const struct collective_args *args = &call->args;
+    *layout = (struct part_layout){.longest = args->count, .own = {args->count * rank, args->count}};
+    if (!call->uneven) return arguments_total_count(args->kind, args->count, size, &layout->total);
+    if (!counts) return REFUSE(args->kind, "%s is NULL", name);
     for (int i = 0; i < size; i++) {
         if (i == rank) layout->own = (struct range){layout->total, counts[i]};
         layout->longest = max_size(layout->longest, counts[i]);
         if (__builtin_add_overflow(layout->total, counts[i], &layout->total))
-            return REFUSE(task->kind, "the sum of %s overflows", name);
+            return REFUSE(args->kind, "the sum of %s overflows", name);
     }
     return GSYNC_OK;
 }
 
-static gsync_status check_buffers(const struct task *task, size_t send_count, size_t recv_count) {
-    TRY(arguments_check_buffer(task->kind, "send", task->send, send_count, task->dtype));
-    return arguments_check_buffer(task->kind, "recv", task->recv, recv_count, task->dtype);
+static gsync_status check_buffers(const struct collective_args *args, size_t send_count, size_t recv_count) {
+    TRY(arguments_check_buffer(args->kind, "send", args->send, send_count, args->dtype));
+    return arguments_check_buffer(args->kind, "recv", args->recv, recv_count, args->dtype);
 }
 
-static gsync_status check_apart(const struct task *task, size_t send_count, size_t recv_count) {
-    size_t size = dtype_size(task->dtype);
-    return arguments_check_disjoint(task->kind, (uintptr_t)task->send, send_count * size,
-                                    (uintptr_t)task->recv, recv_count * size);
+static gsync_status check_apart(const struct collective_args *args, size_t send_count, size_t recv_count) {
+    size_t size = dtype_size(args->dtype);
+    return arguments_check_disjoint(args->kind, (uintptr_t)args->send, send_count * size,
+                                    (uintptr_t)args->recv, recv_count * size);
 }
 
-static gsync_status prepare_whole(struct task *task, int rank) {
-    task->id.count = task->count;
-    if (task->kind == CALL_BROADCAST)
-        return arguments_check_buffer(task->kind, "buffer", task->recv, task->count, task->dtype);
-    size_t recv_count = task->kind == CALL_ALLREDUCE || rank == task->root ? task->count : 0;
-    TRY(check_buffers(task, task->count, recv_count));
-    return task->send == task->recv ? GSYNC_OK : check_apart(task, task->count, recv_count);
+static gsync_status prepare_whole(struct collective_args *args, int rank) {
+    args->signature.count = args->count;
+    if (args->kind == CALL_BROADCAST)
+        return arguments_check_buffer(args->kind, "buffer", args->recv, args->count, args->dtype);
+    size_t recv_count = args->kind == CALL_ALLREDUCE || rank == args->root ? args->count : 0;
+    TRY(check_buffers(args, args->count, recv_count));
+    return args->send == args->recv ? GSYNC_OK : check_apart(args, args->count, recv_count);
 }
 
-static gsync_status prepare_gathering(struct task *task, const struct layout *layout, int rank) {
-    size_t recv_count = task->kind == CALL_ALLGATHER || rank == task->root ? layout->total : 0;
-    TRY(check_buffers(task, layout->own.count, recv_count));
+static gsync_status prepare_gathering(struct collective_args *args, const struct part_layout *layout,
+                                      int rank) {
+    size_t recv_count = args->kind == CALL_ALLGATHER || rank == args->root ? layout->total : 0;
+    TRY(check_buffers(args, layout->own.count, recv_count));
     if (recv_count == 0) return GSYNC_OK;
-    size_t own = layout->own.start * dtype_size(task->dtype);
-    if (!arguments_in_place((uintptr_t)task->send, (uintptr_t)task->recv, own))
-        return check_apart(task, layout->own.count, recv_count);
-    task->send = task->recv + own;
+    size_t own = layout->own.start * dtype_size(args->dtype);
+    if (!arguments_in_place((uintptr_t)args->send, (uintptr_t)args->recv, own))
+        return check_apart(args, layout->own.count, recv_count);
+    args->send = args->recv + own;
     return GSYNC_OK;
 }
 
-static gsync_status prepare_scattering(struct call *call, const struct layout *layout, int rank) {
-    struct task *task = &call->task;
-    size_t send_count = task->kind == CALL_REDUCE_SCATTER || rank == task->root ? layout->total : 0;
-    TRY(check_buffers(task, send_count, layout->own.count));
+static gsync_status prepare_scattering(struct collective_call *call, const struct part_layout *layout,
+                                       int rank) {
+    struct collective_args *args = &call->args;
+    size_t send_count = args->kind == CALL_REDUCE_SCATTER || rank == args->root ? layout->total : 0;
+    TRY(check_buffers(args, send_count, layout->own.count));
     if (send_count == 0) return GSYNC_OK;
-    size_t own = layout->own.start * dtype_size(task->dtype);
-    if (!arguments_in_place((uintptr_t)task->recv, (uintptr_t)task->send, own))
-        return check_apart(task, send_count, layout->own.count);
-    if (task->recv != task->send + own) call->front = task->recv;
-    task->recv = (char *)task->send + own;
+    size_t own = layout->own.start * dtype_size(args->dtype);
+    if (!arguments_in_place((uintptr_t)args->recv, (uintptr_t)args->send, own))
+        return check_apart(args, send_count, layout->own.count);
+    if (args->recv != args->send + own) call->front = args->recv;
+    args->recv = (char *)args->send + own;
     return GSYNC_OK;
 }
 
-static gsync_status prepare_all_to_all(struct call *call, int rank, int size) {
-    struct task *task = &call->task;
-    struct layout out, in;
+static gsync_status prepare_all_to_all(struct collective_call *call, int rank, int size) {
+    struct collective_args *args = &call->args;
+    struct part_layout out, in;
     TRY(measure(call, "send_counts", call->counts, rank, size, &out));
     TRY(measure(call, "recv_counts", call->recv_counts, rank, size, &in));
-    TRY(check_buffers(task, out.total, in.total));
-    task->id.count = task->count;
-    task->count = max_size(out.longest, in.longest);
-    if (task->send != task->recv) return check_apart(task, out.total, in.total);
+    TRY(check_buffers(args, out.total, in.total));
+    args->signature.count = args->count;
+    args->count = max_size(out.longest, in.longest);
+    if (args->send != args->recv) return check_apart(args, out.total, in.total);
     if (!call->uneven || memcmp(call->counts, call->recv_counts, size * sizeof(size_t)) == 0) return GSYNC_OK;
-    return REFUSE(task->kind, "%s", "in place, send_counts and recv_counts must be equal");
+    return REFUSE(args->kind, "%s", "in place, send_counts and recv_counts must be equal");
 }
 
-static gsync_status prepare_parts(struct call *call, int rank, int size) {
-    struct task *task = &call->task;
-    struct layout layout;
+static gsync_status prepare_parts(struct collective_call *call, int rank, int size) {
+    struct collective_args *args = &call->args;
+    struct part_layout layout;
     TRY(measure(call, "counts", call->counts, rank, size, &layout));
     /* Also where this rank holds only its part, so that all ranks refuse alike. */
-    TRY(arguments_check_count(task->kind, "the whole buffer", layout.total, task->dtype));
-    task->id.count = call->uneven ? layout.total : task->count;
-    if (call->uneven) task->id.digest = hash_bytes(call->counts, size * sizeof(size_t), 0) | 1;
-    task->count = layout.longest;
-    if (task->kind == CALL_ALLGATHER || task->kind == CALL_GATHER)
-        return prepare_gathering(task, &layout, rank);
+    TRY(arguments_check_count(args->kind, "the whole buffer", layout.total, args->dtype));
+    args->signature.count = call->uneven ? layout.total : args->count;
+    if (call->uneven) args->signature.digest = hash_bytes(call->counts, size * sizeof(size_t), 0) | 1;
+    args->count = layout.longest;
+    if (args->kind == CALL_ALLGATHER || args->kind == CALL_GATHER)
+        return prepare_gathering(args, &layout, rank);
     return prepare_scattering(call, &layout, rank);
 }
 
-gsync_status call_prepare(struct call *call, int rank, int size) {
-    struct task *task = &call->task;
-    TRY(arguments_check_op_and_root(task->kind, task->dtype, task->op, task->root, size, "ranks"));
-    task->id = (struct call_signature){.root = task->root,
-                                       .kind = (uint8_t)task->kind,
-                                       .dtype = (uint8_t)task->dtype,
-                                       .op = (uint8_t)task->op};
-    if (task_is_whole(task)) return prepare_whole(task, rank);
-    if (task->kind == CALL_BARRIER) return GSYNC_OK;
-    if (task->kind == CALL_ALLTOALL || task->kind == CALL_ALLTOALLV)
+gsync_status call_prepare(struct collective_call *call, int rank, int size) {
+    struct collective_args *args = &call->args;
+    TRY(arguments_check_op_and_root(args->kind, args->dtype, args->op, args->root, size, "ranks"));
+    args->signature = (struct call_signature){.root = args->root,
+                                              .kind = (uint8_t)args->kind,
+                                              .dtype = (uint8_t)args->dtype,
+                                              .op = (uint8_t)args->op};
+    if (args_is_whole(args)) return prepare_whole(args, rank);
+    if (args->kind == CALL_BARRIER) return GSYNC_OK;
+    if (args->kind == CALL_ALLTOALL || args->kind == CALL_ALLTOALLV)
         return prepare_all_to_all(call, rank, size);
     return prepare_parts(call, rank, size);
 }

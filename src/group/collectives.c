@@ -1,30 +1,30 @@
 /* The public collectives: each names its arguments, and runs or starts the call. */
 #include "group/fast_path.h"
 
-static inline gsync_status run(gsync_group *group, struct call *call) {
-    TRY(group_check_sound(group));
+static inline gsync_status run(gsync_group *group, struct collective_call *call) {
+    TRY(group_check_healthy(group));
     TRY(call_prepare(call, group->rank, group->size));
     return queue_run(group, call);
 }
 
-static gsync_status start(gsync_group *group, struct call *call, gsync_request **request) {
-    TRY(group_check_sound(group));
+static gsync_status start(gsync_group *group, struct collective_call *call, gsync_request **request) {
+    TRY(group_check_healthy(group));
     if (!request) return FAIL(GSYNC_ERR_ARGUMENT, "request is NULL");
     TRY(call_prepare(call, group->rank, group->size));
     return queue_start(group, call, request);
 }
 
-#define TASK(name, ...) .task = {.kind = CALL_##name, .send = send, .recv = recv, .dtype = dtype, __VA_ARGS__}
+#define ARGS(name, ...) .args = {.kind = CALL_##name, .send = send, .recv = recv, .dtype = dtype, __VA_ARGS__}
 #define EVEN(name, ...) \
-    &(struct call) { TASK(name, __VA_ARGS__) }
+    &(struct collective_call) { ARGS(name, __VA_ARGS__) }
 #define UNEVEN(name, ...) \
-    &(struct call) { TASK(name, __VA_ARGS__), .uneven = true, .counts = counts }
+    &(struct collective_call) { ARGS(name, __VA_ARGS__), .uneven = true, .counts = counts }
 
 #define BARRIER \
-    &(struct call) { .task.kind = CALL_BARRIER }
+    &(struct collective_call) { .args.kind = CALL_BARRIER }
 #define BROADCAST                   \
-    &(struct call) {                \
-        .task = {                   \
+    &(struct collective_call) {     \
+        .args = {                   \
             .kind = CALL_BROADCAST, \
             .send = buffer,         \
             .recv = buffer,         \
@@ -34,13 +34,13 @@ static gsync_status start(gsync_group *group, struct call *call, gsync_request *
         }                           \
     }
 #define ALLTOALLV                                                                                      \
-    &(struct call) {                                                                                   \
-        TASK(ALLTOALLV, .count = 0), .uneven = true, .counts = send_counts, .recv_counts = recv_counts \
+    &(struct collective_call) {                                                                        \
+        ARGS(ALLTOALLV, .count = 0), .uneven = true, .counts = send_counts, .recv_counts = recv_counts \
     }
 
 gsync_status gsync_barrier(gsync_group *group) {
     gsync_status status;
-    return shortcut_barrier(group, &status) ? status : run(group, BARRIER);
+    return fast_path_barrier(group, &status) ? status : run(group, BARRIER);
 }
 
 gsync_status gsync_ibarrier(gsync_group *group, gsync_request **request) {
@@ -59,7 +59,7 @@ gsync_status gsync_ibroadcast(gsync_group *group, void *buffer, size_t count, gs
 gsync_status gsync_allreduce(gsync_group *group, const void *send, void *recv, size_t count,
                              gsync_dtype dtype, gsync_op op) {
     gsync_status status;
-    if (shortcut_allreduce(group, send, recv, count, dtype, op, &status)) return status;
+    if (fast_path_allreduce(group, send, recv, count, dtype, op, &status)) return status;
     return run(group, EVEN(ALLREDUCE, .count = count, .op = op));
 }
 

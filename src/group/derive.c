@@ -11,14 +11,14 @@ static gsync_status exchange(gsync_group *group, enum call_kind kind, const int6
                              int64_t **all, uint64_t *id) {
     *all = calloc(count * group->size, sizeof **all);
     if (!*all) return health_fail(group->health, FAIL_MEMORY("a new group"));
-    struct call call = {.task = {.id.kind = (uint8_t)kind,
-                                 .kind = CALL_ALLGATHER,
-                                 .dtype = GSYNC_I64,
-                                 .count = count,
-                                 .send = (const char *)mine,
-                                 .recv = (char *)*all}};
+    struct collective_call call = {.args = {.signature.kind = (uint8_t)kind,
+                                            .kind = CALL_ALLGATHER,
+                                            .dtype = GSYNC_I64,
+                                            .count = count,
+                                            .send = (const char *)mine,
+                                            .recv = (char *)*all}};
     TRY(queue_run(group, &call));
-    *id = hash_add(group->health->id, call.task.id.number);
+    *id = hash_add(group->health->id, call.args.signature.number);
     return GSYNC_OK;
 }
 
@@ -40,7 +40,7 @@ static gsync_status open_part(gsync_group *group, int color, int64_t *choices, u
 }
 
 gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_group **part) {
-    TRY(group_check_sound(group));
+    TRY(group_check_healthy(group));
     if (!part) return FAIL(GSYNC_ERR_ARGUMENT, "split: part is NULL");
     /* Before the exchange, after which the others wait in the new group and no longer in this one. */
     int *members = malloc(group->size * sizeof *members);
@@ -71,7 +71,7 @@ static gsync_status check_same_settings(const gsync_group *group, const int64_t 
 
 gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config *config,
                                    gsync_group **duplicate) {
-    TRY(group_check_sound(group));
+    TRY(group_check_healthy(group));
     if (!duplicate) return FAIL(GSYNC_ERR_ARGUMENT, "duplicate: duplicate is NULL");
     gsync_group_config resolved;
     TRY(config_inherit(config, group_config(group), &resolved));

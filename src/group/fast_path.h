@@ -7,50 +7,51 @@
 #include "group/state.h"
 
 /* Takes the baton, and numbers the call. */
-static inline bool shortcut_begin(gsync_group *group, size_t bytes, struct call_signature *call) {
-    if (!group || !group_is_ours(group) || bytes >= group->communicator.small_below ||
+static inline bool fast_path_begin(gsync_group *group, size_t bytes, struct call_signature *call) {
+    if (!group || !group_is_ours(group) || bytes >= group->comm.small_below ||
         atomic_load_explicit(&group->health->status, memory_order_relaxed) != GSYNC_OK ||
         atomic_load_explicit(&group->algorithm, memory_order_relaxed) != GSYNC_ALGORITHM_AUTO ||
-        !worker_take_idle(&group->collectives))
+        !progress_try_lock_idle(&group->collectives))
         return false;
     call->number = group_start_call(group);
     return true;
 }
 
-static inline void shortcut_end(gsync_group *group, const struct call_signature *call, gsync_status status) {
+static inline void fast_path_end(gsync_group *group, const struct call_signature *call, gsync_status status) {
     if (status == GSYNC_OK) group_finish_call(group, call->number);
-    worker_give(&group->collectives);
+    progress_unlock(&group->collectives);
 }
 
-static inline bool shortcut_barrier(gsync_group *group, gsync_status *status) {
+static inline bool fast_path_barrier(gsync_group *group, gsync_status *status) {
     struct call_signature call = {.kind = CALL_BARRIER};
-    if (!shortcut_begin(group, 0, &call)) return false;
-    *status = direct_check(group->communicator.direct, &call);
-    shortcut_end(group, &call, *status);
+    if (!fast_path_begin(group, 0, &call)) return false;
+    *status = shm_barrier(group->comm.direct, &call);
+    fast_path_end(group, &call, *status);
     return true;
 }
 
-static inline bool shortcut_allreduce(gsync_group *group, const void *send, void *recv, size_t count,
-                                      gsync_dtype dtype, gsync_op op, gsync_status *status) {
+static inline bool fast_path_allreduce(gsync_group *group, const void *send, void *recv, size_t count,
+                                       gsync_dtype dtype, gsync_op op, gsync_status *status) {
     if (!dtype_is_valid(dtype) || (unsigned)op > GSYNC_MAX || is_narrow_mean(dtype, op) || !send || !recv ||
         count > UINT16_MAX)
         return false;
     size_t bytes = count * dtype_size(dtype), gap = (uintptr_t)send - (uintptr_t)recv;
     if (gap != 0 && min_size(gap, -gap) < bytes) return false;
     /* With a field left out, GCC would first clear it all with a slow string instruction. */
-    struct task task = {.id = {0, count, 0, 0, CALL_ALLREDUCE, (uint8_t)dtype, (uint8_t)op, 0},
-                        .kind = CALL_ALLREDUCE,
-                        .dtype = dtype,
-                        .op = op,
-                        .root = 0,
-                        .count = count,
-                        .send = send,
-                        .recv = recv,
-                        .starts = NULL,
-                        .recv_starts = NULL};
-    if (!shortcut_begin(group, bytes, &task.id)) return false;
-    *status = communicator_small_allreduce(&group->communicator, &task);
-    shortcut_end(group, &task.id, *status);
+    struct collective_args args = {
+        .signature = {0, count, 0, 0, CALL_ALLREDUCE, (uint8_t)dtype, (uint8_t)op, 0},
+        .kind = CALL_ALLREDUCE,
+        .dtype = dtype,
+        .op = op,
+        .root = 0,
+        .count = count,
+        .send = send,
+        .recv = recv,
+        .starts = NULL,
+        .recv_starts = NULL};
+    if (!fast_path_begin(group, bytes, &args.signature)) return false;
+    *status = communicator_small_allreduce(&group->comm, &args);
+    fast_path_end(group, &args.signature, *status);
     return true;
 }
 

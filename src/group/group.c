@@ -15,12 +15,12 @@ static gsync_group_config without_pointers(gsync_group_config config) {
     return config;
 }
 
-static gsync_status equip(gsync_group *group, gsync_group_config config) {
+static gsync_status init_group(gsync_group *group, gsync_group_config config) {
     group->starts = calloc(2 * ((size_t)group->size + 1), sizeof *group->starts);
-    group->last_words = calloc(1, sizeof *group->last_words);
-    if (!group->starts || !group->last_words) return FAIL_MEMORY("a group");
+    group->final_error = calloc(1, sizeof *group->final_error);
+    if (!group->starts || !group->final_error) return FAIL_MEMORY("a group");
     group->recv_starts = group->starts + group->size + 1;
-    return communicator_create(group->health, &config, &group->communicator);
+    return communicator_create(group->health, &config, &group->comm);
 }
 
 gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
@@ -36,13 +36,13 @@ gsync_status group_open(struct job *job, uint64_t id, const int *members, int si
     *made = (gsync_group){.process = process_token(),
                           .rank = health->rank,
                           .size = size,
-                          .collectives = {.group = made, .drive = queue_drive},
+                          .collectives = {.group = made, .progress = queue_progress},
                           .algorithm = config->algorithm,
-                          .messenger = {.group = made, .drive = messages_drive, .kick = messages_kick},
+                          .p2p = {.group = made, .progress = messages_progress, .wake = messages_wake},
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .references = 1,
                           .health = health};
-    gsync_status status = equip(made, without_pointers(*config));
+    gsync_status status = init_group(made, without_pointers(*config));
     if (status != GSYNC_OK) {
         status = health_fail(health, status);
         gsync_group_destroy(made);
@@ -79,7 +79,7 @@ void group_release(gsync_group *group) {
     for (gsync_request *request; (request = requests_take(&group->spare)); free(request))
         free(request->counts);
     pthread_mutex_destroy(&group->lock);
-    free(group->last_words);
+    free(group->final_error);
     free(group);
 }
 
@@ -90,15 +90,15 @@ void gsync_group_destroy(gsync_group *group) {
     /* A send may be dialling, which only a failure cuts short. The messenger sees to the receives. */
     if (atomic_load(&group->collectives.pending) || atomic_load(&group->open_sends))
         gsync_group_abort(group, DESTROYED_WITH_REQUESTS);
-    worker_stop(&group->collectives);
-    worker_stop(&group->messenger);
+    progress_stop(&group->collectives);
+    progress_stop(&group->p2p);
     messages_destroy(group->messages);
-    communicator_destroy(&group->communicator);
+    communicator_destroy(&group->comm);
     free(group->starts);
 
     struct health *health = group->health;
     pthread_mutex_lock(&group->lock);
-    if (group->last_words) error_save(health_error(health), group->last_words);
+    if (group->final_error) error_save(health_error(health), group->final_error);
     group->health = NULL;
     pthread_mutex_unlock(&group->lock);
     health_destroy(health);
@@ -120,7 +120,7 @@ void gsync_group_abort(gsync_group *group, const char *reason) {
 gsync_status gsync_group_status(gsync_group *group) {
     TRY(group_check(group));
     pthread_mutex_lock(&group->lock);
-    gsync_status status = group->health ? health_error(group->health) : error_restore(group->last_words);
+    gsync_status status = group->health ? health_error(group->health) : error_restore(group->final_error);
     pthread_mutex_unlock(&group->lock);
     return status;
 }
@@ -133,9 +133,7 @@ gsync_status gsync_group_set_timeout(gsync_group *group, int64_t timeout_ms) {
     return GSYNC_OK;
 }
 
-static const struct topology *topology_of(const gsync_group *group) {
-    return &group->communicator.team.topology;
-}
+static const struct topology *topology_of(const gsync_group *group) { return &group->comm.team.topology; }
 
 int gsync_rank(const gsync_group *group) { return group ? group->rank : -1; }
 
@@ -162,14 +160,14 @@ void gsync_free(gsync_group *group, void *buffer) {
 
 gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *stats) {
     TRY(group_check(group));
-    const struct team *team = &group->communicator.team;
+    const struct team *team = &group->comm.team;
     gsync_transport transport = team->config.transport;
     if (transport == GSYNC_TRANSPORT_AUTO)
         transport = team->topology.hosts == 1 ? GSYNC_TRANSPORT_SHM : GSYNC_TRANSPORT_TCP;
     gsync_group_stats ours = {.calls = atomic_load(&group->health->finished),
                               .sent_bytes =
                                   atomic_load(&team->sent_bytes) + atomic_load(&group->message_bytes),
-                              .algorithm = atomic_load(&group->communicator.last_algorithm),
+                              .algorithm = atomic_load(&group->comm.last_algorithm),
                               .transport = transport,
                               .hosts = team->topology.hosts};
     return sized_write("gsync_group_stats", &ours, sizeof ours, stats);
@@ -179,10 +177,10 @@ struct health *group_health(const gsync_group *group) {
     return group->health;
 }
 
-const gsync_group_config *group_config(const gsync_group *group) { return &group->communicator.team.config; }
+const gsync_group_config *group_config(const gsync_group *group) { return &group->comm.team.config; }
 
 gsync_status group_set_algorithm(gsync_group *group, gsync_algorithm algorithm) {
-    TRY(communicator_check_algorithm(&group->communicator, algorithm));
+    TRY(communicator_check_algorithm(&group->comm, algorithm));
     atomic_store(&group->algorithm, algorithm);
     return GSYNC_OK;
 }
@@ -194,5 +192,5 @@ int group_sum_tree(const gsync_group *group, const int **order, const int **host
 }
 
 int64_t group_waited_ns(const gsync_group *group, int rank) {
-    return (int64_t)atomic_load(&group->communicator.team.waited_ns[rank]);
+    return (int64_t)atomic_load(&group->comm.team.waited_ns[rank]);
 }

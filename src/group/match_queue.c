@@ -6,62 +6,62 @@
 
 enum { GROWTH = 4 };
 
-static struct entry **buckets_of(struct index *index) {
-    return index->buckets ? index->buckets : &index->spare_bucket;
+static struct match_entry **buckets_of(struct match_queue *queue) {
+    return queue->buckets ? queue->buckets : &queue->spare_bucket;
 }
 
 /* Where the first of the queue is, or would go. */
-static struct entry **find(struct index *index, int rank, int64_t number) {
-    struct entry **at = &buckets_of(index)[hash_add(rank, number) & index->mask];
+static struct match_entry **find(struct match_queue *queue, int rank, int64_t number) {
+    struct match_entry **at = &buckets_of(queue)[hash_add(rank, number) & queue->mask];
     while (*at && ((*at)->rank != rank || (*at)->number != number)) at = &(*at)->next_queue;
     return at;
 }
 
 /* Without the memory, the buckets only get fuller. */
-static void grow(struct index *index) {
-    size_t count = GROWTH * (index->mask + 1);
-    struct index grown = {calloc(count, sizeof(struct entry *)), NULL, count - 1, index->queues};
+static void grow(struct match_queue *queue) {
+    size_t count = GROWTH * (queue->mask + 1);
+    struct match_queue grown = {calloc(count, sizeof(struct match_entry *)), NULL, count - 1, queue->queues};
     if (!grown.buckets) return;
-    for (size_t bucket = 0; bucket <= index->mask; bucket++)
-        for (struct entry *first = buckets_of(index)[bucket], *next; first; first = next) {
-            next = first->next_queue;
-            first->next_queue = NULL;
-            *find(&grown, first->rank, first->number) = first;
+    for (size_t bucket = 0; bucket <= queue->mask; bucket++)
+        for (struct match_entry *head = buckets_of(queue)[bucket], *next; head; head = next) {
+            next = head->next_queue;
+            head->next_queue = NULL;
+            *find(&grown, head->rank, head->number) = head;
         }
-    free(index->buckets);
-    *index = grown;
+    free(queue->buckets);
+    *queue = grown;
 }
 
-void index_add(struct index *index, int rank, int64_t number, struct entry *entry) {
-    if (index->queues > index->mask + 1) grow(index);
-    struct entry **at = find(index, rank, number), *first = *at;
-    *entry = (struct entry){.last = entry, .rank = rank, .number = number};
-    if (first) first->last->next = entry, first->last = entry;
-    else *at = entry, index->queues++;
+void match_queue_add(struct match_queue *queue, int rank, int64_t number, struct match_entry *entry) {
+    if (queue->queues > queue->mask + 1) grow(queue);
+    struct match_entry **at = find(queue, rank, number), *head = *at;
+    *entry = (struct match_entry){.last = entry, .rank = rank, .number = number};
+    if (head) head->last->next = entry, head->last = entry;
+    else *at = entry, queue->queues++;
 }
 
-struct entry *index_peek(struct index *index, int rank, int64_t number) {
-    return index->queues ? *find(index, rank, number) : NULL;
+struct match_entry *match_queue_peek(struct match_queue *queue, int rank, int64_t number) {
+    return queue->queues ? *find(queue, rank, number) : NULL;
 }
 
-struct entry *index_take(struct index *index, int rank, int64_t number) {
-    struct entry **at = find(index, rank, number), *first = *at;
-    if (!first) return NULL;
-    struct entry *second = first->next;
-    if (second) second->last = first->last, second->next_queue = first->next_queue;
-    else index->queues--;
-    *at = second ? second : first->next_queue;
-    return first;
+struct match_entry *match_queue_take(struct match_queue *queue, int rank, int64_t number) {
+    struct match_entry **at = find(queue, rank, number), *head = *at;
+    if (!head) return NULL;
+    struct match_entry *second = head->next;
+    if (second) second->last = head->last, second->next_queue = head->next_queue;
+    else queue->queues--;
+    *at = second ? second : head->next_queue;
+    return head;
 }
 
-struct entry *index_clear(struct index *index) {
-    struct entry *all = NULL;
-    for (size_t bucket = 0; bucket <= index->mask; bucket++)
-        for (struct entry *first = buckets_of(index)[bucket]; first; first = first->next_queue) {
-            first->last->next = all;
-            all = first;
+struct match_entry *match_queue_clear(struct match_queue *queue) {
+    struct match_entry *all = NULL;
+    for (size_t bucket = 0; bucket <= queue->mask; bucket++)
+        for (struct match_entry *head = buckets_of(queue)[bucket]; head; head = head->next_queue) {
+            head->last->next = all;
+            all = head;
         }
-    free(index->buckets);
-    *index = (struct index){0};
+    free(queue->buckets);
+    *queue = (struct match_queue){0};
     return all;
 }

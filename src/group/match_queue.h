@@ -6,26 +6,26 @@
 #include <stddef.h>
 #include <stdint.h>
 
-struct entry {
-    struct entry *next;
-    struct entry *last, *next_queue; /* of the first in a queue */
+struct match_entry {
+    struct match_entry *next;
+    struct match_entry *last, *next_queue; /* of the first in a queue */
     int rank;
     int64_t number;
 };
 
 /* Start from zeroes. */
-struct index {
-    struct entry **buckets, *spare_bucket; /* which serves until there are others */
+struct match_queue {
+    struct match_entry **buckets, *spare_bucket; /* which serves until there are others */
     size_t mask, queues;
 };
 
-void index_add(struct index *index, int rank, int64_t number, struct entry *entry);
+void match_queue_add(struct match_queue *queue, int rank, int64_t number, struct match_entry *entry);
 
 /* The oldest entry with that rank and number, or NULL. */
-struct entry *index_peek(struct index *index, int rank, int64_t number);
-struct entry *index_take(struct index *index, int rank, int64_t number);
+struct match_entry *match_queue_peek(struct match_queue *queue, int rank, int64_t number);
+struct match_entry *match_queue_take(struct match_queue *queue, int rank, int64_t number);
 
 /* Leaves the index all zeroes, and returns its entries, linked by `next`. */
-struct entry *index_clear(struct index *index);
+struct match_entry *match_queue_clear(struct match_queue *queue);
 
 #endif

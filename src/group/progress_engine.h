@@ -8,53 +8,55 @@
 
 #include "os/event_count.h"
 
-struct worker {
-    _Atomic bool driven; /* the baton */
+struct progress_engine {
+    _Atomic bool locked; /* the baton */
     _Atomic int pending;
     struct event_count work, finished;
     gsync_group *group;
-    void (*drive)(gsync_group *group); /* finishes at least one request, unless relieved; there is one */
+    void (*progress)(gsync_group *group); /* finishes at least one request, unless relieved; there is one */
 
     /* A receive may be pending for hours, and would keep the baton with the worker's thread. So where there
      * is a way to wake that, a waiter relieves it. */
-    void (*kick)(gsync_group *group);
+    void (*wake)(gsync_group *group);
     _Atomic bool wanted, in_background;
     _Atomic bool started, stopping;
     pthread_t thread;
 };
 
-static inline bool worker_take(struct worker *worker) { return !atomic_exchange(&worker->driven, true); }
-
-/* For a call that must come after all that are pending. */
-static inline bool worker_take_idle(struct worker *worker) {
-    return atomic_load(&worker->pending) == 0 && worker_take(worker);
+static inline bool progress_try_lock(struct progress_engine *engine) {
+    return !atomic_exchange(&engine->locked, true);
 }
 
-static inline void worker_give(struct worker *worker) {
-    atomic_exchange(&worker->driven, false);
-    if (atomic_load(&worker->pending) == 0) return;
-    event_count_notify(&worker->work);
-    event_count_notify(&worker->finished);
+/* For a call that must come after all that are pending. */
+static inline bool progress_try_lock_idle(struct progress_engine *engine) {
+    return atomic_load(&engine->pending) == 0 && progress_try_lock(engine);
+}
+
+static inline void progress_unlock(struct progress_engine *engine) {
+    atomic_exchange(&engine->locked, false);
+    if (atomic_load(&engine->pending) == 0) return;
+    event_count_notify(&engine->work);
+    event_count_notify(&engine->finished);
 }
 
 /* For a driver with nothing to do but wait: whether it should return instead. */
-static inline bool worker_is_relieved(const struct worker *worker) {
-    return atomic_load(&worker->in_background) && atomic_load(&worker->wanted);
+static inline bool progress_should_yield(const struct progress_engine *engine) {
+    return atomic_load(&engine->in_background) && atomic_load(&engine->wanted);
 }
 
 /* Has the thread take up a request that nobody waits for. */
-static inline void worker_summon(struct worker *worker) {
-    atomic_store(&worker->wanted, false);
-    event_count_notify(&worker->work);
+static inline void progress_wake_thread(struct progress_engine *engine) {
+    atomic_store(&engine->wanted, false);
+    event_count_notify(&engine->work);
 }
 
 /* Makes sure that the thread runs, or else fails the group. */
-gsync_status worker_start(struct worker *worker);
+gsync_status progress_start(struct progress_engine *engine);
 
 /* Returns once `done` is set, driving whenever nobody else does. */
-void worker_await(struct worker *worker, const _Atomic bool *done);
+void progress_await(struct progress_engine *engine, const _Atomic bool *done);
 
 /* Finishes what is pending, and ends the thread. */
-void worker_stop(struct worker *worker);
+void progress_stop(struct progress_engine *engine);
 
 #endif

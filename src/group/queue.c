@@ -10,61 +10,62 @@ static void add_up(const size_t *counts, int size, size_t *starts) {
 
 /* No rank knows all the counts of an uneven all-to-all, so each pair compares theirs first. One that finds
  * a difference sends no data, and so nobody succeeds. */
-static gsync_status compare_counts(gsync_group *group, const struct call *call) {
-    size_t *offered = group->recv_starts;
-    struct task exchange = {.id = call->task.id,
-                            .kind = CALL_ALLTOALL,
-                            .dtype = GSYNC_U64,
-                            .count = 1,
-                            .send = (const char *)call->counts,
-                            .recv = (char *)offered};
-    TRY(communicator_run(&group->communicator, &exchange));
+static gsync_status compare_counts(gsync_group *group, const struct collective_call *call) {
+    size_t *sent_counts = group->recv_starts;
+    struct collective_args exchange = {.signature = call->args.signature,
+                                       .kind = CALL_ALLTOALL,
+                                       .dtype = GSYNC_U64,
+                                       .count = 1,
+                                       .send = (const char *)call->counts,
+                                       .recv = (char *)sent_counts};
+    TRY(communicator_run(&group->comm, &exchange));
     for (int peer = 0; peer < group->size; peer++) {
-        if (offered[peer] == call->recv_counts[peer]) continue;
+        if (sent_counts[peer] == call->recv_counts[peer]) continue;
         char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
         return health_fail(
             group->health,
             FAIL_RANK(GSYNC_ERR_MISMATCH, peer, "alltoallv #%llu: %s sends %zu x %s to %s, which expects %zu",
-                      (unsigned long long)exchange.id.number, health_describe(group->health, peer, sender),
-                      offered[peer], gsync_dtype_name(call->task.dtype),
+                      (unsigned long long)exchange.signature.number,
+                      health_describe(group->health, peer, sender), sent_counts[peer],
+                      gsync_dtype_name(call->args.dtype),
                       health_describe(group->health, group->rank, receiver), call->recv_counts[peer]));
     }
     return GSYNC_OK;
 }
 
-static gsync_status lay_out_parts(gsync_group *group, struct call *call) {
+static gsync_status lay_out_parts(gsync_group *group, struct collective_call *call) {
     add_up(call->counts, group->size, group->starts);
-    call->task.starts = group->starts;
-    if (call->task.kind != CALL_ALLTOALLV) return GSYNC_OK;
+    call->args.starts = group->starts;
+    if (call->args.kind != CALL_ALLTOALLV) return GSYNC_OK;
     TRY(compare_counts(group, call));
     add_up(call->recv_counts, group->size, group->recv_starts);
-    call->task.recv_starts = group->recv_starts;
+    call->args.recv_starts = group->recv_starts;
     return GSYNC_OK;
 }
 
 /* With the baton. */
-static gsync_status execute(gsync_group *group, struct call *call) {
-    struct task *task = &call->task;
-    task->id.number = group_start_call(group);
+static gsync_status execute(gsync_group *group, struct collective_call *call) {
+    struct collective_args *args = &call->args;
+    args->signature.number = group_start_call(group);
     if (call->uneven) TRY(lay_out_parts(group, call));
-    TRY(communicator_run(&group->communicator, task));
+    TRY(communicator_run(&group->comm, args));
     if (call->front)
-        memmove(call->front, task->recv,
-                task_part(task, group->size, group->rank).count * dtype_size(task->dtype));
-    group_finish_call(group, task->id.number);
+        memmove(call->front, args->recv,
+                args_part(args, group->size, group->rank).count * dtype_size(args->dtype));
+    group_finish_call(group, args->signature.number);
     return GSYNC_OK;
 }
 
-void queue_drive(gsync_group *group) {
+void queue_progress(gsync_group *group) {
     pthread_mutex_lock(&group->lock);
     gsync_request *request = requests_take(&group->queued);
     pthread_mutex_unlock(&group->lock);
-    gsync_status status = group_check_sound(group);
+    gsync_status status = group_check_healthy(group);
     request_finish(request, status == GSYNC_OK ? execute(group, &request->call) : status);
 }
 
 static gsync_status keep_counts(gsync_request *request) {
-    struct call *call = &request->call;
+    struct collective_call *call = &request->call;
     size_t size = request->group->size, bytes = size * sizeof(size_t);
     if (!request->counts && !(request->counts = malloc(2 * bytes)))
         return health_fail(request->group->health, FAIL_MEMORY("a request"));
@@ -73,11 +74,12 @@ static gsync_status keep_counts(gsync_request *request) {
     return GSYNC_OK;
 }
 
-static gsync_status enqueue(gsync_group *group, const struct call *call, gsync_request **request) {
+static gsync_status enqueue(gsync_group *group, const struct collective_call *call, gsync_request **request) {
     gsync_request *made;
     TRY(request_create(&group->collectives, &made));
     made->call = *call;
-    made->call.task.id.algorithm = (uint8_t)atomic_load_explicit(&group->algorithm, memory_order_relaxed);
+    made->call.args.signature.algorithm =
+        (uint8_t)atomic_load_explicit(&group->algorithm, memory_order_relaxed);
     gsync_status status = call->uneven ? keep_counts(made) : GSYNC_OK;
     if (status != GSYNC_OK) {
         request_discard(made);
@@ -88,24 +90,25 @@ static gsync_status enqueue(gsync_group *group, const struct call *call, gsync_r
     return GSYNC_OK;
 }
 
-gsync_status queue_start(gsync_group *group, const struct call *call, gsync_request **request) {
-    TRY(worker_start(&group->collectives));
+gsync_status queue_start(gsync_group *group, const struct collective_call *call, gsync_request **request) {
+    TRY(progress_start(&group->collectives));
     TRY(enqueue(group, call, request));
     event_count_notify(&group->collectives.work);
     return GSYNC_OK;
 }
 
-gsync_status queue_run(gsync_group *group, struct call *call) {
-    struct worker *worker = &group->collectives;
-    if (worker_take_idle(worker)) {
-        call->task.id.algorithm = (uint8_t)atomic_load_explicit(&group->algorithm, memory_order_relaxed);
+gsync_status queue_run(gsync_group *group, struct collective_call *call) {
+    struct progress_engine *engine = &group->collectives;
+    if (progress_try_lock_idle(engine)) {
+        call->args.signature.algorithm =
+            (uint8_t)atomic_load_explicit(&group->algorithm, memory_order_relaxed);
         gsync_status status = execute(group, call);
-        worker_give(worker);
+        progress_unlock(engine);
         return status;
     }
     gsync_request *request;
     TRY(enqueue(group, call, &request));
-    worker_await(worker, &request->done);
-    call->task.id = request->call.task.id;
+    progress_await(engine, &request->done);
+    call->args.signature = request->call.args.signature;
     return gsync_request_wait(request);
 }

@@ -4,8 +4,8 @@
 
 #include "group/state.h"
 
-gsync_status request_create(struct worker *worker, gsync_request **request) {
-    gsync_group *group = worker->group;
+gsync_status request_create(struct progress_engine *engine, gsync_request **request) {
+    gsync_group *group = engine->group;
     pthread_mutex_lock(&group->lock);
     bool full = group->references > REQUESTS_MAX;
     gsync_request *made = full ? NULL : requests_take(&group->spare);
@@ -17,7 +17,7 @@ gsync_status request_create(struct worker *worker, gsync_request **request) {
                     "%d requests are open, which is the limit: give each to gsync_request_wait",
                     REQUESTS_MAX);
     if (!made) return health_fail(group->health, FAIL_MEMORY("a request"));
-    *made = (gsync_request){.group = group, .worker = worker, .counts = made->counts};
+    *made = (gsync_request){.group = group, .engine = engine, .counts = made->counts};
     *request = made;
     return GSYNC_OK;
 }
@@ -37,23 +37,23 @@ gsync_status group_prepare_requests(gsync_group *group, int count) {
         requests_push(&group->spare, made);
     pthread_mutex_unlock(&group->lock);
     return count > 0 ? health_fail(group->health, FAIL_MEMORY("a request"))
-                     : worker_start(&group->collectives);
+                     : progress_start(&group->collectives);
 }
 
-void request_submit(gsync_request *request, struct requests *list) {
+void request_submit(gsync_request *request, struct request_list *list) {
     pthread_mutex_t *lock = &request->group->lock;
     pthread_mutex_lock(lock);
     requests_push(list, request);
-    atomic_fetch_add(&request->worker->pending, 1);
+    atomic_fetch_add(&request->engine->pending, 1);
     pthread_mutex_unlock(lock);
 }
 
 void request_finish(gsync_request *request, gsync_status status) {
-    struct worker *worker = request->worker;
+    struct progress_engine *engine = request->engine;
     request->failed = status != GSYNC_OK;
-    atomic_fetch_sub(&worker->pending, 1);
+    atomic_fetch_sub(&engine->pending, 1);
     atomic_store(&request->done, true);
-    event_count_notify(&worker->finished);
+    event_count_notify(&engine->finished);
 }
 
 bool gsync_request_test(const gsync_request *request) {
@@ -66,7 +66,7 @@ static void await_message(gsync_request *request) {
     pthread_mutex_lock(&group->lock);
     LIST_INSERT_HEAD(&group->awaited, request, among_awaited);
     pthread_mutex_unlock(&group->lock);
-    worker_await(request->worker, &request->done);
+    progress_await(request->engine, &request->done);
     pthread_mutex_lock(&group->lock);
     LIST_REMOVE(request, among_awaited);
     pthread_mutex_unlock(&group->lock);
@@ -81,8 +81,8 @@ static gsync_status outcome_of(const gsync_request *request) {
 gsync_status gsync_request_wait(gsync_request *request) {
     if (!request) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_request_wait: request is NULL");
     TRY(group_check(request->group));
-    if (request->worker == &request->group->messenger) await_message(request);
-    else worker_await(request->worker, &request->done);
+    if (request->engine == &request->group->p2p) await_message(request);
+    else progress_await(request->engine, &request->done);
     gsync_status status = outcome_of(request);
     request_discard(request);
     return status;

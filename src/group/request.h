@@ -10,9 +10,10 @@
 
 enum { REQUESTS_MAX = 1 << 20 };
 
-struct call {
-    struct task task; /* the caller sets kind, dtype, op, root, count, send and recv as the user gave them */
-    bool uneven;      /* and these, for the uneven forms */
+struct collective_call {
+    struct collective_args
+        args;    /* the caller sets kind, dtype, op, root, count, send and recv as the user gave them */
+    bool uneven; /* and these, for the uneven forms */
     const size_t *counts; /* of `send`, for an all-to-all */
     const size_t *recv_counts;
     char *front; /* where the result moves afterwards: a scatter with send == recv works on its own part */
@@ -20,38 +21,38 @@ struct call {
 
 /* Refuses what is wrong, naming the argument; else completes the task but for its number, its algorithm
  * and its `starts`. */
-gsync_status call_prepare(struct call *call, int rank, int size);
+gsync_status call_prepare(struct collective_call *call, int rank, int size);
 
-struct message {
-    struct call_signature id; /* the tag is its root */
+struct p2p_message {
+    struct call_signature signature; /* the tag is its root */
     char *buffer;
     int peer;
     int *sender;
-    uint64_t ticket; /* pairs an offer with its acceptance */
-    bool accepted;
-    struct entry entry; /* while it waits for the other side */
+    uint64_t id; /* pairs an offer with its acceptance */
+    bool cleared;
+    struct match_entry entry; /* while it waits for the other side */
 };
 
 struct gsync_request {
     gsync_request *next;
     gsync_group *group;
-    struct worker *worker;
+    struct progress_engine *engine;
     _Atomic bool done;
     bool failed; /* with the group's error; or, if that has none, dropped as it was destroyed */
     LIST_ENTRY(gsync_request) among_awaited;
     union {
-        struct call call;
-        struct message message;
+        struct collective_call call;
+        struct p2p_message message;
     };
     size_t *counts; /* the copy of an uneven call's; kept when the request is used again */
 };
 
 /* First in, first out. */
-struct requests {
+struct request_list {
     gsync_request *first, *last;
 };
 
-static inline void requests_push(struct requests *list, gsync_request *request) {
+static inline void requests_push(struct request_list *list, gsync_request *request) {
     request->next = NULL;
     if (list->first) list->last->next = request;
     else list->first = request;
@@ -59,18 +60,18 @@ static inline void requests_push(struct requests *list, gsync_request *request) 
 }
 
 /* NULL if there is none. */
-static inline gsync_request *requests_take(struct requests *list) {
+static inline gsync_request *requests_take(struct request_list *list) {
     gsync_request *taken = list->first;
     if (taken) list->first = taken->next;
     return taken;
 }
 
 /* Requests that were waited for are used again, so a steady stream of calls allocates nothing. */
-gsync_status request_create(struct worker *worker, gsync_request **request);
+gsync_status request_create(struct progress_engine *engine, gsync_request **request);
 void request_discard(gsync_request *request);
 
 /* Appends it to `list`, which the group's lock guards, as pending. */
-void request_submit(gsync_request *request, struct requests *list);
+void request_submit(gsync_request *request, struct request_list *list);
 
 /* By the driver. */
 void request_finish(gsync_request *request, gsync_status status);

@@ -3,10 +3,11 @@
 
 #include "group/arguments.h"
 
-static gsync_status check_message(const gsync_group *group, const struct message *message,
+static gsync_status check_message(const gsync_group *group, const struct p2p_message *message,
                                   gsync_dtype dtype) {
-    bool receives = message->id.kind == CALL_RECV;
-    TRY(arguments_check_buffer(message->id.kind, "buffer", message->buffer, message->id.count, dtype));
+    bool receives = message->signature.kind == CALL_RECV;
+    TRY(arguments_check_buffer(message->signature.kind, "buffer", message->buffer, message->signature.count,
+                               dtype));
     if ((message->peer >= 0 && message->peer < group->size) ||
         (receives && message->peer == GSYNC_ANY_SOURCE))
         return GSYNC_OK;
@@ -16,7 +17,7 @@ static gsync_status check_message(const gsync_group *group, const struct message
 
 static gsync_status open_messages(gsync_group *group) {
     pthread_mutex_lock(&group->lock);
-    struct messages *messages = group->messages;
+    struct p2p_state *messages = group->messages;
     gsync_status status = messages ? GSYNC_OK : messages_create(group, &messages);
     group->messages = messages;
     pthread_mutex_unlock(&group->lock);
@@ -24,55 +25,55 @@ static gsync_status open_messages(gsync_group *group) {
 }
 
 /* With `blocks`, waits rather than giving out the request. */
-static gsync_status pass_message(gsync_group *group, struct message message, gsync_dtype dtype, bool blocks,
-                                 gsync_request **request) {
-    TRY(group_check_sound(group));
+static gsync_status submit_message(gsync_group *group, struct p2p_message message, gsync_dtype dtype,
+                                   bool blocks, gsync_request **request) {
+    TRY(group_check_healthy(group));
     TRY(check_message(group, &message, dtype));
     if (!blocks && !request) return FAIL(GSYNC_ERR_ARGUMENT, "request is NULL");
     if (!group->messages) TRY(open_messages(group));
-    if (!blocks) TRY(worker_start(&group->messenger));
+    if (!blocks) TRY(progress_start(&group->p2p));
     gsync_request *made;
-    TRY(request_create(&group->messenger, &made));
+    TRY(request_create(&group->p2p, &made));
     made->message = message;
-    made->message.id.dtype = (uint8_t)dtype;
-    if (message.id.kind == CALL_SEND) atomic_fetch_add(&group->open_sends, 1);
+    made->message.signature.dtype = (uint8_t)dtype;
+    if (message.signature.kind == CALL_SEND) atomic_fetch_add(&group->open_sends, 1);
     request_submit(made, &group->posted);
-    messages_kick(group);
+    messages_wake(group);
     if (blocks) return gsync_request_wait(made);
-    worker_summon(&group->messenger);
+    progress_wake_thread(&group->p2p);
     *request = made;
     return GSYNC_OK;
 }
 
-static struct message outgoing(const void *buffer, size_t count, int destination, int tag) {
-    return (struct message){.id = {.count = count, .root = tag, .kind = CALL_SEND},
-                            .buffer = (char *)buffer,
-                            .peer = destination};
+static struct p2p_message outgoing(const void *buffer, size_t count, int destination, int tag) {
+    return (struct p2p_message){.signature = {.count = count, .root = tag, .kind = CALL_SEND},
+                                .buffer = (char *)buffer,
+                                .peer = destination};
 }
 
-static struct message incoming(void *buffer, size_t count, int source, int tag, int *sender) {
-    return (struct message){.id = {.count = count, .root = tag, .kind = CALL_RECV},
-                            .buffer = buffer,
-                            .peer = source,
-                            .sender = sender};
+static struct p2p_message incoming(void *buffer, size_t count, int source, int tag, int *sender) {
+    return (struct p2p_message){.signature = {.count = count, .root = tag, .kind = CALL_RECV},
+                                .buffer = buffer,
+                                .peer = source,
+                                .sender = sender};
 }
 
 gsync_status gsync_send(gsync_group *group, const void *buffer, size_t count, gsync_dtype dtype,
                         int destination, int tag) {
-    return pass_message(group, outgoing(buffer, count, destination, tag), dtype, true, NULL);
+    return submit_message(group, outgoing(buffer, count, destination, tag), dtype, true, NULL);
 }
 
 gsync_status gsync_isend(gsync_group *group, const void *buffer, size_t count, gsync_dtype dtype,
                          int destination, int tag, gsync_request **request) {
-    return pass_message(group, outgoing(buffer, count, destination, tag), dtype, false, request);
+    return submit_message(group, outgoing(buffer, count, destination, tag), dtype, false, request);
 }
 
 gsync_status gsync_recv(gsync_group *group, void *buffer, size_t count, gsync_dtype dtype, int source,
                         int tag, int *sender) {
-    return pass_message(group, incoming(buffer, count, source, tag, sender), dtype, true, NULL);
+    return submit_message(group, incoming(buffer, count, source, tag, sender), dtype, true, NULL);
 }
 
 gsync_status gsync_irecv(gsync_group *group, void *buffer, size_t count, gsync_dtype dtype, int source,
                          int tag, int *sender, gsync_request **request) {
-    return pass_message(group, incoming(buffer, count, source, tag, sender), dtype, false, request);
+    return submit_message(group, incoming(buffer, count, source, tag, sender), dtype, false, request);
 }

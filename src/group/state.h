@@ -10,26 +10,26 @@
 struct gsync_group {
     uint64_t process; /* the token of the one that made it */
     int rank, size;
-    struct communicator communicator;
+    struct communicator comm;
 
-    struct worker collectives;
+    struct progress_engine collectives;
     _Atomic gsync_algorithm algorithm; /* of calls made from now on */
     size_t *starts, *recv_starts;      /* of the running call: size + 1 each */
 
-    struct worker messenger;
-    _Atomic(struct messages *) messages; /* made by the first message */
+    struct progress_engine p2p;
+    _Atomic(struct p2p_state *) messages; /* made by the first message */
     _Atomic uint64_t message_bytes;
     _Atomic int open_sends;
 
     /* Open requests keep what follows, and the workers, past gsync_group_destroy. */
     pthread_mutex_t lock;
     int references;
-    struct requests queued; /* collectives */
-    struct requests posted; /* messages that the driver has not seen */
-    struct requests spare;
+    struct request_list queued; /* collectives */
+    struct request_list posted; /* messages that the driver has not seen */
+    struct request_list spare;
     LIST_HEAD(, gsync_request) awaited; /* messages that a thread waits for */
     struct health *health;              /* NULL once destroyed */
-    struct saved_error *last_words;     /* its status by then */
+    struct saved_error *final_error;    /* its status by then */
 };
 
 #define DESTROYED_WITH_REQUESTS "the group was destroyed with requests pending"
@@ -45,7 +45,7 @@ static inline gsync_status group_check(const gsync_group *group) {
 }
 
 /* For a call that is to start now. */
-static inline gsync_status group_check_sound(const gsync_group *group) {
+static inline gsync_status group_check_healthy(const gsync_group *group) {
     TRY(group_check(group));
     return atomic_load_explicit(&group->health->status, memory_order_relaxed) == GSYNC_OK
                ? GSYNC_OK
@@ -64,14 +64,14 @@ static inline void group_finish_call(gsync_group *group, uint64_t number) {
 }
 
 /* Runs a prepared call after those before it, and sets its number; or only queues it. */
-gsync_status queue_run(gsync_group *group, struct call *call);
-gsync_status queue_start(gsync_group *group, const struct call *call, gsync_request **request);
-void queue_drive(gsync_group *group);
+gsync_status queue_run(gsync_group *group, struct collective_call *call);
+gsync_status queue_start(gsync_group *group, const struct collective_call *call, gsync_request **request);
+void queue_progress(gsync_group *group);
 
-gsync_status messages_create(gsync_group *group, struct messages **messages);
-void messages_kick(gsync_group *group); /* wakes the driver */
-void messages_drive(gsync_group *group);
-void messages_destroy(struct messages *messages);
+gsync_status messages_create(gsync_group *group, struct p2p_state **messages);
+void messages_wake(gsync_group *group); /* wakes the driver */
+void messages_progress(gsync_group *group);
+void messages_destroy(struct p2p_state *messages);
 
 /* The fields of a config on how data moves, which all ranks must share. */
 enum { SHARED_FIELDS = 7 };

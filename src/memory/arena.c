@@ -12,7 +12,7 @@
 #include "os/process_lock.h"
 #include "os/system.h"
 
-struct allocation {
+struct arena_allocation {
     char *address;
     size_t length;
     uint64_t range;
@@ -61,15 +61,15 @@ void arena_release(void) {
 
 /* Allocations never overlap each other, so one that overlaps the key is the one sought. */
 static int by_address(const void *left, const void *right) {
-    const struct allocation *a = left, *b = right;
+    const struct arena_allocation *a = left, *b = right;
     uintptr_t first = (uintptr_t)a->address, second = (uintptr_t)b->address;
     if (first < second) return second - first < a->length ? 0 : -1;
     return first - second < b->length ? 0 : 1;
 }
 
-static struct allocation *holder_of(const void *buffer, size_t bytes) {
-    struct allocation key = {(char *)buffer, .length = 1};
-    struct allocation **node = tfind(&key, &arena.allocations, by_address);
+static struct arena_allocation *find_allocation(const void *buffer, size_t bytes) {
+    struct arena_allocation key = {(char *)buffer, .length = 1};
+    struct arena_allocation **node = tfind(&key, &arena.allocations, by_address);
     if (!node) return NULL;
     return bytes <= (*node)->length - (size_t)(key.address - (*node)->address) ? *node : NULL;
 }
@@ -90,8 +90,8 @@ static gsync_status check_fits(size_t bytes) {
     return FAIL(GSYNC_ERR_MEMORY, "cannot allocate %zu bytes: this host has %zu", bytes, (size_t)total);
 }
 
-static gsync_status record(struct allocation allocation) {
-    struct allocation *kept = malloc(sizeof *kept);
+static gsync_status record(struct arena_allocation allocation) {
+    struct arena_allocation *kept = malloc(sizeof *kept);
     if (kept) *kept = allocation;
     if (!kept || !tsearch(kept, &arena.allocations, by_address)) {
         free(kept);
@@ -105,7 +105,7 @@ static gsync_status allocate_locked(size_t length, void **buffer) {
     uint64_t range;
     TRY(reserve_range(length, &range));
     TRY(shared_file_map_range(arena.file, range, length, buffer));
-    gsync_status status = record((struct allocation){*buffer, length, range, false});
+    gsync_status status = record((struct arena_allocation){*buffer, length, range, false});
     if (status != GSYNC_OK) munmap(*buffer, length);
     return status;
 }
@@ -130,7 +130,7 @@ gsync_status arena_alloc(size_t bytes, void **buffer) {
 
 void arena_free(void *buffer) {
     lock_arena();
-    struct allocation *found = holder_of(buffer, 0), freed = {0};
+    struct arena_allocation *found = find_allocation(buffer, 0), freed = {0};
     if (found && found->address == buffer) {
         freed = *found;
         tdelete(found, &arena.allocations, by_address);
@@ -145,26 +145,26 @@ void arena_free(void *buffer) {
     arena_release();
 }
 
-struct exposure arena_expose(const void *buffer, size_t bytes) {
-    struct exposure exposure = {0};
-    if (bytes == 0 || atomic_load_explicit(&allocated, memory_order_relaxed) == 0) return exposure;
+struct arena_location arena_locate(const void *buffer, size_t bytes) {
+    struct arena_location location = {0};
+    if (bytes == 0 || atomic_load_explicit(&allocated, memory_order_relaxed) == 0) return location;
     lock_arena();
-    const struct allocation *holder = holder_of(buffer, bytes);
-    if (holder && !holder->detached)
-        exposure = (struct exposure){holder->range, holder->length, (const char *)buffer - holder->address,
-                                     (char *)buffer};
+    const struct arena_allocation *owner = find_allocation(buffer, bytes);
+    if (owner && !owner->detached)
+        location = (struct arena_location){owner->range, owner->length, (const char *)buffer - owner->address,
+                                           (char *)buffer};
     unlock_arena();
-    return exposure;
+    return location;
 }
 
 gsync_status arena_detach(void *buffer, size_t bytes) {
     lock_arena();
-    struct allocation *holder = holder_of(buffer, bytes);
-    if (holder) holder->detached = true;
+    struct arena_allocation *owner = find_allocation(buffer, bytes);
+    if (owner) owner->detached = true;
     atomic_fetch_add(&detachments, 1);
     unlock_arena();
     size_t page = (size_t)getpagesize(), before = (uintptr_t)buffer % page;
-    return holder ? pages_make_private((char *)buffer - before, round_up(before + bytes, page)) : GSYNC_OK;
+    return owner ? pages_make_private((char *)buffer - before, round_up(before + bytes, page)) : GSYNC_OK;
 }
 
 uint64_t arena_detachments(void) { return atomic_load(&detachments); }

@@ -6,7 +6,7 @@
 #include "os/shared_file.h"
 
 /* Where a buffer lies, for a peer to find it. */
-struct exposure {
+struct arena_location {
     uint64_t range;  /* where its allocation starts in the file */
     uint64_t length; /* of the allocation; 0 if the buffer is not in the arena */
     uint64_t offset; /* of the buffer within it */
@@ -22,7 +22,7 @@ gsync_status arena_alloc(size_t bytes, void **buffer);
 /* Ignores what this process did not allocate. */
 void arena_free(void *buffer);
 
-struct exposure arena_expose(const void *buffer, size_t bytes);
+struct arena_location arena_locate(const void *buffer, size_t bytes);
 
 /* Replaces the pages of a buffer with private ones that hold the same, so that a peer who still has it mapped
  * cannot change it. Its allocation is ordinary memory from then on, and is not exposed again. */

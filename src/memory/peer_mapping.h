@@ -6,15 +6,15 @@
 
 struct peer_mapping {
     struct shared_file *file; /* the peer's arena; NULL if the peer is a thread of this process */
-    struct window *open;      /* by range */
+    struct mapped_allocation *allocations; /* by range */
     size_t count, capacity, swept;
 };
 
 /* The address here of a buffer of `bytes` that the peer exposed. It holds until the peer frees the buffer. */
-gsync_status peer_mapping_find(struct peer_mapping *windows, const struct exposure *exposure, size_t bytes,
-                               char **address);
+gsync_status peer_mapping_find(struct peer_mapping *mapping, const struct arena_location *location,
+                               size_t bytes, char **address);
 
 /* Unmaps all, and releases the file. */
-void peer_mapping_close(struct peer_mapping *windows);
+void peer_mapping_close(struct peer_mapping *mapping);
 
 #endif

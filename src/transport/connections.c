@@ -19,27 +19,30 @@ enum { SELF_RING_BYTES = 64 << 10, CONNECTION_MEGABITS = 10000, DESCRIPTORS_MAX 
  * long frame more than acknowledgements of its own do. */
 enum { BULK_BYTES = 64 << 10 };
 
-static int local_rank(const struct mesh *mesh, int rank) {
-    return topology_local_rank(&mesh->team->topology, rank);
+static int local_rank(const struct connection_table *connections, int rank) {
+    return topology_local_rank(&connections->team->topology, rank);
 }
 
-static struct event_count *shared_bell(const struct mesh *mesh, int rank) {
-    return &mesh->team->segment.memory->desks[local_rank(mesh, rank)].event_counts[mesh->purpose];
+static struct event_count *shared_bell(const struct connection_table *connections, int rank) {
+    return &connections->team->segment.memory->blocks[local_rank(connections, rank)]
+                .event_counts[connections->channel];
 }
 
-gsync_status mesh_create(struct team *team, enum purpose purpose, struct mesh *mesh) {
-    *mesh =
-        (struct mesh){.team = team, .purpose = purpose, .kick = -1, .backoff.wait_policy = team->wait_policy};
-    mesh->event_count = team->segment.memory ? shared_bell(mesh, team->rank) : &mesh->own_event_count;
-    mesh->links = calloc(team->size, sizeof *mesh->links);
-    mesh->polled = malloc((2 * (size_t)team->size + 1) * sizeof *mesh->polled);
-    if (!mesh->links || !mesh->polled) return FAIL_MEMORY("a group's links");
-    if (purpose == FOR_COLLECTIVES && team_is_on_loopback(team) &&
-        !(mesh->bulk_links = calloc(team->size, sizeof *mesh->bulk_links)))
+gsync_status connections_create(struct team *team, enum transport_channel channel,
+                                struct connection_table *connections) {
+    *connections = (struct connection_table){
+        .team = team, .channel = channel, .kick = -1, .backoff.wait_policy = team->wait_policy};
+    connections->event_count =
+        team->segment.memory ? shared_bell(connections, team->rank) : &connections->own_event_count;
+    connections->links = calloc(team->size, sizeof *connections->links);
+    connections->polled = malloc((2 * (size_t)team->size + 1) * sizeof *connections->polled);
+    if (!connections->links || !connections->polled) return FAIL_MEMORY("a group's links");
+    if (channel == CHANNEL_COLLECTIVES && team_is_on_loopback(team) &&
+        !(connections->bulk_links = calloc(team->size, sizeof *connections->bulk_links)))
         return FAIL_MEMORY("a group's links");
-    if (purpose != FOR_MESSAGES || team->size == 1 || team_is_in_shared_memory(team)) return GSYNC_OK;
-    mesh->kick = wakeup_open();
-    return mesh->kick < 0 ? FAIL_ERRNO("cannot open an eventfd") : GSYNC_OK;
+    if (channel != CHANNEL_MESSAGES || team->size == 1 || team_is_in_shared_memory(team)) return GSYNC_OK;
+    connections->kick = wakeup_open();
+    return connections->kick < 0 ? FAIL_ERRNO("cannot open an eventfd") : GSYNC_OK;
 }
 
 static void close_links(struct link *(*links)[2], int size) {
@@ -51,29 +54,31 @@ static void close_links(struct link *(*links)[2], int size) {
     free(links);
 }
 
-void mesh_destroy(struct mesh *mesh) {
-    if (!mesh->team) return;
-    close_links(mesh->links, mesh->team->size);
-    close_links(mesh->bulk_links, mesh->team->size);
-    fd_close(&mesh->kick);
-    free(mesh->polled);
-    free(mesh->to_self);
+void connections_destroy(struct connection_table *connections) {
+    if (!connections->team) return;
+    close_links(connections->links, connections->team->size);
+    close_links(connections->bulk_links, connections->team->size);
+    fd_close(&connections->kick);
+    free(connections->polled);
+    free(connections->to_self);
 }
 
-static gsync_status open_to_self(struct mesh *mesh, struct link **link) {
-    if (!mesh->to_self)
-        mesh->to_self = aligned_alloc(alignof(struct ring), sizeof(struct ring) + SELF_RING_BYTES);
-    if (!mesh->to_self) return FAIL_MEMORY("messages to this rank itself");
-    memset(mesh->to_self, 0, sizeof(struct ring));
-    return shm_link_create(mesh->to_self, mesh->to_self, SELF_RING_BYTES, mesh->event_count, link);
+static gsync_status open_to_self(struct connection_table *connections, struct link **link) {
+    if (!connections->to_self)
+        connections->to_self =
+            aligned_alloc(alignof(struct shm_ring), sizeof(struct shm_ring) + SELF_RING_BYTES);
+    if (!connections->to_self) return FAIL_MEMORY("messages to this rank itself");
+    memset(connections->to_self, 0, sizeof(struct shm_ring));
+    return shm_link_create(connections->to_self, connections->to_self, SELF_RING_BYTES,
+                           connections->event_count, link);
 }
 
-static gsync_status open_shm(const struct mesh *mesh, int peer, struct link **link) {
-    const struct segment *segment = &mesh->team->segment;
-    int here = local_rank(mesh, mesh->team->rank), there = local_rank(mesh, peer);
-    return shm_link_create(segment_ring(segment, mesh->purpose, here, there),
-                           segment_ring(segment, mesh->purpose, there, here), segment->ring_bytes,
-                           shared_bell(mesh, peer), link);
+static gsync_status open_shm(const struct connection_table *connections, int peer, struct link **link) {
+    const struct shm_segment *segment = &connections->team->segment;
+    int here = local_rank(connections, connections->team->rank), there = local_rank(connections, peer);
+    return shm_link_create(segment_ring(segment, connections->channel, here, there),
+                           segment_ring(segment, connections->channel, there, here), segment->ring_bytes,
+                           shared_bell(connections, peer), link);
 }
 
 static gsync_status fail_corrupt(struct health *health, const struct call_signature *call, int peer) {
@@ -85,8 +90,8 @@ static gsync_status fail_corrupt(struct health *health, const struct call_signat
                                  health_describe(health, health->rank, receiver)));
 }
 
-static uint32_t first_lane(const struct mesh *mesh) {
-    return mesh->purpose == FOR_MESSAGES ? LANE_MESSAGES : LANE_COLLECTIVES;
+static uint32_t first_lane(const struct connection_table *connections) {
+    return connections->channel == CHANNEL_MESSAGES ? LANE_MESSAGES : LANE_COLLECTIVES;
 }
 
 /* More connections than the link needs only get in each other's way. So there are as many as it takes this
@@ -140,56 +145,63 @@ static gsync_status take_bundle(const struct team *team, struct bundle *bundle) 
 }
 
 /* Leaves *link NULL if the peer has not dialled yet. */
-static gsync_status open_tcp(const struct mesh *mesh, int peer, const struct call_signature *call,
-                             uint32_t lane, bool dials, struct link **link) {
+static gsync_status open_tcp(const struct connection_table *connections, int peer,
+                             const struct call_signature *call, uint32_t lane, bool dials,
+                             struct link **link) {
     struct bundle bundle = {.call = call, .peer = peer, .lane = lane};
     memset(bundle.sockets, -1, sizeof bundle.sockets);
-    gsync_status status = (dials ? dial_bundle : take_bundle)(mesh->team, &bundle);
+    gsync_status status = (dials ? dial_bundle : take_bundle)(connections->team, &bundle);
     if (status == GSYNC_OK && bundle.count > 0) return tcp_link_create(bundle.sockets, bundle.count, link);
     for (int i = 0; i < TCP_CONNECTIONS_MAX; i++) fd_close(&bundle.sockets[i]);
     return status;
 }
 
-static bool is_bulk(const struct mesh *mesh, const struct transfer *transfer) {
-    return mesh->bulk_links && transfer->bytes >= BULK_BYTES;
+static bool is_bulk(const struct connection_table *connections, const struct frame_transfer *transfer) {
+    return connections->bulk_links && transfer->bytes >= BULK_BYTES;
 }
 
-static struct link **links_for(const struct mesh *mesh, int peer, const struct transfer *transfer) {
-    return (is_bulk(mesh, transfer) ? mesh->bulk_links : mesh->links)[peer];
+static struct link **links_for(const struct connection_table *connections, int peer,
+                               const struct frame_transfer *transfer) {
+    return (is_bulk(connections, transfer) ? connections->bulk_links : connections->links)[peer];
 }
 
 /* Two ranks of a collective both know that they will talk, so one connection serves both ways and carries
  * the acknowledgements along. A message may come unannounced, so each sender dials its own. */
-static gsync_status open_link(struct mesh *mesh, int peer, const struct transfer *transfer) {
+static gsync_status open_link(struct connection_table *connections, int peer,
+                              const struct frame_transfer *transfer) {
     enum direction direction = transfer->direction;
-    const struct team *team = mesh->team;
-    struct link **links = links_for(mesh, peer, transfer);
-    if (is_bulk(mesh, transfer))
-        return open_tcp(mesh, peer, transfer->call, LANE_BULK, direction == OUTGOING, &links[direction]);
-    if (peer == team->rank) TRY(open_to_self(mesh, &links[direction]));
-    else if (team_shares_memory(team, peer)) TRY(open_shm(mesh, peer, &links[direction]));
-    else if (team->mpi) TRY(mpi_route_link(team->mpi, peer, first_lane(mesh), &links[direction]));
-    else if (mesh->purpose == FOR_COLLECTIVES)
-        TRY(open_tcp(mesh, peer, transfer->call, LANE_COLLECTIVES, team->rank < peer, &links[direction]));
-    else return open_tcp(mesh, peer, transfer->call, LANE_MESSAGES, direction == OUTGOING, &links[direction]);
+    const struct team *team = connections->team;
+    struct link **links = links_for(connections, peer, transfer);
+    if (is_bulk(connections, transfer))
+        return open_tcp(connections, peer, transfer->call, LANE_BULK, direction == OUTGOING,
+                        &links[direction]);
+    if (peer == team->rank) TRY(open_to_self(connections, &links[direction]));
+    else if (team_shares_memory(team, peer)) TRY(open_shm(connections, peer, &links[direction]));
+    else if (team->mpi) TRY(mpi_route_link(team->mpi, peer, first_lane(connections), &links[direction]));
+    else if (connections->channel == CHANNEL_COLLECTIVES)
+        TRY(open_tcp(connections, peer, transfer->call, LANE_COLLECTIVES, team->rank < peer,
+                     &links[direction]));
+    else
+        return open_tcp(connections, peer, transfer->call, LANE_MESSAGES, direction == OUTGOING,
+                        &links[direction]);
     links[!direction] = links[direction];
     return GSYNC_OK;
 }
 
-void mesh_begin(const struct mesh *mesh, int peer, enum direction direction,
-                const struct call_signature *call, struct iovec *parts, int count,
-                struct transfer *transfer) {
-    *transfer =
-        (struct transfer){.direction = direction,
-                          .checksum = mesh->team->config.checksum && !team_shares_memory(mesh->team, peer),
-                          .call = call,
-                          .parts = parts,
-                          .count = count};
-    transfer_begin(transfer);
-    transfer->link = links_for(mesh, peer, transfer)[direction];
+void connections_begin(const struct connection_table *connections, int peer, enum direction direction,
+                       const struct call_signature *call, struct iovec *parts, int count,
+                       struct frame_transfer *transfer) {
+    *transfer = (struct frame_transfer){.direction = direction,
+                                        .checksum = connections->team->config.checksum &&
+                                                    !team_shares_memory(connections->team, peer),
+                                        .call = call,
+                                        .parts = parts,
+                                        .count = count};
+    frame_begin(transfer);
+    transfer->link = links_for(connections, peer, transfer)[direction];
 }
 
-static gsync_status fail_broken(struct health *health, const struct transfer *transfer, int peer) {
+static gsync_status fail_broken(struct health *health, const struct frame_transfer *transfer, int peer) {
     if (transfer->cause != LINK_EXPLAINED)
         return health_broken(health, transfer->call, peer, transfer->cause);
     char who[RANK_TEXT_MAX];
@@ -198,81 +210,83 @@ static gsync_status fail_broken(struct health *health, const struct transfer *tr
                                          health_describe(health, peer, who), gsync_last_error()));
 }
 
-gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer,
-                          enum transfer_state *state) {
+gsync_status connections_advance(struct connection_table *connections, int peer,
+                                 struct frame_transfer *transfer, enum frame_state *state) {
     if (!transfer->link) {
-        struct link **link = &links_for(mesh, peer, transfer)[transfer->direction];
-        if (!*link) TRY(open_link(mesh, peer, transfer));
+        struct link **link = &links_for(connections, peer, transfer)[transfer->direction];
+        if (!*link) TRY(open_link(connections, peer, transfer));
         transfer->link = *link;
     }
-    *state = transfer->link ? transfer_advance(transfer) : TRANSFER_WAITING;
-    struct health *health = mesh->team->health;
+    *state = transfer->link ? frame_advance(transfer) : FRAME_WAITING;
+    struct health *health = connections->team->health;
     switch (*state) {
-    case TRANSFER_MISMATCH: return health_mismatch(health, transfer->call, peer, &transfer->header.call);
-    case TRANSFER_CORRUPT: return fail_corrupt(health, transfer->call, peer);
-    case TRANSFER_BROKEN: return fail_broken(health, transfer, peer);
+    case FRAME_MISMATCH: return health_mismatch(health, transfer->call, peer, &transfer->header.call);
+    case FRAME_CORRUPT: return fail_corrupt(health, transfer->call, peer);
+    case FRAME_BROKEN: return fail_broken(health, transfer, peer);
     default: return GSYNC_OK;
     }
 }
 
-static void disarm(struct mesh *mesh) {
-    if (mesh->armed) event_count_cancel(mesh->event_count);
-    mesh->armed = false;
+static void disarm(struct connection_table *connections) {
+    if (connections->armed) event_count_cancel(connections->event_count);
+    connections->armed = false;
 }
 
-void mesh_moved(struct mesh *mesh) {
-    disarm(mesh);
-    mesh->backoff = (struct backoff){.wait_policy = mesh->team->wait_policy};
+void connections_progressed(struct connection_table *connections) {
+    disarm(connections);
+    connections->backoff = (struct backoff){.wait_policy = connections->team->wait_policy};
 }
 
 /* A background thread that spun on sockets would take the trainer's core after every TCP segment. */
-static bool spin(struct mesh *mesh) {
-    const struct team *team = mesh->team;
+static bool spin(struct connection_table *connections) {
+    const struct team *team = connections->team;
     if (!thread_is_background() || team_is_in_shared_memory(team) || team->mpi)
-        return backoff_spin(&mesh->backoff);
-    if (!mesh->backoff.began) mesh->backoff.began = clock_ns();
+        return backoff_spin(&connections->backoff);
+    if (!connections->backoff.began) connections->backoff.began = clock_ns();
     return false;
 }
 
 /* The pass between arming the bell and sleeping is the last look that the bell requires. */
-bool mesh_idle(struct mesh *mesh) {
-    if (mesh->armed) return true;
-    if (spin(mesh)) return false;
-    mesh->ticket = event_count_prepare(mesh->event_count);
-    mesh->armed = true;
-    mesh->needs_event_count = mesh->needs_looking = false;
-    mesh->polled_count = 0;
+bool connections_idle(struct connection_table *connections) {
+    if (connections->armed) return true;
+    if (spin(connections)) return false;
+    connections->ticket = event_count_prepare(connections->event_count);
+    connections->armed = true;
+    connections->needs_event_count = connections->needs_looking = false;
+    connections->polled_count = 0;
     return false;
 }
 
-void mesh_await(struct mesh *mesh, const struct transfer *transfer) {
+void connections_watch(struct connection_table *connections, const struct frame_transfer *transfer) {
     const struct link *link = transfer->link;
     if (link && link->ops->descriptor)
-        mesh->polled[mesh->polled_count++] =
+        connections->polled[connections->polled_count++] =
             (struct pollfd){link->ops->descriptor(link, transfer->direction),
                             transfer->direction == OUTGOING ? POLLOUT : POLLIN, 0};
-    else if (link && link->ops->notifies_event_count) mesh->needs_event_count = true;
-    else mesh->needs_looking = true;
+    else if (link && link->ops->notifies_event_count) connections->needs_event_count = true;
+    else connections->needs_looking = true;
 }
 
 /* Nothing waits for a futex and a socket at once, so a wait on both naps instead. */
-void mesh_sleep(struct mesh *mesh) {
-    bool naps = mesh->needs_looking || (mesh->needs_event_count && mesh->polled_count > 0);
-    int64_t ns = naps ? backoff_nap(&mesh->backoff) : CHECK_INTERVAL_NS;
-    if (mesh->polled_count == 0) {
-        event_count_wait(mesh->event_count, mesh->ticket, ns);
+void connections_sleep(struct connection_table *connections) {
+    bool naps =
+        connections->needs_looking || (connections->needs_event_count && connections->polled_count > 0);
+    int64_t ns = naps ? backoff_nap(&connections->backoff) : CHECK_INTERVAL_NS;
+    if (connections->polled_count == 0) {
+        event_count_wait(connections->event_count, connections->ticket, ns);
     } else {
         struct timespec limit = clock_timespec(ns);
-        struct pollfd *kick = &mesh->polled[mesh->polled_count];
-        *kick = (struct pollfd){mesh->kick, POLLIN, 0};
-        ppoll(mesh->polled, mesh->polled_count + 1, &limit, NULL);
-        if (kick->revents) wakeup_clear(mesh->kick);
+        struct pollfd *kick = &connections->polled[connections->polled_count];
+        *kick = (struct pollfd){connections->kick, POLLIN, 0};
+        ppoll(connections->polled, connections->polled_count + 1, &limit, NULL);
+        if (kick->revents) wakeup_clear(connections->kick);
     }
-    mesh->backoff.waited = clock_ns() - mesh->backoff.began;
-    disarm(mesh);
+    connections->backoff.waited = clock_ns() - connections->backoff.began;
+    disarm(connections);
 }
 
-void mesh_kick(struct mesh *mesh) {
-    event_count_notify(mesh->event_count);
-    if (mesh->kick >= 0 && atomic_load(&mesh->event_count->sleepers)) wakeup_signal(mesh->kick);
+void connections_wake(struct connection_table *connections) {
+    event_count_notify(connections->event_count);
+    if (connections->kick >= 0 && atomic_load(&connections->event_count->sleepers))
+        wakeup_signal(connections->kick);
 }

@@ -7,12 +7,12 @@
 #include "collective/team.h"
 #include "transport/frame.h"
 
-struct mesh {
+struct connection_table {
     struct team *team;
-    enum purpose purpose;
+    enum transport_channel channel;
     struct link *(*links)[2];      /* by rank and direction; both may be one link */
     struct link *(*bulk_links)[2]; /* the same, one way each, for long frames; NULL if there is no need */
-    struct ring *to_self;
+    struct shm_ring *to_self;
     struct event_count *event_count, own_event_count;
     int kick; /* an eventfd that ends a poll, or -1 */
 
@@ -25,26 +25,30 @@ struct mesh {
 };
 
 /* On failure the mesh must still be destroyed. */
-gsync_status mesh_create(struct team *team, enum purpose purpose, struct mesh *mesh);
-void mesh_destroy(struct mesh *mesh);
+gsync_status connections_create(struct team *team, enum transport_channel channel,
+                                struct connection_table *connections);
+void connections_destroy(struct connection_table *connections);
 
-/* Prepares a transfer with `peer` of `count` parts; see transfer_begin. */
-void mesh_begin(const struct mesh *mesh, int peer, enum direction direction,
-                const struct call_signature *call, struct iovec *parts, int count, struct transfer *transfer);
+/* Prepares a transfer with `peer` of `count` parts; see frame_begin. */
+void connections_begin(const struct connection_table *connections, int peer, enum direction direction,
+                       const struct call_signature *call, struct iovec *parts, int count,
+                       struct frame_transfer *transfer);
 
-/* Moves what it can without waiting, opening the link if need be. Sets *state to TRANSFER_WAITING,
- * TRANSFER_MOVING or TRANSFER_DONE; anything else fails the group. */
-gsync_status mesh_advance(struct mesh *mesh, int peer, struct transfer *transfer, enum transfer_state *state);
+/* Moves what it can without waiting, opening the link if need be. Sets *state to FRAME_WAITING,
+ * FRAME_MOVING or FRAME_DONE; anything else fails the group. */
+gsync_status connections_advance(struct connection_table *connections, int peer,
+                                 struct frame_transfer *transfer, enum frame_state *state);
 
 /* A caller passes over its transfers again and again. After a pass that moved something it calls
- * mesh_moved, as it does before it stops. After one that did not it calls mesh_idle, and if that returns
- * true, mesh_await for each transfer (once a peer and direction) and then mesh_sleep. */
-void mesh_moved(struct mesh *mesh);
-bool mesh_idle(struct mesh *mesh);
-void mesh_await(struct mesh *mesh, const struct transfer *transfer);
-void mesh_sleep(struct mesh *mesh);
+ * connections_progressed, as it does before it stops. After one that did not it calls connections_idle, and
+ * if that returns true, connections_watch for each transfer (once a peer and direction) and then
+ * connections_sleep. */
+void connections_progressed(struct connection_table *connections);
+bool connections_idle(struct connection_table *connections);
+void connections_watch(struct connection_table *connections, const struct frame_transfer *transfer);
+void connections_sleep(struct connection_table *connections);
 
-/* Ends mesh_sleep, from another thread. Only a mesh for messages can be kicked. */
-void mesh_kick(struct mesh *mesh);
+/* Ends connections_sleep, from another thread. Only a mesh for messages can be kicked. */
+void connections_wake(struct connection_table *connections);
 
 #endif

@@ -12,7 +12,7 @@ static uint32_t header_checksum(const struct frame_header *header) {
 }
 
 /* The two sides may cut the payload into different parts, so it is hashed as one stream. */
-static uint64_t payload_checksum(const struct transfer *transfer) {
+static uint64_t payload_checksum(const struct frame_transfer *transfer) {
     XXH3_state_t state;
     XXH3_INITSTATE(&state);
     XXH3_64bits_reset(&state);
@@ -21,7 +21,7 @@ static uint64_t payload_checksum(const struct transfer *transfer) {
     return XXH3_64bits_digest(&state);
 }
 
-void transfer_begin(struct transfer *transfer) {
+void frame_begin(struct frame_transfer *transfer) {
     transfer->parts[0] = (struct iovec){&transfer->header, sizeof transfer->header};
     transfer->next = 0;
     transfer->offset = transfer->bytes = 0;
@@ -33,15 +33,14 @@ void transfer_begin(struct transfer *transfer) {
     transfer->header.header_checksum = header_checksum(&transfer->header);
 }
 
-static enum transfer_state check_header(const struct transfer *transfer) {
+static enum frame_state check_header(const struct frame_transfer *transfer) {
     const struct frame_header *header = &transfer->header;
-    if (header->header_checksum != (transfer->checksum ? header_checksum(header) : 0))
-        return TRANSFER_CORRUPT;
-    if (!transfer->any_call && !call_equal(&header->call, transfer->call)) return TRANSFER_MISMATCH;
-    return header->bytes == (uint32_t)transfer->bytes ? TRANSFER_MOVING : TRANSFER_CORRUPT;
+    if (header->header_checksum != (transfer->checksum ? header_checksum(header) : 0)) return FRAME_CORRUPT;
+    if (!transfer->any_call && !call_equal(&header->call, transfer->call)) return FRAME_MISMATCH;
+    return header->bytes == (uint32_t)transfer->bytes ? FRAME_MOVING : FRAME_CORRUPT;
 }
 
-static ssize_t move_rest(struct transfer *transfer) {
+static ssize_t move_rest(struct frame_transfer *transfer) {
     struct iovec *part = &transfer->parts[transfer->next], whole = *part;
     *part = (struct iovec){(char *)whole.iov_base + transfer->offset, whole.iov_len - transfer->offset};
     ssize_t moved = transfer->link->ops->move(transfer->link, transfer->direction, part,
@@ -50,12 +49,12 @@ static ssize_t move_rest(struct transfer *transfer) {
     return moved;
 }
 
-enum transfer_state transfer_advance(struct transfer *transfer) {
+enum frame_state frame_advance(struct frame_transfer *transfer) {
     ssize_t moved = move_rest(transfer);
-    if (moved == 0 || (moved == -ENODATA && transfer->may_end)) return TRANSFER_WAITING;
+    if (moved == 0 || (moved == -ENODATA && transfer->may_end)) return FRAME_WAITING;
     if (moved < 0) {
         transfer->cause = moved == -ENODATA ? 0 : (int)-moved;
-        return TRANSFER_BROKEN;
+        return FRAME_BROKEN;
     }
     bool had_header = transfer->next > 0;
     transfer->offset += moved;
@@ -64,11 +63,11 @@ enum transfer_state transfer_advance(struct transfer *transfer) {
 
     bool incoming = transfer->direction == INCOMING;
     if (incoming && !had_header && transfer->next > 0) {
-        enum transfer_state state = check_header(transfer);
-        if (state != TRANSFER_MOVING) return state;
+        enum frame_state state = check_header(transfer);
+        if (state != FRAME_MOVING) return state;
     }
-    if (transfer->next < transfer->count) return TRANSFER_MOVING;
+    if (transfer->next < transfer->count) return FRAME_MOVING;
     bool damaged =
         incoming && transfer->checksum && transfer->header.payload_checksum != payload_checksum(transfer);
-    return damaged ? TRANSFER_CORRUPT : TRANSFER_DONE;
+    return damaged ? FRAME_CORRUPT : FRAME_DONE;
 }

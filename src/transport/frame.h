@@ -17,7 +17,7 @@ struct frame_header {
 };
 
 /* One frame on its way out or in. */
-struct transfer {
+struct frame_transfer {
     struct link *link;
     enum direction direction;
     bool checksum;
@@ -29,23 +29,23 @@ struct transfer {
     int count, next; /* parts in all, and the first that is not finished */
     size_t offset;   /* into that part */
     size_t bytes;    /* of the payload */
-    int cause;       /* of TRANSFER_BROKEN: an errno, or 0 for the end of the stream */
+    int cause;       /* of FRAME_BROKEN: an errno, or 0 for the end of the stream */
 };
 
-enum transfer_state {
-    TRANSFER_WAITING, /* nothing moved */
-    TRANSFER_MOVING,
-    TRANSFER_DONE,
-    TRANSFER_MISMATCH, /* the header names another call */
-    TRANSFER_CORRUPT,
-    TRANSFER_BROKEN
+enum frame_state {
+    FRAME_WAITING, /* nothing moved */
+    FRAME_MOVING,
+    FRAME_DONE,
+    FRAME_MISMATCH, /* the header names another call */
+    FRAME_CORRUPT,
+    FRAME_BROKEN
 };
 
 /* The caller has set link, direction, checksum, any_call, call, parts and count. parts[0] is left for the
  * header; the others are the payload, and none is empty. The transfer must not move in memory afterwards. */
-void transfer_begin(struct transfer *transfer);
+void frame_begin(struct frame_transfer *transfer);
 
 /* Moves what it can without waiting. An incoming header is checked as soon as it is whole. */
-enum transfer_state transfer_advance(struct transfer *transfer);
+enum frame_state frame_advance(struct frame_transfer *transfer);
 
 #endif

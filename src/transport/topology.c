@@ -26,19 +26,19 @@ gsync_status topology_create(const int *labels, int size, int local_size, struct
     if (!memory) return FAIL_MEMORY("the list of hosts");
     struct topology made = {.size = size,
                             .order = memory,
-                            .place = memory + size,
+                            .position = memory + size,
                             .host = memory + 2 * size,
                             .starts = memory + 3 * size};
     order_by_host(labels, size, made.order, made.host);
-    for (int place = 0, run = 0; place < size; place++) {
-        int rank = made.order[place];
-        if (place == 0 || labels[rank] != labels[made.order[place - 1]] || run == local_size) {
-            made.starts[made.hosts++] = place;
+    for (int position = 0, run = 0; position < size; position++) {
+        int rank = made.order[position];
+        if (position == 0 || labels[rank] != labels[made.order[position - 1]] || run == local_size) {
+            made.starts[made.hosts++] = position;
             run = 0;
         }
-        made.place[rank] = place;
+        made.position[rank] = position;
         made.host[rank] = made.hosts - 1;
-        if (++run > made.widest) made.widest = run;
+        if (++run > made.max_local_size) made.max_local_size = run;
     }
     made.starts[made.hosts] = size;
     *topology = made;

@@ -7,11 +7,11 @@
 
 struct topology {
     int size, hosts;
-    int widest;  /* ranks on the fullest host */
-    int *order;  /* rank, by place */
-    int *place;  /* by rank */
-    int *host;   /* by rank */
-    int *starts; /* first place, by host; then `size` */
+    int max_local_size; /* ranks on the fullest host */
+    int *order;         /* rank, by place */
+    int *position;      /* by rank */
+    int *host;          /* by rank */
+    int *starts;        /* first place, by host; then `size` */
 };
 
 /* Ranks with equal labels share a host. If `local_size` is not 0, each run of that many ranks of a host
@@ -24,17 +24,17 @@ static inline int topology_host_size(const struct topology *topology, int host) 
 }
 
 static inline int topology_local_rank(const struct topology *topology, int rank) {
-    return topology->place[rank] - topology->starts[topology->host[rank]];
+    return topology->position[rank] - topology->starts[topology->host[rank]];
 }
 
 /* The rank `distance` places after `rank`, around the ring; before it if negative. */
 static inline int topology_neighbour(const struct topology *topology, int rank, int distance) {
-    int place = (topology->place[rank] + distance) % topology->size;
-    return topology->order[place < 0 ? place + topology->size : place];
+    int position = (topology->position[rank] + distance) % topology->size;
+    return topology->order[position < 0 ? position + topology->size : position];
 }
 
 /* What the slowest links join: the hosts, or with only one of them, its ranks. */
-static inline int topology_ends(const struct topology *topology) {
+static inline int topology_endpoints(const struct topology *topology) {
     return topology->hosts > 1 ? topology->hosts : topology->size;
 }
 

@@ -20,7 +20,7 @@ struct cell {
 struct event {
     size_t tick, serial;
     int rank;
-    struct step step;
+    struct plan_step step;
     size_t cell, cells; /* in the rank's memory */
 };
 
@@ -60,27 +60,27 @@ static struct cell *cells_of(const struct simulation *simulation, int rank) {
 }
 
 static size_t recv_base(const struct simulation *simulation) {
-    return simulation->scenario->in_place || simulation->scenario->task.kind == CALL_BROADCAST
+    return simulation->scenario->in_place || simulation->scenario->args.kind == CALL_BROADCAST
                ? 0
                : simulation->buffer_cells;
 }
 
-static void record(struct simulation *simulation, const struct pipeline *pipeline, const struct stage *stage,
-                   const struct step *step) {
-    struct span span = step->span;
+static void record(struct simulation *simulation, const struct block_pipeline *pipeline,
+                   const struct block_stage *stage, const struct plan_step *step) {
+    struct plan_span span = step->span;
     size_t element = simulation->element, scratch = 2 * simulation->buffer_cells;
     const size_t limits[] = {simulation->buffer_cells * element, simulation->buffer_cells * element,
                              pipeline->shape.work_bytes, pipeline->shape.inbox_bytes};
     const size_t bases[] = {0, recv_base(simulation), scratch + stage->work / element,
                             scratch + stage->inbox / element};
-    if (span.bytes > 0) assert_true(span.offset + span.bytes <= limits[span.space]);
+    if (span.bytes > 0) assert_true(span.offset + span.bytes <= limits[span.buffer]);
     if (span.bytes > 0 && step->kind != STEP_SEND && step->kind != STEP_OPERAND)
-        assert_int_not_equal(span.space, SPACE_SEND);
+        assert_int_not_equal(span.buffer, SPAN_IN_SEND);
     struct event event = {pipeline->tick,
                           simulation->count,
-                          pipeline->problem->rank,
+                          pipeline->params->rank,
                           *step,
-                          span.bytes ? bases[span.space] + span.offset / element : 0,
+                          span.bytes ? bases[span.buffer] + span.offset / element : 0,
                           span.bytes / element};
     simulation->rank_cells = max_size(simulation->rank_cells, event.cell + event.cells);
     if (!ARRAY_RESERVE(simulation->events, simulation->capacity, simulation->count + 1) ||
@@ -90,7 +90,7 @@ static void record(struct simulation *simulation, const struct pipeline *pipelin
 }
 
 /* `last_tick` has two entries a rank, and tells a tick's first message with a peer from its others. */
-static void count_message(struct simulation *simulation, int rank, size_t tick, const struct step *step,
+static void count_message(struct simulation *simulation, int rank, size_t tick, const struct plan_step *step,
                           size_t *last_tick, size_t *host_bytes) {
     const int *host = simulation->scenario->topology->host;
     bool sends = step->kind == STEP_SEND;
@@ -103,32 +103,32 @@ static void count_message(struct simulation *simulation, int rank, size_t tick, 
     simulation->unpaired += sends ? random_next(&frame) : -random_next(&frame);
 }
 
-static void plan_rank(struct simulation *simulation, int rank, struct pipeline *pipeline, bool keep,
+static void plan_rank(struct simulation *simulation, int rank, struct block_pipeline *pipeline, bool keep,
                       size_t *host_bytes) {
     static char buffers[2];
     const struct scenario *scenario = simulation->scenario;
     const struct schedule *schedule = scenario->schedule;
-    struct ladder ladders[LADDER_KINDS] = {0};
-    const struct schedule *const climbers[LADDER_KINDS] = {
-        [LADDER_TREE] = &TREE, [LADDER_DOUBLING] = &DOUBLING, [LADDER_HALVING] = &HALVING};
-    for (int kind = 0; kind < LADDER_KINDS; kind++)
-        if (!schedule || schedule == climbers[kind])
-            assert_ok(ladder_create(scenario->topology, rank, kind, &ladders[kind]));
-    struct task task = scenario->task;
-    task.send = buffers, task.recv = buffers + !scenario->in_place;
-    struct problem problem = {&task, rank, scenario->topology, ladders, scenario->chunk_bytes};
-    pipeline_start(pipeline, schedule ? schedule : schedule_cheapest(&problem), &problem, scenario->depth,
-                   false);
+    struct reduction_tree trees[TREE_KINDS] = {0};
+    const struct schedule *const tree_schedules[TREE_KINDS] = {
+        [TREE_ONE_HOLDER] = &TREE, [TREE_DOUBLING] = &DOUBLING, [TREE_HALVING] = &HALVING};
+    for (int kind = 0; kind < TREE_KINDS; kind++)
+        if (!schedule || schedule == tree_schedules[kind])
+            assert_ok(reduction_tree_create(scenario->topology, rank, kind, &trees[kind]));
+    struct collective_args args = scenario->args;
+    args.send = buffers, args.recv = buffers + !scenario->in_place;
+    struct schedule_args params = {&args, rank, scenario->topology, trees, scenario->chunk_bytes};
+    block_pipeline_start(pipeline, schedule ? schedule : schedule_cheapest(&params), &params, scenario->depth,
+                         false);
     assert_true(pipeline->shape.work_bytes + pipeline->shape.inbox_bytes <= BLOCK_SCRATCH_BYTES);
 
     size_t *last_tick = calloc(2 * (size_t)simulation->size, sizeof *last_tick);
-    while (pipeline_next(pipeline)) {
-        for (const struct stage *stage = pipeline->stages; stage < pipeline->stages + pipeline->stage_count;
-             stage++) {
-            for (const struct step *step = stage->steps; step < stage->steps + stage->count; step++) {
-                bool travels = step->kind <= STEP_RECV;
-                if (travels) count_message(simulation, rank, pipeline->tick, step, last_tick, host_bytes);
-                if (keep && (step->span.bytes > 0 || (travels && simulation->heard)))
+    while (block_pipeline_next(pipeline)) {
+        for (const struct block_stage *stage = pipeline->stages;
+             stage < pipeline->stages + pipeline->stage_count; stage++) {
+            for (const struct plan_step *step = stage->steps; step < stage->steps + stage->count; step++) {
+                bool is_sent = step->kind <= STEP_RECV;
+                if (is_sent) count_message(simulation, rank, pipeline->tick, step, last_tick, host_bytes);
+                if (keep && (step->span.bytes > 0 || (is_sent && simulation->heard)))
                     record(simulation, pipeline, stage, step);
             }
         }
@@ -138,18 +138,18 @@ static void plan_rank(struct simulation *simulation, int rank, struct pipeline *
         peers += last_tick[2 * peer] || last_tick[2 * peer + 1];
     if (peers > simulation->traffic.most_peers) simulation->traffic.most_peers = peers;
     free(last_tick);
-    for (int kind = 0; kind < LADDER_KINDS; kind++) ladder_destroy(&ladders[kind]);
+    for (int kind = 0; kind < TREE_KINDS; kind++) reduction_tree_destroy(&trees[kind]);
 }
 
 static void plan_all(struct simulation *simulation, bool keep) {
-    struct pipeline pipeline = {0};
+    struct block_pipeline pipeline = {0};
     size_t *host_bytes = calloc(simulation->size, sizeof *host_bytes);
     for (int rank = 0; rank < simulation->size; rank++)
         plan_rank(simulation, rank, &pipeline, keep, host_bytes);
     for (int host = 0; host < simulation->size; host++)
         simulation->traffic.most_host_bytes = max_size(simulation->traffic.most_host_bytes, host_bytes[host]);
     free(host_bytes);
-    pipeline_destroy(&pipeline);
+    block_pipeline_destroy(&pipeline);
     assert_int_equal(simulation->unpaired, 0);
 }
 
@@ -192,7 +192,7 @@ static void deliver(struct simulation *simulation, const struct event *sends, si
 }
 
 static size_t width_of(const struct simulation *simulation, const struct event *event) {
-    return event->step.span.wide && dtype_is_half(simulation->scenario->task.dtype) ? 2 : 1;
+    return event->step.span.wide && dtype_is_half(simulation->scenario->args.dtype) ? 2 : 1;
 }
 
 static void run_local_step(struct simulation *simulation, const struct event *operands, int count,
@@ -200,7 +200,7 @@ static void run_local_step(struct simulation *simulation, const struct event *op
     const struct event *target = operands + count;
     size_t width = width_of(simulation, target), elements = target->cells / width;
     if (target->step.kind != STEP_COPY)
-        assert_true(!dtype_is_half(simulation->scenario->task.dtype) ||
+        assert_true(!dtype_is_half(simulation->scenario->args.dtype) ||
                     (width == 2) == (target->step.kind == STEP_REDUCE));
     for (size_t i = 0; i < elements; i++) {
         for (int j = 0; j < count; j++) {
@@ -240,23 +240,23 @@ static struct cell promised_sum(const struct topology *topology, size_t index, s
 
 static void check_results(const struct simulation *simulation, struct cell *values) {
     const struct scenario *scenario = simulation->scenario;
-    const struct task *task = &scenario->task;
-    enum call_kind kind = task->kind;
+    const struct collective_args *args = &scenario->args;
+    enum call_kind kind = args->kind;
     bool gathers = kind == CALL_ALLGATHER || kind == CALL_GATHER, any_order = scenario->schedule == &RING;
     for (size_t index = 0, owner = 0; index < simulation->buffer_cells; index++) {
         struct range part = {0, simulation->buffer_cells};
-        while (!task_is_whole(task) &&
-               (part = task_part(task, simulation->size, (int)owner), index >= part.start + part.count))
+        while (!args_is_whole(args) &&
+               (part = args_part(args, simulation->size, (int)owner), index >= part.start + part.count))
             owner++;
-        struct cell expected = task_reduces(task) ? promised_sum(scenario->topology, index, values)
+        struct cell expected = args_reduces(args) ? promised_sum(scenario->topology, index, values)
                                : gathers          ? leaf((int)owner, index - part.start)
-                                                  : leaf(task->root, index);
+                                                  : leaf(args->root, index);
         for (int rank = 0; rank < simulation->size; rank++) {
             bool scatters = kind == CALL_SCATTER || kind == CALL_REDUCE_SCATTER;
             if (scatters ? rank != (int)owner
-                         : (kind == CALL_REDUCE || kind == CALL_GATHER) && rank != task->root)
+                         : (kind == CALL_REDUCE || kind == CALL_GATHER) && rank != args->root)
                 continue;
-            if (kind == CALL_ALLTOALL) expected = leaf((int)owner, rank * task->count + index - part.start);
+            if (kind == CALL_ALLTOALL) expected = leaf((int)owner, rank * args->count + index - part.start);
             struct cell got =
                 cells_of(simulation, rank)[recv_base(simulation) + (scatters ? index - part.start : index)];
             if (got.total != expected.total || (!any_order && got.tree != expected.tree))
@@ -267,12 +267,12 @@ static void check_results(const struct simulation *simulation, struct cell *valu
 }
 
 static struct simulation prepare(const struct scenario *scenario) {
-    const struct task *task = &scenario->task;
+    const struct collective_args *args = &scenario->args;
     int size = scenario->topology->size;
-    size_t cells = task_is_whole(task) ? task->count : task->starts ? task->starts[size] : task->count * size;
+    size_t cells = args_is_whole(args) ? args->count : args->starts ? args->starts[size] : args->count * size;
     return (struct simulation){.scenario = scenario,
                                .size = size,
-                               .element = dtype_size(task->dtype),
+                               .element = dtype_size(args->dtype),
                                .buffer_cells = cells,
                                .rank_cells = 2 * cells + 1};
 }

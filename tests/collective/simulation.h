@@ -6,7 +6,7 @@
 
 struct scenario {
     const struct schedule *schedule; /* NULL for the automatic choice */
-    struct task task;                /* without buffers */
+    struct collective_args args;     /* without buffers */
     const struct topology *topology;
     size_t chunk_bytes;
     int depth;

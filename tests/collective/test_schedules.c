@@ -14,7 +14,7 @@ static const struct schedule *const SCHEDULES[] = {
 
 enum placement { ONE_HOST, RANK_A_HOST, EVEN_HOSTS, SCATTERED, PLACEMENTS };
 
-static struct topology place(int size, enum placement placement, uint64_t *seed) {
+static struct topology position(int size, enum placement placement, uint64_t *seed) {
     static int labels[MANY + 1];
     size_t hosts = 1 + random_below(seed, size);
     for (int rank = 0; rank < size; rank++)
@@ -31,15 +31,15 @@ static struct topology place(int size, enum placement placement, uint64_t *seed)
 static void draw_parts(struct scenario *scenario, uint64_t *seed) {
     static size_t starts[MANY + 1];
     int size = scenario->topology->size;
-    struct task *task = &scenario->task;
-    task->count = task->kind == CALL_BARRIER ? 0 : size > 16 ? size <= 130 : random_below(seed, 9);
-    if (task->kind == CALL_BARRIER || task->kind == CALL_ALLTOALL) return;
-    task->starts = starts;
-    task->count = 0;
+    struct collective_args *args = &scenario->args;
+    args->count = args->kind == CALL_BARRIER ? 0 : size > 16 ? size <= 130 : random_below(seed, 9);
+    if (args->kind == CALL_BARRIER || args->kind == CALL_ALLTOALL) return;
+    args->starts = starts;
+    args->count = 0;
     for (int rank = 0; rank < size; rank++) {
         size_t count = random_below(seed, size) < 8 ? random_below(seed, size > 16 ? 3 : 12) : 0;
         starts[rank + 1] = starts[rank] + count;
-        task->count = max_size(task->count, count);
+        args->count = max_size(args->count, count);
     }
 }
 
@@ -48,20 +48,20 @@ static void simulate_form(const struct schedule *schedule, enum call_kind kind,
     int size = topology->size;
     struct scenario scenario = {
         .schedule = schedule, .topology = topology, .depth = (int)random_below(seed, 6)};
-    scenario.task = (struct task){.kind = kind,
-                                  .dtype = random_below(seed, 2) ? GSYNC_BF16 : GSYNC_I64,
-                                  .root = (int)random_below(seed, size)};
+    scenario.args = (struct collective_args){.kind = kind,
+                                             .dtype = random_below(seed, 2) ? GSYNC_BF16 : GSYNC_I64,
+                                             .root = (int)random_below(seed, size)};
     scenario.chunk_bytes = size > 130 ? 128 : (size > 16 ? 128 : 8) << random_below(seed, 4);
     scenario.in_place =
         (kind == CALL_ALLREDUCE || kind == CALL_REDUCE || kind == CALL_ALLTOALL) && random_below(seed, 2);
-    if (task_is_whole(&scenario.task))
-        scenario.task.count = size > 130 ? 16 : random_below(seed, size > 16 ? 150 : 400);
+    if (args_is_whole(&scenario.args))
+        scenario.args.count = size > 130 ? 16 : random_below(seed, size > 16 ? 150 : 400);
     else draw_parts(&scenario, seed);
     simulate(&scenario);
 }
 
 static void simulate_every_form(int size, enum placement placement, uint64_t *seed) {
-    struct topology topology = place(size, placement, seed);
+    struct topology topology = position(size, placement, seed);
     for (size_t i = 0; i < COUNT_OF(SCHEDULES); i++)
         for (int kind = 0; kind <= CALL_ALLTOALL; kind++)
             if (SCHEDULES[i]->kinds >> kind & 1) simulate_form(SCHEDULES[i], kind, &topology, seed);
@@ -85,9 +85,9 @@ TEST(every_schedule_is_right_for_4096_ranks) {
 static struct traffic automatic_allreduce(int size, enum placement placement, size_t count,
                                           gsync_dtype dtype) {
     uint64_t seed = 3;
-    struct topology topology = place(size, placement, &seed);
+    struct topology topology = position(size, placement, &seed);
     struct traffic traffic =
-        measure_traffic(&(struct scenario){.task = {.kind = CALL_ALLREDUCE, .dtype = dtype, .count = count},
+        measure_traffic(&(struct scenario){.args = {.kind = CALL_ALLREDUCE, .dtype = dtype, .count = count},
                                            .topology = &topology,
                                            .chunk_bytes = 256 << 10});
     topology_destroy(&topology);

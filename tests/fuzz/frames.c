@@ -26,18 +26,18 @@ static ssize_t move_tape(struct link *link, enum direction direction, const stru
     return moved ? (ssize_t)moved : -ENODATA;
 }
 
-static enum transfer_state pass(struct transfer transfer, char *payload, size_t bytes, size_t cut) {
+static enum frame_state pass(struct frame_transfer transfer, char *payload, size_t bytes, size_t cut) {
     struct iovec parts[3];
     transfer.parts = parts;
     transfer.count = 1;
     if (cut > 0) parts[transfer.count++] = (struct iovec){payload, cut};
     if (cut < bytes) parts[transfer.count++] = (struct iovec){payload + cut, bytes - cut};
-    transfer_begin(&transfer);
-    enum transfer_state state;
-    while ((state = transfer_advance(&transfer)) == TRANSFER_MOVING) continue;
+    frame_begin(&transfer);
+    enum frame_state state;
+    while ((state = frame_advance(&transfer)) == FRAME_MOVING) continue;
     char text[CALL_TEXT_MAX];
-    if (state == TRANSFER_MISMATCH) call_describe(&transfer.header.call, text);
-    ENSURE(state != TRANSFER_DONE || call_equal(&transfer.header.call, transfer.call));
+    if (state == FRAME_MISMATCH) call_describe(&transfer.header.call, text);
+    ENSURE(state != FRAME_DONE || call_equal(&transfer.header.call, transfer.call));
     return state;
 }
 
@@ -45,17 +45,17 @@ void fuzz_frames(struct input input) {
     static const struct link_ops OPS = {.move = move_tape};
     struct tape tape = {{&OPS}, sizeof tape.bytes, 0, 1 + take_byte(&input), ""};
     struct call_signature call = {.number = 412, .count = 1000, .kind = CALL_ALLREDUCE};
-    struct transfer transfer = {&tape.link, OUTGOING, take_byte(&input) & 1, .call = &call};
+    struct frame_transfer transfer = {&tape.link, OUTGOING, take_byte(&input) & 1, .call = &call};
     size_t bytes = take_byte(&input), cut = take_byte(&input) % (bytes + 1), lost = take_byte(&input) / 128;
     char sent[PAYLOAD_MAX], *received = malloc(bytes + (bytes == 0));
     for (size_t i = 0; i < bytes; i++) sent[i] = (char)(i * 7);
-    ENSURE(received && pass(transfer, sent, bytes, 0) == TRANSFER_DONE);
+    ENSURE(received && pass(transfer, sent, bytes, 0) == FRAME_DONE);
 
     tape.length = tape.position - lost;
     tape.position = 0;
     apply_edits(input, tape.bytes, tape.length);
     transfer.direction = INCOMING;
-    bool done = pass(transfer, received, bytes, cut) == TRANSFER_DONE;
+    bool done = pass(transfer, received, bytes, cut) == FRAME_DONE;
     ENSURE(lost ? !done : done || input.size >= 3);
     if (done && transfer.checksum) ENSURE(memcmp(sent, received, bytes) == 0);
     free(received);

@@ -34,7 +34,7 @@ static void run(int size, gsync_group_config config, struct workload workload) {
 static const struct workload SHORT = {100, 2000};
 enum { TINY_CHUNK = 128 };
 
-TEST(direct_collectives_match_the_reference) {
+TEST(shm_collectives_match_the_reference) {
     for (int size = 1; size <= 11; size++) run(size, (gsync_group_config){.chunk_bytes = TINY_CHUNK}, SHORT);
 }
 
@@ -91,7 +91,7 @@ TEST(checksums_and_several_connections_change_nothing) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(direct_collectives_match_the_reference),
+        cmocka_unit_test(shm_collectives_match_the_reference),
         cmocka_unit_test(two_ranks_match_the_reference_whatever_each_passes),
         cmocka_unit_test(the_paths_for_other_processors_match_the_reference),
         cmocka_unit_test(automatic_schedules_match_the_reference),

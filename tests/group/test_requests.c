@@ -65,14 +65,14 @@ TEST(requests_can_be_waited_for_after_their_group_is_destroyed) {
     run_each_way((struct ranks){.size = 2, .threads = true}, destroy_with_requests);
 }
 
-static atomic_bool kicking, destroyed;
+static atomic_bool waking, destroyed;
 
-/* As if the waiter lost its core just as it went to wake the worker's thread. */
-static void kick_late(gsync_group *group) {
-    bool first = !atomic_exchange(&kicking, true);
+/* As if the waiter lost its core just as it went to wake the progress thread. */
+static void wake_late(gsync_group *group) {
+    bool first = !atomic_exchange(&waking, true);
     for (int i = 0; first && i < 100 && !atomic_load(&destroyed); i++) clock_sleep(NS_PER_MS);
     CHECK(!atomic_load(&destroyed));
-    messages_kick(group);
+    messages_wake(group);
 }
 
 static void *wait_in_vain(void *request) {
@@ -84,11 +84,11 @@ static void destroy_under_a_waiter(struct rank *self) {
     gsync_request *request;
     pthread_t waiter;
     float value;
-    self->group->messenger.kick = kick_late;
+    self->group->p2p.wake = wake_late;
     CHECK_OK(gsync_irecv(self->group, &value, 1, GSYNC_F32, 0, 0, NULL, &request));
-    while (!atomic_load(&self->group->messenger.in_background)) clock_sleep(NS_PER_MS);
+    while (!atomic_load(&self->group->p2p.in_background)) clock_sleep(NS_PER_MS);
     CHECK(pthread_create(&waiter, NULL, wait_in_vain, request) == 0);
-    while (!atomic_load(&kicking)) clock_sleep(NS_PER_MS);
+    while (!atomic_load(&waking)) clock_sleep(NS_PER_MS);
     gsync_group_destroy(self->group);
     self->group = NULL;
     atomic_store(&destroyed, true);

@@ -105,7 +105,7 @@ static void ask_for_shared_memory(struct rank *self) {
     CHECK_ERROR(gsync_group_create(&self->config, &self->group), GSYNC_ERR_UNSUPPORTED, "rank 2 (host1");
 }
 
-TEST(shared_memory_across_hosts_is_refused_naming_the_stranger) {
+TEST(shared_memory_across_hosts_is_refused_naming_the_remote_rank) {
     run_ranks_on_hosts(hosts, (int[HOST_COUNT]){2, 1},
                        (struct ranks){.no_group = true, .config.transport = GSYNC_TRANSPORT_SHM},
                        ask_for_shared_memory);
@@ -117,7 +117,7 @@ int main(void) {
         cmocka_unit_test(any_placement_and_number_of_connections_is_right),
         cmocka_unit_test(a_part_uses_the_transport_that_suits_its_own_ranks),
         cmocka_unit_test(messages_come_from_near_and_far_at_once),
-        cmocka_unit_test(shared_memory_across_hosts_is_refused_naming_the_stranger),
+        cmocka_unit_test(shared_memory_across_hosts_is_refused_naming_the_remote_rank),
     };
     hosts = hosts_create(HOST_COUNT);
     int failures = cmocka_run_group_tests(tests, NULL, NULL);

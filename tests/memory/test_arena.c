@@ -21,12 +21,12 @@ static const struct held *holder_by_scan(const struct held *held, uintptr_t addr
 
 static void expect_as_by_scan(const struct held *held, const char *address, size_t bytes) {
     const struct held *holder = holder_by_scan(held, (uintptr_t)address, bytes);
-    struct exposure exposure = arena_expose(address, bytes);
-    assert_int_equal(exposure.length, holder ? holder->length : 0);
-    if (holder) assert_int_equal(exposure.offset, address - holder->address);
+    struct arena_location location = arena_locate(address, bytes);
+    assert_int_equal(location.length, holder ? holder->length : 0);
+    if (holder) assert_int_equal(location.offset, address - holder->address);
 }
 
-TEST(a_buffer_is_exposed_only_if_it_lies_within_one_live_allocation) {
+TEST(a_buffer_is_located_only_if_it_lies_within_one_live_allocation) {
     struct held held[HELD] = {0};
     size_t page = (size_t)getpagesize();
     uint64_t seed = 1;
@@ -55,7 +55,7 @@ TEST(a_buffer_is_exposed_only_if_it_lies_within_one_live_allocation) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_buffer_is_exposed_only_if_it_lies_within_one_live_allocation),
+        cmocka_unit_test(a_buffer_is_located_only_if_it_lies_within_one_live_allocation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,22 +4,22 @@
  *     cost = log p (latency + overhead) + n per_byte (p - 1) / p, for each rank of a host */
 #include "collective/schedule/schedule.h"
 
-static struct shape dissemination_shape(const struct problem *problem) {
-    int size = problem->topology->size;
-    size_t piece = schedule_piece(problem->task, problem->chunk_bytes, size);
-    return (struct shape){.blocks = schedule_blocks(problem->task->count, piece),
-                          .piece = piece,
-                          .rounds = log2_up(size),
-                          .hears_from_all = true};
+static struct schedule_shape dissemination_shape(const struct schedule_args *params) {
+    int size = params->topology->size;
+    size_t piece = schedule_piece(params->args, params->chunk_bytes, size);
+    return (struct schedule_shape){.blocks = schedule_blocks(params->args->count, piece),
+                                   .piece = piece,
+                                   .rounds = log2_up(size),
+                                   .synchronizes = true};
 }
 
-static void dissemination_plan(const struct problem *problem, const struct shape *shape, size_t block,
-                               struct plan *plan) {
-    const struct topology *topology = problem->topology;
-    bool gathers = problem->task->kind == CALL_ALLGATHER;
-    int rank = problem->rank;
-    struct span own = in_send(plan, schedule_own_part(problem, shape, block));
-    if (gathers) plan_copy(plan, own, in_recv(plan, schedule_part(problem, shape, block, rank)));
+static void dissemination_plan(const struct schedule_args *params, const struct schedule_shape *shape,
+                               size_t block, struct block_plan *plan) {
+    const struct topology *topology = params->topology;
+    bool gathers = params->args->kind == CALL_ALLGATHER;
+    int rank = params->rank;
+    struct plan_span own = in_send(plan, schedule_own_part(params, shape, block));
+    if (gathers) plan_copy(plan, own, in_recv(plan, schedule_part(params, shape, block, rank)));
     for (int round = 0; round < shape->rounds; round++) {
         int distance = 1 << round, parts = gathers ? (int)min_size(distance, topology->size - distance) : 1;
         int to = topology_neighbour(topology, rank, -distance),
@@ -28,21 +28,21 @@ static void dissemination_plan(const struct problem *problem, const struct shape
         for (int i = 0; i < parts; i++) {
             plan_send(plan, to,
                       i == 0 ? own
-                             : in_recv(plan, schedule_part(problem, shape, block,
+                             : in_recv(plan, schedule_part(params, shape, block,
                                                            topology_neighbour(topology, rank, i))));
             plan_recv(
                 plan, from,
-                in_recv(plan, schedule_part(problem, shape, block, topology_neighbour(topology, from, i))));
+                in_recv(plan, schedule_part(params, shape, block, topology_neighbour(topology, from, i))));
         }
     }
 }
 
-static double dissemination_cost(const struct problem *problem, const struct network *network) {
-    const struct topology *topology = problem->topology;
-    int size = topology->size, sharers = topology->hosts > 1 ? topology->widest : 1;
+static double dissemination_cost(const struct schedule_args *params, const struct network_model *network) {
+    const struct topology *topology = params->topology;
+    int size = topology->size, sharers = topology->hosts > 1 ? topology->max_local_size : 1;
     return log2_up(size) * (network->latency + network->overhead) +
-           sharers * (size - 1.0) / size * schedule_bytes(problem) * network->per_byte;
+           sharers * (size - 1.0) / size * schedule_bytes(params) * network->per_byte;
 }
 
-const struct schedule DISSEMINATION = {GSYNC_ALGORITHM_DOUBLING, KIND(BARRIER) | KIND(ALLGATHER),
+const struct schedule DISSEMINATION = {GSYNC_ALGORITHM_DOUBLING, KIND_BIT(BARRIER) | KIND_BIT(ALLGATHER),
                                        dissemination_shape, dissemination_plan, dissemination_cost};

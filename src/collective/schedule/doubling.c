@@ -5,26 +5,26 @@
  * If p is not a power of two, it takes one level more. */
 #include "collective/schedule/schedule.h"
 
-static struct shape doubling_shape(const struct problem *problem) {
-    return schedule_climb_shape(problem, LADDER_DOUBLING, problem->chunk_bytes);
+static struct schedule_shape doubling_shape(const struct schedule_args *params) {
+    return schedule_tree_shape(params, TREE_DOUBLING, params->chunk_bytes);
 }
 
-static void doubling_plan(const struct problem *problem, const struct shape *shape, size_t block,
-                          struct plan *plan) {
-    ladder_plan(&problem->ladders[LADDER_DOUBLING], problem->task, problem->rank,
-                schedule_block(problem, shape, block), plan);
+static void doubling_plan(const struct schedule_args *params, const struct schedule_shape *shape,
+                          size_t block, struct block_plan *plan) {
+    tree_schedule_plan(&params->trees[TREE_DOUBLING], params->args, params->rank,
+                       schedule_block(params, shape, block), plan);
 }
 
-static double doubling_cost(const struct problem *problem, const struct network *network) {
-    const struct ladder *ladder = &problem->ladders[LADDER_DOUBLING];
-    int ends = topology_ends(problem->topology), rounds = ladder_rounds(ladder, CALL_ALLREDUCE);
+static double doubling_cost(const struct schedule_args *params, const struct network_model *network) {
+    const struct reduction_tree *tree = &params->trees[TREE_DOUBLING];
+    int ends = topology_endpoints(params->topology), rounds = tree_schedule_rounds(tree, CALL_ALLREDUCE);
     /* The last block of ranks, however small, sends to every holder. */
-    int fan = ends & (ends - 1) ? ladder->holder_count / (ends & -ends) : 0;
-    double crossings = (log2_up(ends) + fan) * schedule_widening(problem);
+    int fan = ends & (ends - 1) ? tree->holder_count / (ends & -ends) : 0;
+    double crossings = (log2_up(ends) + fan) * schedule_widening(params);
     /* Every rank adds up the whole buffer at each level, which the other algorithms share out. */
     return rounds * network->latency + (rounds + fan) * network->overhead +
-           crossings * schedule_bytes(problem) * (network->per_byte + network->per_sum);
+           crossings * schedule_bytes(params) * (network->per_byte + network->per_sum);
 }
 
-const struct schedule DOUBLING = {GSYNC_ALGORITHM_DOUBLING, KIND(ALLREDUCE), doubling_shape, doubling_plan,
-                                  doubling_cost};
+const struct schedule DOUBLING = {GSYNC_ALGORITHM_DOUBLING, KIND_BIT(ALLREDUCE), doubling_shape,
+                                  doubling_plan, doubling_cost};

@@ -6,30 +6,30 @@
  * If p is not a power of two, the smaller blocks of ranks add up to n per_byte more. */
 #include "collective/schedule/schedule.h"
 
-static struct shape halving_shape(const struct problem *problem) {
-    return schedule_climb_shape(problem, LADDER_HALVING,
-                                problem->chunk_bytes * problem->ladders[LADDER_HALVING].holder_count);
+static struct schedule_shape halving_shape(const struct schedule_args *params) {
+    return schedule_tree_shape(params, TREE_HALVING,
+                               params->chunk_bytes * params->trees[TREE_HALVING].holder_count);
 }
 
-static void halving_plan(const struct problem *problem, const struct shape *shape, size_t block,
-                         struct plan *plan) {
-    ladder_plan(&problem->ladders[LADDER_HALVING], problem->task, problem->rank,
-                schedule_block(problem, shape, block), plan);
+static void halving_plan(const struct schedule_args *params, const struct schedule_shape *shape, size_t block,
+                         struct block_plan *plan) {
+    tree_schedule_plan(&params->trees[TREE_HALVING], params->args, params->rank,
+                       schedule_block(params, shape, block), plan);
 }
 
-static double halving_cost(const struct problem *problem, const struct network *network) {
-    const struct topology *topology = problem->topology;
-    const struct ladder *ladder = &problem->ladders[LADDER_HALVING];
-    int ends = topology_ends(topology), rounds = ladder_rounds(ladder, problem->task->kind);
+static double halving_cost(const struct schedule_args *params, const struct network_model *network) {
+    const struct topology *topology = params->topology;
+    const struct reduction_tree *tree = &params->trees[TREE_HALVING];
+    int ends = topology_endpoints(topology), rounds = tree_schedule_rounds(tree, params->args->kind);
     bool even = (ends & (ends - 1)) == 0;
     double one_way = even ? (ends - 1.0) / ends : 1;
     /* Only the first swap of single ranks carries narrow values. */
     double narrow = ends == topology->size ? 0.5 : 0;
-    double crossings = narrow + (one_way - narrow) * schedule_widening(problem) + one_way;
-    int fan = even ? 0 : 2 * ladder->holder_count / (ends & -ends);
+    double crossings = narrow + (one_way - narrow) * schedule_widening(params) + one_way;
+    int fan = even ? 0 : 2 * tree->holder_count / (ends & -ends);
     return rounds * network->latency + (rounds + fan) * network->overhead +
-           crossings * schedule_bytes(problem) * network->per_byte;
+           crossings * schedule_bytes(params) * network->per_byte;
 }
 
-const struct schedule HALVING = {GSYNC_ALGORITHM_HALVING, KIND(ALLREDUCE) | KIND(REDUCE), halving_shape,
-                                 halving_plan, halving_cost};
+const struct schedule HALVING = {GSYNC_ALGORITHM_HALVING, KIND_BIT(ALLREDUCE) | KIND_BIT(REDUCE),
+                                 halving_shape, halving_plan, halving_cost};

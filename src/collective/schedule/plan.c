@@ -2,33 +2,33 @@
 
 #include "base/array.h"
 
-void plan_reset(struct plan *plan, gsync_dtype dtype) {
-    *plan = (struct plan){.steps = plan->steps, .capacity = plan->capacity, .dtype = dtype};
+void plan_reset(struct block_plan *plan, gsync_dtype dtype) {
+    *plan = (struct block_plan){.steps = plan->steps, .capacity = plan->capacity, .dtype = dtype};
 }
 
-void plan_destroy(struct plan *plan) {
+void plan_destroy(struct block_plan *plan) {
     free(plan->steps);
-    *plan = (struct plan){0};
+    *plan = (struct block_plan){0};
 }
 
-void plan_round(struct plan *plan, int round) {
+void plan_round(struct block_plan *plan, int round) {
     if (round != plan->round) plan->inbox_used = 0;
     plan->round = round;
 }
 
-void plan_add(struct plan *plan, enum step_kind kind, int peer, struct span span) {
+void plan_add(struct block_plan *plan, enum plan_step_kind kind, int peer, struct plan_span span) {
     if (ARRAY_RESERVE(plan->steps, plan->capacity, plan->count + 1))
-        plan->steps[plan->count++] = (struct step){kind, plan->round, peer, span};
-    else plan->overflowed = true;
+        plan->steps[plan->count++] = (struct plan_step){kind, plan->round, peer, span};
+    else plan->out_of_memory = true;
 }
 
-void plan_copy(struct plan *plan, struct span from, struct span to) {
+void plan_copy(struct block_plan *plan, struct plan_span from, struct plan_span to) {
     plan_operand(plan, from);
     plan_add(plan, STEP_COPY, -1, to);
 }
 
-struct span plan_receive(struct plan *plan, int peer, size_t count, bool wide) {
-    struct span span = plan_span(plan, SPACE_INBOX, (struct range){0, count}, wide);
+struct plan_span plan_receive(struct block_plan *plan, int peer, size_t count, bool wide) {
+    struct plan_span span = plan_span(plan, SPAN_IN_INBOX, (struct range){0, count}, wide);
     span.offset = plan->inbox_used;
     /* Narrow and wide operands alternate, and each must be aligned. */
     size_t alignment = dtype_size(dtype_wide(plan->dtype));

@@ -6,21 +6,21 @@
 
 #include "collective/args.h"
 
-enum space {
-    SPACE_SEND,
-    SPACE_RECV,
-    SPACE_WORK,  /* scratch that lasts as long as the block */
-    SPACE_INBOX, /* scratch that lasts one round */
-    SPACE_COUNT
+enum span_buffer {
+    SPAN_IN_SEND,
+    SPAN_IN_RECV,
+    SPAN_IN_WORK,  /* scratch that lasts as long as the block */
+    SPAN_IN_INBOX, /* scratch that lasts one round */
+    SPAN_BUFFERS
 };
 
-struct span {
-    enum space space;
+struct plan_span {
+    enum span_buffer buffer;
     bool wide;            /* holds partial sums: float32 for a 16-bit type */
     size_t offset, bytes; /* both in bytes */
 };
 
-enum step_kind {
+enum plan_step_kind {
     STEP_SEND,
     STEP_RECV,
     STEP_OPERAND, /* of the next step that is not one */
@@ -29,59 +29,59 @@ enum step_kind {
     STEP_FINISH  /* the same, into the result: divided for a mean, and rounded */
 };
 
-struct step {
-    enum step_kind kind;
+struct plan_step {
+    enum plan_step_kind kind;
     int round, peer;
-    struct span span;
+    struct plan_span span;
 };
 
-struct plan {
-    struct step *steps;
+struct block_plan {
+    struct plan_step *steps;
     size_t count, capacity;
-    bool overflowed; /* memory ran out, and steps are missing */
+    bool out_of_memory; /* memory ran out, and steps are missing */
     gsync_dtype dtype;
     int round;
     size_t inbox_used; /* in this round */
 };
 
 /* Empties the plan, keeping its memory. */
-void plan_reset(struct plan *plan, gsync_dtype dtype);
-void plan_destroy(struct plan *plan);
+void plan_reset(struct block_plan *plan, gsync_dtype dtype);
+void plan_destroy(struct block_plan *plan);
 
 /* Later steps belong to `round`, which never decreases. */
-void plan_round(struct plan *plan, int round);
+void plan_round(struct block_plan *plan, int round);
 
-void plan_add(struct plan *plan, enum step_kind kind, int peer, struct span span);
+void plan_add(struct block_plan *plan, enum plan_step_kind kind, int peer, struct plan_span span);
 
-static inline struct span plan_span(const struct plan *plan, enum space space, struct range range,
-                                    bool wide) {
+static inline struct plan_span plan_span(const struct block_plan *plan, enum span_buffer buffer,
+                                         struct range range, bool wide) {
     size_t size = dtype_size(wide ? dtype_wide(plan->dtype) : plan->dtype);
-    return (struct span){space, wide, range.start * size, range.count * size};
+    return (struct plan_span){buffer, wide, range.start * size, range.count * size};
 }
 
-static inline struct span in_send(const struct plan *plan, struct range range) {
-    return plan_span(plan, SPACE_SEND, range, false);
+static inline struct plan_span in_send(const struct block_plan *plan, struct range range) {
+    return plan_span(plan, SPAN_IN_SEND, range, false);
 }
-static inline struct span in_recv(const struct plan *plan, struct range range) {
-    return plan_span(plan, SPACE_RECV, range, false);
+static inline struct plan_span in_recv(const struct block_plan *plan, struct range range) {
+    return plan_span(plan, SPAN_IN_RECV, range, false);
 }
 
-static inline void plan_send(struct plan *plan, int peer, struct span span) {
+static inline void plan_send(struct block_plan *plan, int peer, struct plan_span span) {
     plan_add(plan, STEP_SEND, peer, span);
 }
-static inline void plan_recv(struct plan *plan, int peer, struct span span) {
+static inline void plan_recv(struct block_plan *plan, int peer, struct plan_span span) {
     plan_add(plan, STEP_RECV, peer, span);
 }
-static inline void plan_operand(struct plan *plan, struct span span) {
+static inline void plan_operand(struct block_plan *plan, struct plan_span span) {
     plan_add(plan, STEP_OPERAND, -1, span);
 }
-static inline void plan_reduce(struct plan *plan, struct span target, bool last) {
+static inline void plan_reduce(struct block_plan *plan, struct plan_span target, bool last) {
     plan_add(plan, last ? STEP_FINISH : STEP_REDUCE, -1, target);
 }
 
-void plan_copy(struct plan *plan, struct span from, struct span to);
+void plan_copy(struct block_plan *plan, struct plan_span from, struct plan_span to);
 
 /* Receives `count` elements into the inbox, and says where they are. */
-struct span plan_receive(struct plan *plan, int peer, size_t count, bool wide);
+struct plan_span plan_receive(struct block_plan *plan, int peer, size_t count, bool wide);
 
 #endif

@@ -10,49 +10,49 @@
 #include "collective/schedule/plan.h"
 #include "transport/topology.h"
 
-enum ladder_kind {
-    LADDER_TREE,     /* one holder */
-    LADDER_DOUBLING, /* each holder has the whole block */
-    LADDER_HALVING,  /* holder i of n has the i-th n-th of it */
-    LADDER_KINDS
+enum reduction_tree_kind {
+    TREE_ONE_HOLDER, /* one holder */
+    TREE_DOUBLING,   /* each holder has the whole block */
+    TREE_HALVING,    /* holder i of n has the i-th n-th of it */
+    TREE_KINDS
 };
 
-struct rung {
-    enum { RUNG_SWAP, RUNG_TAKE, RUNG_GIVE } kind;
+struct tree_level {
+    enum { LEVEL_EXCHANGE, LEVEL_RECEIVE, LEVEL_SEND } kind;
     int round;
-    bool left;          /* this rank's side is the left operand */
-    bool theirs_is_raw; /* the other side is one rank, so what it sends is not a partial sum */
-    int index, holders; /* of this rank among its side's holders, before the merge */
-    int peer;           /* of a swap or a take */
-    int fan;            /* takers for each giver */
+    bool left;             /* this rank's side is the left operand */
+    bool peer_sends_input; /* the other side is one rank, so what it sends is not a partial sum */
+    int index, holders;    /* of this rank among its side's holders, before the merge */
+    int peer;              /* of a swap or a take */
+    int fan;               /* takers for each giver */
 };
 
 /* 65,536 ranks need 16 within a host and 16 between hosts, at most. */
-enum { RUNGS_MAX = 32 };
+enum { TREE_LEVELS_MAX = 32 };
 
-struct ladder {
-    enum ladder_kind kind;
+struct reduction_tree {
+    enum reduction_tree_kind kind;
     int height;      /* rounds on the way up */
     int drop_height; /* rounds up to the last in which anybody drops out */
-    int rung_count;
-    struct rung rungs[RUNGS_MAX];
-    int *takers;                /* to whom this rank gives */
+    int level_count;
+    struct tree_level levels[TREE_LEVELS_MAX];
+    int *receivers;             /* to whom this rank gives */
     int *holders, holder_count; /* at the top */
 };
 
-gsync_status ladder_create(const struct topology *topology, int rank, enum ladder_kind kind,
-                           struct ladder *ladder);
-void ladder_destroy(struct ladder *ladder);
+gsync_status reduction_tree_create(const struct topology *topology, int rank, enum reduction_tree_kind kind,
+                                   struct reduction_tree *tree);
+void reduction_tree_destroy(struct reduction_tree *tree);
 
 /* Rounds of an all-reduce, and of a reduce. */
-int ladder_rounds(const struct ladder *ladder, enum call_kind kind);
+int tree_schedule_rounds(const struct reduction_tree *tree, enum call_kind kind);
 
-/* Bytes of SPACE_WORK and of SPACE_INBOX for blocks of `count`. */
-size_t ladder_work_bytes(const struct task *task, size_t count);
-size_t ladder_inbox_bytes(const struct task *task, size_t count);
+/* Bytes of SPAN_IN_WORK and of SPAN_IN_INBOX for blocks of `count`. */
+size_t tree_schedule_work_bytes(const struct collective_args *args, size_t count);
+size_t tree_schedule_inbox_bytes(const struct collective_args *args, size_t count);
 
 /* Plans `block` of an all-reduce or a reduce. */
-void ladder_plan(const struct ladder *ladder, const struct task *task, int rank, struct range block,
-                 struct plan *plan);
+void tree_schedule_plan(const struct reduction_tree *tree, const struct collective_args *args, int rank,
+                        struct range block, struct block_plan *plan);
 
 #endif

@@ -8,46 +8,47 @@
 #include "collective/schedule/reduction_tree.h"
 
 /* What one rank of a group of two or more plans from. */
-struct problem {
-    const struct task *task;
+struct schedule_args {
+    const struct collective_args *args;
     int rank;
     const struct topology *topology;
-    const struct ladder *ladders; /* by kind */
-    size_t chunk_bytes;           /* the size of message to aim for */
+    const struct reduction_tree *trees; /* by kind */
+    size_t chunk_bytes;                 /* the size of message to aim for */
 };
 
 /* The same on every rank, but that ranks of an uneven all-to-all may differ in `blocks`. */
-struct shape {
+struct schedule_shape {
     size_t blocks;                  /* at least 1 */
     size_t piece;                   /* elements of a block, or of each part in it */
     int rounds;                     /* of each block */
     size_t work_bytes, inbox_bytes; /* for each block; together at most BLOCK_SCRATCH_BYTES */
-    bool hears_from_all;            /* no rank can finish before all have started, so the call is checked */
+    bool synchronizes;              /* no rank can finish before all have started, so the call is checked */
 };
 
 enum { BLOCK_BYTES_MAX = 2 << 20, BLOCK_SCRATCH_BYTES = 8 << 20 };
 
 /* A round takes `latency`, plus `overhead` for each message of a rank and `per_byte` for each byte that
  * leaves a host. Adding up a byte that need not have been takes `per_sum`. In nanoseconds. */
-struct network {
+struct network_model {
     double latency, overhead, per_byte, per_sum;
 };
 
 struct schedule {
     gsync_algorithm algorithm;
     unsigned kinds; /* bit k: it has a form of call_kind k */
-    struct shape (*shape)(const struct problem *problem);
-    void (*plan)(const struct problem *problem, const struct shape *shape, size_t block, struct plan *plan);
-    double (*cost)(const struct problem *problem, const struct network *network);
+    struct schedule_shape (*shape)(const struct schedule_args *params);
+    void (*plan)(const struct schedule_args *params, const struct schedule_shape *shape, size_t block,
+                 struct block_plan *plan);
+    double (*cost)(const struct schedule_args *params, const struct network_model *network);
 };
 
 extern const struct schedule DISSEMINATION, DOUBLING, HALVING, TREE, BINOMIAL, RING, CHAIN, HIERARCHICAL,
     PAIRWISE;
 
-#define KIND(name) (1U << CALL_##name)
+#define KIND_BIT(name) (1U << CALL_##name)
 
 /* Elements in a piece of about `bytes`, of which a block holds `pieces`. */
-size_t schedule_piece(const struct task *task, size_t bytes, size_t pieces);
+size_t schedule_piece(const struct collective_args *args, size_t bytes, size_t pieces);
 
 /* Pieces in `count` elements; one, if there are none, since the call must still be checked. */
 static inline size_t schedule_blocks(size_t count, size_t piece) {
@@ -55,19 +56,23 @@ static inline size_t schedule_blocks(size_t count, size_t piece) {
 }
 
 /* Piece `block` of the whole buffer, and of the part of `rank`. */
-struct range schedule_block(const struct problem *problem, const struct shape *shape, size_t block);
-struct range schedule_part(const struct problem *problem, const struct shape *shape, size_t block, int rank);
+struct range schedule_block(const struct schedule_args *params, const struct schedule_shape *shape,
+                            size_t block);
+struct range schedule_part(const struct schedule_args *params, const struct schedule_shape *shape,
+                           size_t block, int rank);
 
 /* The same piece, in a buffer that holds this rank's part alone. */
-struct range schedule_own_part(const struct problem *problem, const struct shape *shape, size_t block);
+struct range schedule_own_part(const struct schedule_args *params, const struct schedule_shape *shape,
+                               size_t block);
 
 /* The shape of a climb whose blocks have about `block_bytes`. */
-struct shape schedule_climb_shape(const struct problem *problem, enum ladder_kind kind, size_t block_bytes);
+struct schedule_shape schedule_tree_shape(const struct schedule_args *params, enum reduction_tree_kind kind,
+                                          size_t block_bytes);
 
 /* Bytes of the whole buffer, and how many times larger its partial sums are. */
-double schedule_bytes(const struct problem *problem);
-static inline double schedule_widening(const struct problem *problem) {
-    return dtype_is_half(problem->task->dtype) ? 2 : 1;
+double schedule_bytes(const struct schedule_args *params);
+static inline double schedule_widening(const struct schedule_args *params) {
+    return dtype_is_half(params->args->dtype) ? 2 : 1;
 }
 
 static inline int log2_up(int value) { return value <= 1 ? 0 : 32 - __builtin_clz((unsigned)value - 1); }

@@ -5,8 +5,10 @@ static const struct schedule *const SCHEDULES[] = {
     &DOUBLING, &HALVING, &TREE, &DISSEMINATION, &BINOMIAL, &RING, &CHAIN, &HIERARCHICAL, &PAIRWISE};
 
 /* Loopback TCP, and 10 Gbit/s Ethernet. Only the ratios matter. */
-static const struct network LOOPBACK = {.latency = 1500, .overhead = 4500, .per_byte = 0.2, .per_sum = 0.011};
-static const struct network ETHERNET = {.latency = 20000, .overhead = 5000, .per_byte = 0.8, .per_sum = 0.2};
+static const struct network_model LOOPBACK = {
+    .latency = 1500, .overhead = 4500, .per_byte = 0.2, .per_sum = 0.011};
+static const struct network_model ETHERNET = {
+    .latency = 20000, .overhead = 5000, .per_byte = 0.8, .per_sum = 0.2};
 
 /* Past this many ranks, only schedules that need O(log p) connections are chosen, where there is one. */
 enum { ALL_PAIRS_RANKS_MAX = 32 };
@@ -22,21 +24,21 @@ const struct schedule *schedule_named(gsync_algorithm algorithm, enum call_kind 
     return NULL;
 }
 
-static bool is_eligible(const struct schedule *schedule, const struct problem *problem) {
-    enum call_kind kind = problem->task->kind;
+static bool is_eligible(const struct schedule *schedule, const struct schedule_args *params) {
+    enum call_kind kind = params->args->kind;
     if (!serves(schedule, kind)) return false;
-    if (schedule == &RING) return !task_reduces(problem->task);
+    if (schedule == &RING) return !args_reduces(params->args);
     return schedule != &HIERARCHICAL || kind == CALL_REDUCE_SCATTER ||
-           problem->topology->size <= ALL_PAIRS_RANKS_MAX;
+           params->topology->size <= ALL_PAIRS_RANKS_MAX;
 }
 
-const struct schedule *schedule_cheapest(const struct problem *problem) {
-    const struct network *network = problem->topology->hosts == 1 ? &LOOPBACK : &ETHERNET;
+const struct schedule *schedule_cheapest(const struct schedule_args *params) {
+    const struct network_model *network = params->topology->hosts == 1 ? &LOOPBACK : &ETHERNET;
     const struct schedule *best = NULL;
     double least = 0;
     for (size_t i = 0; i < COUNT_OF(SCHEDULES); i++) {
-        if (!is_eligible(SCHEDULES[i], problem)) continue;
-        double cost = SCHEDULES[i]->cost(problem, network);
+        if (!is_eligible(SCHEDULES[i], params)) continue;
+        double cost = SCHEDULES[i]->cost(params, network);
         if (!best || cost < least) best = SCHEDULES[i], least = cost;
     }
     return best;

@@ -8,6 +8,6 @@
 const struct schedule *schedule_named(gsync_algorithm algorithm, enum call_kind kind);
 
 /* The cheapest schedule that keeps the sum tree. */
-const struct schedule *schedule_cheapest(const struct problem *problem);
+const struct schedule *schedule_cheapest(const struct schedule_args *params);
 
 #endif

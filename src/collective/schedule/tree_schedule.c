@@ -1,133 +1,135 @@
 /* Turns a ladder into the plan of one block. */
 #include "collective/schedule/reduction_tree.h"
 
-struct climb {
-    const struct ladder *ladder;
-    const struct task *task;
+struct tree_schedule {
+    const struct reduction_tree *tree;
+    const struct collective_args *args;
     int rank;
     struct range block;
-    struct plan *plan;
+    struct block_plan *plan;
     bool summed; /* this rank holds a partial sum, no longer its own input */
 };
 
-static int descent_height(const struct ladder *ladder) {
-    return ladder->kind == LADDER_DOUBLING ? ladder->drop_height : ladder->height;
+static int descent_height(const struct reduction_tree *tree) {
+    return tree->kind == TREE_DOUBLING ? tree->drop_height : tree->height;
 }
 
-int ladder_rounds(const struct ladder *ladder, enum call_kind kind) {
-    return ladder->height + (kind == CALL_REDUCE ? 1 : descent_height(ladder));
+int tree_schedule_rounds(const struct reduction_tree *tree, enum call_kind kind) {
+    return tree->height + (kind == CALL_REDUCE ? 1 : descent_height(tree));
 }
 
 /* Partial sums lie in the output where they can: not if they are wider, nor if only the root has one. */
-static bool sums_in_output(const struct task *task) {
-    return task->kind == CALL_ALLREDUCE && !dtype_is_half(task->dtype);
+static bool sums_in_output(const struct collective_args *args) {
+    return args->kind == CALL_ALLREDUCE && !dtype_is_half(args->dtype);
 }
 
-size_t ladder_inbox_bytes(const struct task *task, size_t count) {
-    return count * dtype_size(dtype_wide(task->dtype));
+size_t tree_schedule_inbox_bytes(const struct collective_args *args, size_t count) {
+    return count * dtype_size(dtype_wide(args->dtype));
 }
 
-size_t ladder_work_bytes(const struct task *task, size_t count) {
-    if (sums_in_output(task)) return 0;
-    return ladder_inbox_bytes(task, count) +
-           (task->kind == CALL_REDUCE ? count * dtype_size(task->dtype) : 0);
+size_t tree_schedule_work_bytes(const struct collective_args *args, size_t count) {
+    if (sums_in_output(args)) return 0;
+    return tree_schedule_inbox_bytes(args, count) +
+           (args->kind == CALL_REDUCE ? count * dtype_size(args->dtype) : 0);
 }
 
-static struct range share(const struct climb *climb, int index, int holders) {
-    if (climb->ladder->kind != LADDER_HALVING) return climb->block;
+static struct range share(const struct tree_schedule *walk, int index, int holders) {
+    if (walk->tree->kind != TREE_HALVING) return walk->block;
     int shift = __builtin_ctz(holders);
-    size_t start = climb->block.count * index >> shift, end = climb->block.count * (index + 1) >> shift;
-    return (struct range){climb->block.start + start, end - start};
+    size_t start = walk->block.count * index >> shift, end = walk->block.count * (index + 1) >> shift;
+    return (struct range){walk->block.start + start, end - start};
 }
 
-static struct span in_work(const struct climb *climb, struct range range, bool wide) {
-    return plan_span(climb->plan, SPACE_WORK, (struct range){range.start - climb->block.start, range.count},
+static struct plan_span in_work(const struct tree_schedule *walk, struct range range, bool wide) {
+    return plan_span(walk->plan, SPAN_IN_WORK, (struct range){range.start - walk->block.start, range.count},
                      wide);
 }
 
-static struct span partial(const struct climb *climb, struct range range) {
-    return sums_in_output(climb->task) ? in_recv(climb->plan, range) : in_work(climb, range, true);
+static struct plan_span partial(const struct tree_schedule *walk, struct range range) {
+    return sums_in_output(walk->args) ? in_recv(walk->plan, range) : in_work(walk, range, true);
 }
 
-static struct span held(const struct climb *climb, struct range range) {
-    return climb->summed ? partial(climb, range) : in_send(climb->plan, range);
+static struct plan_span held(const struct tree_schedule *walk, struct range range) {
+    return walk->summed ? partial(walk, range) : in_send(walk->plan, range);
 }
 
-static struct span result(const struct climb *climb, struct range range) {
-    if (climb->task->kind == CALL_ALLREDUCE || climb->rank == climb->task->root)
-        return in_recv(climb->plan, range);
-    struct span span = in_work(climb, range, false);
-    span.offset += ladder_inbox_bytes(climb->task, climb->block.count);
+static struct plan_span result(const struct tree_schedule *walk, struct range range) {
+    if (walk->args->kind == CALL_ALLREDUCE || walk->rank == walk->args->root)
+        return in_recv(walk->plan, range);
+    struct plan_span span = in_work(walk, range, false);
+    span.offset += tree_schedule_inbox_bytes(walk->args, walk->block.count);
     return span;
 }
 
-static struct range kept_at(const struct climb *climb, const struct rung *rung) {
-    if (rung->kind == RUNG_SWAP) return share(climb, 2 * rung->index + !rung->left, 2 * rung->holders);
-    return share(climb, rung->index, rung->holders);
+static struct range kept_at(const struct tree_schedule *walk, const struct tree_level *level) {
+    if (level->kind == LEVEL_EXCHANGE)
+        return share(walk, 2 * level->index + !level->left, 2 * level->holders);
+    return share(walk, level->index, level->holders);
 }
 
-static struct range swapped_at(const struct climb *climb, const struct rung *rung) {
-    return share(climb, 2 * rung->index + rung->left, 2 * rung->holders);
+static struct range exchanged_at(const struct tree_schedule *walk, const struct tree_level *level) {
+    return share(walk, 2 * level->index + level->left, 2 * level->holders);
 }
 
-static struct range given_at(const struct climb *climb, const struct rung *rung, int taker) {
-    return share(climb, rung->index * rung->fan + taker, rung->holders * rung->fan);
+static struct range sent_at(const struct tree_schedule *walk, const struct tree_level *level, int receiver) {
+    return share(walk, level->index * level->fan + receiver, level->holders * level->fan);
 }
 
-static void step_up(struct climb *climb, const struct rung *rung) {
-    struct plan *plan = climb->plan;
-    plan_round(plan, rung->round);
-    if (rung->kind == RUNG_GIVE) {
-        for (int i = 0; i < rung->fan; i++)
-            plan_send(plan, climb->ladder->takers[i], held(climb, given_at(climb, rung, i)));
+static void step_up(struct tree_schedule *walk, const struct tree_level *level) {
+    struct block_plan *plan = walk->plan;
+    plan_round(plan, level->round);
+    if (level->kind == LEVEL_SEND) {
+        for (int i = 0; i < level->fan; i++)
+            plan_send(plan, walk->tree->receivers[i], held(walk, sent_at(walk, level, i)));
         return;
     }
-    if (rung->kind == RUNG_SWAP) plan_send(plan, rung->peer, held(climb, swapped_at(climb, rung)));
-    struct range kept = kept_at(climb, rung);
-    struct span mine = held(climb, kept),
-                theirs = plan_receive(plan, rung->peer, kept.count, !rung->theirs_is_raw);
-    plan_operand(plan, rung->left ? mine : theirs);
-    plan_operand(plan, rung->left ? theirs : mine);
-    bool top = rung->round == climb->ladder->height - 1;
-    plan_reduce(plan, top ? result(climb, kept) : partial(climb, kept), top);
-    climb->summed = true;
+    if (level->kind == LEVEL_EXCHANGE) plan_send(plan, level->peer, held(walk, exchanged_at(walk, level)));
+    struct range kept = kept_at(walk, level);
+    struct plan_span mine = held(walk, kept),
+                     theirs = plan_receive(plan, level->peer, kept.count, !level->peer_sends_input);
+    plan_operand(plan, level->left ? mine : theirs);
+    plan_operand(plan, level->left ? theirs : mine);
+    bool top = level->round == walk->tree->height - 1;
+    plan_reduce(plan, top ? result(walk, kept) : partial(walk, kept), top);
+    walk->summed = true;
 }
 
 /* Where each holder has the whole result, nobody swaps, and a giver needs it from one taker only. */
-static void step_down(const struct climb *climb, const struct rung *rung) {
-    struct plan *plan = climb->plan;
-    const struct ladder *ladder = climb->ladder;
-    bool whole = ladder->kind != LADDER_HALVING;
-    if (whole && (rung->kind == RUNG_SWAP || (rung->kind == RUNG_TAKE && rung->index % rung->fan != 0)))
+static void step_down(const struct tree_schedule *walk, const struct tree_level *level) {
+    struct block_plan *plan = walk->plan;
+    const struct reduction_tree *tree = walk->tree;
+    bool whole = tree->kind != TREE_HALVING;
+    if (whole &&
+        (level->kind == LEVEL_EXCHANGE || (level->kind == LEVEL_RECEIVE && level->index % level->fan != 0)))
         return;
-    plan_round(plan, ladder->height + descent_height(ladder) - 1 - rung->round);
-    if (rung->kind == RUNG_GIVE) {
-        for (int i = 0; i < (whole ? 1 : rung->fan); i++)
-            plan_recv(plan, ladder->takers[i], in_recv(plan, given_at(climb, rung, i)));
+    plan_round(plan, tree->height + descent_height(tree) - 1 - level->round);
+    if (level->kind == LEVEL_SEND) {
+        for (int i = 0; i < (whole ? 1 : level->fan); i++)
+            plan_recv(plan, tree->receivers[i], in_recv(plan, sent_at(walk, level, i)));
         return;
     }
-    plan_send(plan, rung->peer, in_recv(plan, kept_at(climb, rung)));
-    if (rung->kind == RUNG_SWAP) plan_recv(plan, rung->peer, in_recv(plan, swapped_at(climb, rung)));
+    plan_send(plan, level->peer, in_recv(plan, kept_at(walk, level)));
+    if (level->kind == LEVEL_EXCHANGE) plan_recv(plan, level->peer, in_recv(plan, exchanged_at(walk, level)));
 }
 
-static void deliver_to_root(const struct climb *climb) {
-    const struct ladder *ladder = climb->ladder;
-    int root = climb->task->root;
-    plan_round(climb->plan, ladder->height);
-    for (int i = 0; i < ladder->holder_count; i++) {
-        int holder = ladder->holders[i];
-        if (holder == root || (climb->rank != root && climb->rank != holder)) continue;
-        struct span span = result(climb, share(climb, i, ladder->holder_count));
-        if (climb->rank == root) plan_recv(climb->plan, holder, span);
-        else plan_send(climb->plan, root, span);
+static void deliver_to_root(const struct tree_schedule *walk) {
+    const struct reduction_tree *tree = walk->tree;
+    int root = walk->args->root;
+    plan_round(walk->plan, tree->height);
+    for (int i = 0; i < tree->holder_count; i++) {
+        int holder = tree->holders[i];
+        if (holder == root || (walk->rank != root && walk->rank != holder)) continue;
+        struct plan_span span = result(walk, share(walk, i, tree->holder_count));
+        if (walk->rank == root) plan_recv(walk->plan, holder, span);
+        else plan_send(walk->plan, root, span);
     }
 }
 
-void ladder_plan(const struct ladder *ladder, const struct task *task, int rank, struct range block,
-                 struct plan *plan) {
-    struct climb climb = {ladder, task, rank, block, plan, false};
-    for (int i = 0; i < ladder->rung_count; i++) step_up(&climb, &ladder->rungs[i]);
-    if (task->kind == CALL_REDUCE) deliver_to_root(&climb);
+void tree_schedule_plan(const struct reduction_tree *tree, const struct collective_args *args, int rank,
+                        struct range block, struct block_plan *plan) {
+    struct tree_schedule walk = {tree, args, rank, block, plan, false};
+    for (int i = 0; i < tree->level_count; i++) step_up(&walk, &tree->levels[i]);
+    if (args->kind == CALL_REDUCE) deliver_to_root(&walk);
     else
-        for (int i = ladder->rung_count; i-- > 0;) step_down(&climb, &ladder->rungs[i]);
+        for (int i = tree->level_count; i-- > 0;) step_down(&walk, &tree->levels[i]);
 }

@@ -3,73 +3,73 @@
 #include "base/copy.h"
 #include "collective/shm/state.h"
 
-static void reduce_from_posts(struct direct *direct, const struct task *task) {
-    struct range range = {0, task->count};
-    if (task->kind == CALL_REDUCE_SCATTER) range = task_part(task, direct->size, direct->rank);
-    else if (!task_delivers_to(task, direct->rank)) return;
+static void reduce_eager(struct direct *direct, const struct collective_args *args) {
+    struct range range = {0, args->count};
+    if (args->kind == CALL_REDUCE_SCATTER) range = args_part(args, direct->size, direct->rank);
+    else if (!args_delivers_to(args, direct->rank)) return;
     if (range.count == 0) return;
     for (int rank = 0; rank < direct->size; rank++)
-        direct->inputs[rank] = direct->views[rank].send + range.start * dtype_size(task->dtype);
-    direct->outputs[0] = task->recv;
-    struct reduction reduction = reduction_of(direct, task, 1);
+        direct->inputs[rank] = direct->buffers[rank].send + range.start * dtype_size(args->dtype);
+    direct->outputs[0] = args->recv;
+    struct reduction reduction = shm_reduction(direct, args, 1);
     kernel_reduce(&reduction, range.count);
 }
 
 /* A result goes into the very lines that the input came from, which this core has just fetched. */
-static void reduce_piece(const struct pass *pass, size_t round) {
-    const struct direct *direct = pass->direct;
-    const struct task *task = pass->task;
-    struct range piece = pass_piece(pass, task_part(task, direct->size, direct->rank), round);
+static void reduce_piece(const struct pipelined_call *call, size_t round) {
+    const struct direct *direct = call->direct;
+    const struct collective_args *args = call->args;
+    struct range piece = pipelined_piece(call, args_part(args, direct->size, direct->rank), round);
     if (piece.count == 0) return;
-    size_t offset = piece.start * pass->element;
+    size_t offset = piece.start * call->element;
     int outputs = 0, claims = 0;
     for (int rank = 0; rank < direct->size; rank++) {
-        const struct view *view = &direct->views[rank];
-        char *slot = pass_slot(pass, rank, round, direct->rank);
-        direct->inputs[rank] = view->send ? view->send + offset : slot;
-        bool delivers = task_delivers_to(task, rank);
-        if (delivers) direct->outputs[outputs++] = view->recv ? view->recv + offset : slot;
-        if (delivers || !view->send)
+        const struct peer_buffers *buffers = &direct->buffers[rank];
+        char *slot = pipelined_slot(call, rank, round, direct->rank);
+        direct->inputs[rank] = buffers->send ? buffers->send + offset : slot;
+        bool delivers = args_delivers_to(args, rank);
+        if (delivers) direct->outputs[outputs++] = buffers->recv ? buffers->recv + offset : slot;
+        if (delivers || !buffers->send)
             direct->claims[claims++] = delivers ? direct->outputs[outputs - 1] : slot;
     }
-    if (task->kind == CALL_REDUCE_SCATTER)
+    if (args->kind == CALL_REDUCE_SCATTER)
         direct->claims[claims++] = direct->outputs[outputs++] =
-            task->recv + round * pass->piece * pass->element;
-    struct reduction reduction = reduction_of(direct, task, outputs);
+            args->recv + round * call->piece * call->element;
+    struct reduction reduction = shm_reduction(direct, args, outputs);
     reduction.claims = direct->claims;
     if (cache_kind == CACHE_SHARING) reduction.claim_count = claims;
     kernel_reduce(&reduction, piece.count);
 }
 
-static void collect_pieces(const struct pass *pass, size_t round) {
-    const struct direct *direct = pass->direct;
+static void collect_pieces(const struct pipelined_call *call, size_t round) {
+    const struct direct *direct = call->direct;
     for (int owner = 0; owner < direct->size; owner++) {
-        struct range piece = pass_piece(pass, task_part(pass->task, direct->size, owner), round);
+        struct range piece = pipelined_piece(call, args_part(call->args, direct->size, owner), round);
         if (owner != direct->rank && piece.count > 0)
-            copy_bytes_taken(pass->task->recv + piece.start * pass->element,
-                             pass_slot(pass, direct->rank, round, owner), piece.count * pass->element);
+            copy_bytes_taken(call->args->recv + piece.start * call->element,
+                             pipelined_slot(call, direct->rank, round, owner), piece.count * call->element);
     }
 }
 
-static void reduce_fused(const struct pass *pass, size_t round) {
-    const struct direct *direct = pass->direct;
-    const struct task *task = pass->task;
+static void reduce_fused(const struct pipelined_call *call, size_t round) {
+    const struct direct *direct = call->direct;
+    const struct collective_args *args = call->args;
     int rank = direct->rank, peer = !rank;
-    size_t piece_bytes = pass->piece * pass->element;
-    size_t mine = task_part(task, 2, rank).start * pass->element + round * piece_bytes;
-    size_t theirs = task_part(task, 2, peer).start * pass->element + round * piece_bytes;
-    char *slot = pass_slot(pass, peer, round, rank);
-    const struct view *view = &direct->views[peer];
-    direct->inputs[rank] = task->send + mine;
-    direct->inputs[peer] = view->send ? view->send + mine : slot;
-    direct->outputs[0] = task->recv + mine;
-    direct->outputs[1] = view->recv ? view->recv + mine : slot;
+    size_t piece_bytes = call->piece * call->element;
+    size_t mine = args_part(args, 2, rank).start * call->element + round * piece_bytes;
+    size_t theirs = args_part(args, 2, peer).start * call->element + round * piece_bytes;
+    char *slot = pipelined_slot(call, peer, round, rank);
+    const struct peer_buffers *buffers = &direct->buffers[peer];
+    direct->inputs[rank] = args->send + mine;
+    direct->inputs[peer] = buffers->send ? buffers->send + mine : slot;
+    direct->outputs[0] = args->recv + mine;
+    direct->outputs[1] = buffers->recv ? buffers->recv + mine : slot;
     struct copy_pair copies = {
-        .from = {task->send + theirs + piece_bytes, pass_slot(pass, rank, round - 1, peer)},
-        .to = {pass_slot(pass, rank, round + 1, peer), task->recv + theirs - piece_bytes}};
-    struct reduction reduction = reduction_of(direct, task, 2);
-    kernel_reduce_and_copy(&reduction, &copies, pass->piece);
+        .from = {args->send + theirs + piece_bytes, pipelined_slot(call, rank, round - 1, peer)},
+        .to = {pipelined_slot(call, rank, round + 1, peer), args->recv + theirs - piece_bytes}};
+    struct reduction reduction = shm_reduction(direct, args, 2);
+    kernel_reduce_and_copy(&reduction, &copies, call->piece);
 }
 
-const struct movement REDUCING = {reduce_from_posts, pass_stage_parts, reduce_piece, collect_pieces,
-                                  reduce_fused};
+const struct shm_ops SHM_REDUCE_OPS = {reduce_eager, pipelined_stage_parts, reduce_piece, collect_pieces,
+                                       reduce_fused};

@@ -16,17 +16,17 @@
 
 struct direct;
 
-gsync_status direct_create(struct team *team, struct direct **direct);
-void direct_destroy(struct direct *direct);
+gsync_status shm_collectives_create(struct team *team, struct direct **direct);
+void shm_collectives_destroy(struct direct *direct);
 
 /* Any kind but an uneven all-to-all. */
-gsync_status direct_run(struct direct *direct, const struct task *task);
+gsync_status shm_run(struct direct *direct, const struct collective_args *args);
 
-/* What direct_run does for an all-reduce of at most direct_small_bytes. */
-size_t direct_small_bytes(const struct direct *direct);
-gsync_status direct_small_allreduce(struct direct *direct, const struct task *task);
+/* What shm_run does for an all-reduce of at most shm_small_bytes. */
+size_t shm_small_bytes(const struct direct *direct);
+gsync_status shm_small_allreduce(struct direct *direct, const struct collective_args *args);
 
 /* Returns once all ranks are known to have made `call`. */
-gsync_status direct_check(struct direct *direct, const struct call_signature *call);
+gsync_status shm_barrier(struct direct *direct, const struct call_signature *call);
 
 #endif

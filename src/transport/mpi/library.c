@@ -16,15 +16,15 @@
 /* The longest text that either kind of MPI writes. */
 enum { TEXT_MAX = 8192, THREAD_SERIALIZED = 2 };
 
-enum kind { KIND_OPEN_MPI = 1, KIND_MPICH = 2 };
+enum mpi_abi { ABI_OPEN_MPI = 1, ABI_MPICH = 2 };
 
 static const struct {
     const char *name;
-    enum kind kind;
-} FILES[] = {{"libmpi.so.40", KIND_OPEN_MPI},
-             {"libmpi.so.12", KIND_MPICH},
-             {"libmpich.so.12", KIND_MPICH},
-             {"libmpi_cray.so.12", KIND_MPICH}};
+    enum mpi_abi abi;
+} FILES[] = {{"libmpi.so.40", ABI_OPEN_MPI},
+             {"libmpi.so.12", ABI_MPICH},
+             {"libmpich.so.12", ABI_MPICH},
+             {"libmpi_cray.so.12", ABI_MPICH}};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
@@ -47,9 +47,9 @@ static const struct library MPI = {.symbols = (const char *const[]){MPI_FUNCTION
                                    .belongs_to_mpi = true};
 
 /* A library of the other kind would take each rank for a job of its own, or abort. */
-static enum kind launchers_kinds(void) {
-    if (getenv("OMPI_COMM_WORLD_SIZE")) return KIND_OPEN_MPI;
-    return getenv("PMI_SIZE") ? KIND_MPICH : KIND_OPEN_MPI | KIND_MPICH;
+static enum mpi_abi launcher_abis(void) {
+    if (getenv("OMPI_COMM_WORLD_SIZE")) return ABI_OPEN_MPI;
+    return getenv("PMI_SIZE") ? ABI_MPICH : ABI_OPEN_MPI | ABI_MPICH;
 }
 
 static void *open_loaded(void) {
@@ -67,12 +67,11 @@ static gsync_status open_new(void **library) {
         return FAIL(GSYNC_ERR_UNSUPPORTED, "cannot load GRADSYNC_MPI_LIBRARY: %s", dlerror());
     if (!*library) *library = library_open(&MPI, FILES[0].name, LIBRARY_BESIDE_MPIRUN);
     for (size_t i = 0; i < COUNT_OF(FILES) && !*library; i++)
-        if (FILES[i].kind & launchers_kinds())
-            *library = library_open(&MPI, FILES[i].name, LIBRARY_INSTALLED);
+        if (FILES[i].abi & launcher_abis()) *library = library_open(&MPI, FILES[i].name, LIBRARY_INSTALLED);
     if (*library) return GSYNC_OK;
     return FAIL(GSYNC_ERR_UNSUPPORTED,
                 "no MPI library was found%s: set GRADSYNC_MPI_LIBRARY to the path of libmpi.so",
-                launchers_kinds() == (KIND_OPEN_MPI | KIND_MPICH) ? "" : " that suits this launcher");
+                launcher_abis() == (ABI_OPEN_MPI | ABI_MPICH) ? "" : " that suits this launcher");
 }
 
 /* MPI 5 adds a third set of constants, which MPICH offers in a library of its own. */

@@ -9,16 +9,16 @@
 #include "base/error.h"
 #include "base/types.h"
 
-enum { SLOTS = 4, SLOT_BYTES = 128 << 10, CANCEL_TESTS = 16 };
+enum { BOUNCE_BUFFERS = 4, BOUNCE_BYTES = 128 << 10, CANCEL_TESTS = 16 };
 
-struct slot {
+struct bounce_buffer {
     mpi_handle request; /* 0 once it is complete */
     size_t bytes;       /* of its message */
 };
 
-struct stream {
-    struct mpi_greeting greeting; /* its tag is 0 until it is known */
-    struct slot slots[SLOTS];
+struct mpi_stream {
+    struct mpi_stream_tag setup; /* its tag is 0 until it is known */
+    struct bounce_buffer bounces[BOUNCE_BUFFERS];
     size_t oldest, next; /* the slots in use; both only grow */
     size_t unreported;   /* outgoing: the bytes in them */
     size_t taken;        /* incoming: from the oldest */
@@ -28,31 +28,31 @@ struct mpi_link {
     struct link link;
     struct mpi_port *port;
     int peer;
-    mpi_handle greeting_request;
-    struct stream streams[2];
-    char memory[2][SLOTS][SLOT_BYTES];
+    mpi_handle setup_request;
+    struct mpi_stream streams[2];
+    char memory[2][BOUNCE_BUFFERS][BOUNCE_BYTES];
 };
 
 /* A place in the caller's parts. */
-struct cursor {
+struct iovec_cursor {
     const struct iovec *part;
     size_t offset, left;
 };
 
-static struct cursor cursor_at(const struct iovec *parts, int count, size_t offset) {
+static struct iovec_cursor cursor_at(const struct iovec *parts, int count, size_t offset) {
     size_t bytes = 0;
     for (int i = 0; i < count; i++) bytes += parts[i].iov_len;
-    return (struct cursor){parts, offset, bytes - offset};
+    return (struct iovec_cursor){parts, offset, bytes - offset};
 }
 
-static size_t copy(struct cursor *cursor, enum direction direction, char *slot, size_t room) {
+static size_t copy(struct iovec_cursor *cursor, enum direction direction, char *bounce, size_t room) {
     size_t bytes = min_size(room, cursor->left);
     for (size_t done = 0, piece; done < bytes; done += piece, cursor->offset += piece) {
         while (cursor->offset >= cursor->part->iov_len) cursor->offset -= cursor->part++->iov_len;
         char *user = (char *)cursor->part->iov_base + cursor->offset;
         piece = min_size(bytes - done, cursor->part->iov_len - cursor->offset);
-        if (direction == OUTGOING) memcpy(slot + done, user, piece);
-        else memcpy(user, slot + done, piece);
+        if (direction == OUTGOING) memcpy(bounce + done, user, piece);
+        else memcpy(user, bounce + done, piece);
     }
     cursor->left -= bytes;
     return bytes;
@@ -65,64 +65,65 @@ static gsync_status test(mpi_handle *request, struct mpi_status *status) {
     return result;
 }
 
-static gsync_status post_sends(struct mpi_link *mpi, struct cursor cursor) {
-    struct stream *out = &mpi->streams[OUTGOING];
-    if (!out->greeting.tag) TRY(mpi_port_greet(mpi->port, mpi->peer, &out->greeting, &mpi->greeting_request));
-    for (; cursor.left > 0 && out->next - out->oldest < SLOTS; out->next++) {
-        struct slot *slot = &out->slots[out->next % SLOTS];
-        char *memory = mpi->memory[OUTGOING][out->next % SLOTS];
-        out->unreported += slot->bytes = copy(&cursor, OUTGOING, memory, SLOT_BYTES);
-        TRY(MPI_CALL(Isend, memory, (int)slot->bytes, mpi_api()->byte, mpi->peer, (int)out->greeting.tag,
-                     mpi_port_comm(mpi->port), &slot->request));
+static gsync_status post_sends(struct mpi_link *mpi, struct iovec_cursor cursor) {
+    struct mpi_stream *out = &mpi->streams[OUTGOING];
+    if (!out->setup.tag) TRY(mpi_port_send_tag(mpi->port, mpi->peer, &out->setup, &mpi->setup_request));
+    for (; cursor.left > 0 && out->next - out->oldest < BOUNCE_BUFFERS; out->next++) {
+        struct bounce_buffer *bounce = &out->bounces[out->next % BOUNCE_BUFFERS];
+        char *memory = mpi->memory[OUTGOING][out->next % BOUNCE_BUFFERS];
+        out->unreported += bounce->bytes = copy(&cursor, OUTGOING, memory, BOUNCE_BYTES);
+        TRY(MPI_CALL(Isend, memory, (int)bounce->bytes, mpi_api()->byte, mpi->peer, (int)out->setup.tag,
+                     mpi_port_comm(mpi->port), &bounce->request));
     }
-    return test(&mpi->greeting_request, &(struct mpi_status){0});
+    return test(&mpi->setup_request, &(struct mpi_status){0});
 }
 
 static gsync_status send_some(struct mpi_link *mpi, const struct iovec *parts, int count, size_t *moved) {
-    struct stream *out = &mpi->streams[OUTGOING];
+    struct mpi_stream *out = &mpi->streams[OUTGOING];
     TRY(post_sends(mpi, cursor_at(parts, count, out->unreported)));
     for (; out->oldest < out->next; out->oldest++) {
-        struct slot *slot = &out->slots[out->oldest % SLOTS];
-        TRY(test(&slot->request, &(struct mpi_status){0}));
-        if (slot->request) break;
-        *moved += slot->bytes;
-        out->unreported -= slot->bytes;
+        struct bounce_buffer *bounce = &out->bounces[out->oldest % BOUNCE_BUFFERS];
+        TRY(test(&bounce->request, &(struct mpi_status){0}));
+        if (bounce->request) break;
+        *moved += bounce->bytes;
+        out->unreported -= bounce->bytes;
     }
     return GSYNC_OK;
 }
 
 /* Only as many as the wanted bytes must fill, so that none is left open between calls. */
 static gsync_status post_receives(struct mpi_link *mpi, size_t wanted) {
-    struct stream *in = &mpi->streams[INCOMING];
-    for (; in->next - in->oldest < min_size(SLOTS, divide_up(wanted, SLOT_BYTES)); in->next++)
-        TRY(MPI_CALL(Irecv, mpi->memory[INCOMING][in->next % SLOTS], SLOT_BYTES, mpi_api()->byte, mpi->peer,
-                     (int)in->greeting.tag, mpi_port_comm(mpi->port), &in->slots[in->next % SLOTS].request));
+    struct mpi_stream *in = &mpi->streams[INCOMING];
+    for (; in->next - in->oldest < min_size(BOUNCE_BUFFERS, divide_up(wanted, BOUNCE_BYTES)); in->next++)
+        TRY(MPI_CALL(Irecv, mpi->memory[INCOMING][in->next % BOUNCE_BUFFERS], BOUNCE_BYTES, mpi_api()->byte,
+                     mpi->peer, (int)in->setup.tag, mpi_port_comm(mpi->port),
+                     &in->bounces[in->next % BOUNCE_BUFFERS].request));
     return GSYNC_OK;
 }
 
-static gsync_status test_receive(struct slot *slot) {
+static gsync_status test_receive(struct bounce_buffer *bounce) {
     struct mpi_status status;
     int bytes = 0;
-    if (!slot->request) return GSYNC_OK;
-    TRY(test(&slot->request, &status));
-    if (!slot->request) TRY(MPI_CALL(Get_count, &status, mpi_api()->byte, &bytes));
-    slot->bytes = bytes;
+    if (!bounce->request) return GSYNC_OK;
+    TRY(test(&bounce->request, &status));
+    if (!bounce->request) TRY(MPI_CALL(Get_count, &status, mpi_api()->byte, &bytes));
+    bounce->bytes = bytes;
     return GSYNC_OK;
 }
 
 static gsync_status receive_some(struct mpi_link *mpi, const struct iovec *parts, int count, size_t *moved) {
-    struct stream *in = &mpi->streams[INCOMING];
-    if (!in->greeting.tag) TRY(mpi_port_listen(mpi->port, mpi->peer, &in->greeting));
-    if (!in->greeting.tag) return GSYNC_OK;
-    for (struct cursor cursor = cursor_at(parts, count, 0); cursor.left > 0;) {
+    struct mpi_stream *in = &mpi->streams[INCOMING];
+    if (!in->setup.tag) TRY(mpi_port_receive_tag(mpi->port, mpi->peer, &in->setup));
+    if (!in->setup.tag) return GSYNC_OK;
+    for (struct iovec_cursor cursor = cursor_at(parts, count, 0); cursor.left > 0;) {
         TRY(post_receives(mpi, cursor.left));
-        struct slot *slot = &in->slots[in->oldest % SLOTS];
-        TRY(test_receive(slot));
-        if (slot->request) break;
-        size_t bytes = copy(&cursor, INCOMING, mpi->memory[INCOMING][in->oldest % SLOTS] + in->taken,
-                            slot->bytes - in->taken);
+        struct bounce_buffer *bounce = &in->bounces[in->oldest % BOUNCE_BUFFERS];
+        TRY(test_receive(bounce));
+        if (bounce->request) break;
+        size_t bytes = copy(&cursor, INCOMING, mpi->memory[INCOMING][in->oldest % BOUNCE_BUFFERS] + in->taken,
+                            bounce->bytes - in->taken);
         *moved += bytes;
-        if ((in->taken += bytes) == slot->bytes) in->taken = 0, in->oldest++;
+        if ((in->taken += bytes) == bounce->bytes) in->taken = 0, in->oldest++;
     }
     return GSYNC_OK;
 }
@@ -137,7 +138,7 @@ static ssize_t mpi_move(struct link *link, enum direction direction, const struc
 }
 
 /* Returns whether MPI has let go of the request's buffer. Only a receive can be cancelled. */
-static bool withdraw(mpi_handle *request, enum direction direction) {
+static bool cancel_request(mpi_handle *request, enum direction direction) {
     if (*request && direction == INCOMING) mpi_api()->Cancel(request);
     for (int i = 0; i < CANCEL_TESTS && *request; i++) test(request, &(struct mpi_status){0});
     if (!*request) return true;
@@ -151,10 +152,10 @@ static void mpi_close(struct link *link) {
         free(mpi);
         return;
     }
-    bool unused = withdraw(&mpi->greeting_request, OUTGOING);
+    bool unused = cancel_request(&mpi->setup_request, OUTGOING);
     for (enum direction direction = OUTGOING; direction <= INCOMING; direction++)
-        for (int i = 0; i < SLOTS; i++)
-            unused &= withdraw(&mpi->streams[direction].slots[i].request, direction);
+        for (int i = 0; i < BOUNCE_BUFFERS; i++)
+            unused &= cancel_request(&mpi->streams[direction].bounces[i].request, direction);
     if (unused) free(mpi);
     else mpi_abandon(mpi);
     mpi_unlock();
@@ -169,8 +170,8 @@ gsync_status mpi_link_create(struct mpi_port *port, int peer, const uint64_t str
     mpi->link.ops = &OVER_MPI;
     mpi->port = port;
     mpi->peer = peer;
-    mpi->streams[OUTGOING].greeting.stream = streams[OUTGOING];
-    mpi->streams[INCOMING].greeting.stream = streams[INCOMING];
+    mpi->streams[OUTGOING].setup.stream = streams[OUTGOING];
+    mpi->streams[INCOMING].setup.stream = streams[INCOMING];
     *link = &mpi->link;
     return GSYNC_OK;
 }

@@ -5,62 +5,62 @@
 #include "base/error.h"
 #include "os/fd.h"
 
-enum { GREETING_TAG = 0, LEAST_TAG_LIMIT = 32767 };
+enum { SETUP_TAG = 0, LEAST_TAG_LIMIT = 32767 };
 
-struct unclaimed {
-    struct unclaimed *next;
-    struct mpi_greeting greeting;
+struct pending_tag {
+    struct pending_tag *next;
+    struct mpi_stream_tag setup;
 };
 
-struct contact {
+struct mpi_process {
     uint64_t process;
     int rank;
 };
 
-struct peer {
+struct mpi_peer {
     int last_tag;
-    struct unclaimed *greetings;
+    struct pending_tag *pending_tags;
 };
 
 struct mpi_port {
     struct mpi_port *next;
     mpi_handle comm;
     int size, tag_limit;
-    struct contact own;
-    struct peer *peers;        /* by rank */
-    struct contact contacts[]; /* sorted by process */
+    struct mpi_process own;
+    struct mpi_peer *peers;         /* by rank */
+    struct mpi_process processes[]; /* sorted by process */
 };
 
 static struct mpi_port *ports; /* oldest first */
 
 static int by_process(const void *a, const void *b) {
-    uint64_t x = ((const struct contact *)a)->process, y = ((const struct contact *)b)->process;
+    uint64_t x = ((const struct mpi_process *)a)->process, y = ((const struct mpi_process *)b)->process;
     return (x > y) - (x < y);
 }
 
 static int rank_of(const struct mpi_port *port, uint64_t process) {
-    const struct contact *found =
-        bsearch(&(struct contact){.process = process}, port->contacts, port->size, sizeof *found, by_process);
+    const struct mpi_process *found = bsearch(&(struct mpi_process){.process = process}, port->processes,
+                                              port->size, sizeof *found, by_process);
     return found ? found->rank : NO_RANK;
 }
 
-static bool is_needless(const struct mpi_port *port) {
+static bool is_redundant(const struct mpi_port *port) {
     for (const struct mpi_port *older = ports; older; older = older->next) {
         int reached = 0;
-        while (reached < port->size && rank_of(older, port->contacts[reached].process) != NO_RANK) reached++;
+        while (reached < port->size && rank_of(older, port->processes[reached].process) != NO_RANK) reached++;
         if (reached == port->size) return true;
     }
     return false;
 }
 
-static gsync_status gather_contacts(mpi_handle comm, struct mpi_patience patience, struct mpi_port *port) {
+static gsync_status gather_processes(mpi_handle comm, struct mpi_patience patience, struct mpi_port *port) {
     mpi_handle request = 0, byte = mpi_api()->byte;
     port->own.process = process_token();
     TRY(MPI_CALL(Comm_rank, comm, &port->own.rank));
-    TRY(MPI_CALL(Iallgather, &port->own, sizeof port->own, byte, port->contacts, sizeof port->own, byte, comm,
-                 &request));
+    TRY(MPI_CALL(Iallgather, &port->own, sizeof port->own, byte, port->processes, sizeof port->own, byte,
+                 comm, &request));
     TRY(mpi_await(&request, patience));
-    qsort(port->contacts, port->size, sizeof *port->contacts, by_process);
+    qsort(port->processes, port->size, sizeof *port->processes, by_process);
     return GSYNC_OK;
 }
 
@@ -82,11 +82,11 @@ static gsync_status establish(mpi_handle comm, struct mpi_patience patience, str
 static gsync_status open_port(mpi_handle comm, struct mpi_patience patience) {
     int size;
     TRY(MPI_CALL(Comm_size, comm, &size));
-    struct mpi_port *port = calloc(1, sizeof *port + size * sizeof *port->contacts);
+    struct mpi_port *port = calloc(1, sizeof *port + size * sizeof *port->processes);
     if (!port) return FAIL_MEMORY("MPI's ranks");
     port->size = size;
-    gsync_status status = gather_contacts(comm, patience, port);
-    if (status == GSYNC_OK && is_needless(port)) free(port);
+    gsync_status status = gather_processes(comm, patience, port);
+    if (status == GSYNC_OK && is_redundant(port)) free(port);
     else if (status != GSYNC_OK || (status = establish(comm, patience, port)) != GSYNC_OK) mpi_abandon(port);
     return status;
 }
@@ -112,36 +112,35 @@ struct mpi_port *mpi_port_find(const uint64_t *processes, int count, int *ranks)
 
 mpi_handle mpi_port_comm(const struct mpi_port *port) { return port->comm; }
 
-gsync_status mpi_port_greet(struct mpi_port *port, int peer, struct mpi_greeting *greeting,
-                            mpi_handle *request) {
+gsync_status mpi_port_send_tag(struct mpi_port *port, int peer, struct mpi_stream_tag *setup,
+                               mpi_handle *request) {
     if (port->peers[peer].last_tag == port->tag_limit)
         return FAIL(GSYNC_ERR_UNSUPPORTED, "all %d of MPI's tags have been used; each group takes one or two",
                     port->tag_limit);
-    greeting->tag = ++port->peers[peer].last_tag;
-    return MPI_CALL(Isend, greeting, sizeof *greeting, mpi_api()->byte, peer, GREETING_TAG, port->comm,
-                    request);
+    setup->tag = ++port->peers[peer].last_tag;
+    return MPI_CALL(Isend, setup, sizeof *setup, mpi_api()->byte, peer, SETUP_TAG, port->comm, request);
 }
 
-static gsync_status collect_greetings(struct mpi_port *port, int peer) {
+static gsync_status receive_tags(struct mpi_port *port, int peer) {
     for (struct mpi_status status;;) {
         int found = 0;
-        struct mpi_greeting greeting;
-        TRY(MPI_CALL(Iprobe, peer, GREETING_TAG, port->comm, &found, &status));
+        struct mpi_stream_tag setup;
+        TRY(MPI_CALL(Iprobe, peer, SETUP_TAG, port->comm, &found, &status));
         if (!found) return GSYNC_OK;
-        TRY(MPI_CALL(Recv, &greeting, sizeof greeting, mpi_api()->byte, peer, GREETING_TAG, port->comm,
-                     &status));
-        struct unclaimed *unclaimed = malloc(sizeof *unclaimed);
-        if (!unclaimed) return FAIL_MEMORY("an MPI link");
-        *unclaimed = (struct unclaimed){port->peers[peer].greetings, greeting};
-        port->peers[peer].greetings = unclaimed;
+        TRY(MPI_CALL(Recv, &setup, sizeof setup, mpi_api()->byte, peer, SETUP_TAG, port->comm, &status));
+        struct pending_tag *pending = malloc(sizeof *pending);
+        if (!pending) return FAIL_MEMORY("an MPI link");
+        *pending = (struct pending_tag){port->peers[peer].pending_tags, setup};
+        port->peers[peer].pending_tags = pending;
     }
 }
 
-gsync_status mpi_port_listen(struct mpi_port *port, int peer, struct mpi_greeting *greeting) {
-    TRY(collect_greetings(port, peer));
-    for (struct unclaimed **at = &port->peers[peer].greetings, *found; (found = *at); at = &found->next) {
-        if (found->greeting.stream != greeting->stream) continue;
-        *greeting = found->greeting;
+gsync_status mpi_port_receive_tag(struct mpi_port *port, int peer, struct mpi_stream_tag *setup) {
+    TRY(receive_tags(port, peer));
+    for (struct pending_tag **at = &port->peers[peer].pending_tags, *found; (found = *at);
+         at = &found->next) {
+        if (found->setup.stream != setup->stream) continue;
+        *setup = found->setup;
         *at = found->next;
         free(found);
         break;

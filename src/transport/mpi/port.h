@@ -20,16 +20,16 @@ struct mpi_port *mpi_port_find(const uint64_t *processes, int count, int *ranks)
 
 mpi_handle mpi_port_comm(const struct mpi_port *port);
 
-struct mpi_greeting {
+struct mpi_stream_tag {
     uint64_t stream;
     int64_t tag;
 };
 
 /* Sets the tag of `greeting` and starts sending it. It must stay in place until `request` completes. */
-gsync_status mpi_port_greet(struct mpi_port *port, int peer, struct mpi_greeting *greeting,
-                            mpi_handle *request);
+gsync_status mpi_port_send_tag(struct mpi_port *port, int peer, struct mpi_stream_tag *setup,
+                               mpi_handle *request);
 
 /* Sets the tag of `greeting`, if `peer` has greeted its stream. */
-gsync_status mpi_port_listen(struct mpi_port *port, int peer, struct mpi_greeting *greeting);
+gsync_status mpi_port_receive_tag(struct mpi_port *port, int peer, struct mpi_stream_tag *setup);
 
 #endif

@@ -7,14 +7,14 @@
 
 struct shm_link {
     struct link link;
-    struct ring *rings[2]; /* by direction */
+    struct shm_ring *rings[2]; /* by direction */
     size_t capacity;
     struct event_count *peer_event_count;
 };
 
 static ssize_t shm_move(struct link *link, enum direction direction, const struct iovec *parts, int count) {
     struct shm_link *shm = (struct shm_link *)link;
-    struct ring *ring = shm->rings[direction];
+    struct shm_ring *ring = shm->rings[direction];
     bool writing = direction == OUTGOING;
     _Atomic uint64_t *mine = writing ? &ring->written : &ring->read;
     _Atomic uint64_t *theirs = writing ? &ring->read : &ring->written;
@@ -45,7 +45,7 @@ static void shm_close(struct link *link) { free(link); }
 
 static const struct link_ops SHM = {.move = shm_move, .close = shm_close, .notifies_event_count = true};
 
-gsync_status shm_link_create(struct ring *outgoing, struct ring *incoming, size_t capacity,
+gsync_status shm_link_create(struct shm_ring *outgoing, struct shm_ring *incoming, size_t capacity,
                              struct event_count *peer_event_count, struct link **link) {
     struct shm_link *shm = malloc(sizeof *shm);
     if (!shm) return FAIL_MEMORY("a shared-memory link");

@@ -9,14 +9,14 @@
 #include "transport/link.h"
 
 /* One writer and one reader. Zeroed memory is an empty ring. */
-struct ring {
+struct shm_ring {
     alignas(2 * CACHE_LINE) _Atomic uint64_t written;
     alignas(2 * CACHE_LINE) _Atomic uint64_t read;
     alignas(2 * CACHE_LINE) char bytes[];
 };
 
 /* `capacity`, the bytes of each ring, is a power of two. The memory outlives the link. */
-gsync_status shm_link_create(struct ring *outgoing, struct ring *incoming, size_t capacity,
+gsync_status shm_link_create(struct shm_ring *outgoing, struct shm_ring *incoming, size_t capacity,
                              struct event_count *peer_event_count, struct link **link);
 
 #endif

@@ -12,33 +12,35 @@ static size_t ring_bytes_for(int ranks) {
     return bytes;
 }
 
-static size_t ring_offset(const struct segment *segment, size_t index) {
-    return sizeof(struct segment_memory) + segment->ranks * sizeof(struct desk) +
-           index * (sizeof(struct ring) + segment->ring_bytes);
+static size_t ring_offset(const struct shm_segment *segment, size_t index) {
+    return sizeof(struct shm_area) + segment->ranks * sizeof(struct rank_block) +
+           index * (sizeof(struct shm_ring) + segment->ring_bytes);
 }
 
-struct ring *segment_ring(const struct segment *segment, enum purpose purpose, int from, int to) {
-    size_t index = ((size_t)purpose * segment->ranks + from) * segment->ranks + to;
-    return (struct ring *)((char *)segment->memory + ring_offset(segment, index));
+struct shm_ring *segment_ring(const struct shm_segment *segment, enum transport_channel channel, int from,
+                              int to) {
+    size_t index = ((size_t)channel * segment->ranks + from) * segment->ranks + to;
+    return (struct shm_ring *)((char *)segment->memory + ring_offset(segment, index));
 }
 
 /* With one host, a rank's place is its rank. Threads of this process need no window. */
-static gsync_status share_with_arenas(struct health *health, const int *ranks, struct segment *segment) {
+static gsync_status share_with_arenas(struct health *health, const int *ranks, struct shm_segment *segment) {
     struct shared_file *arenas[LOCAL_RANKS_MAX] = {0};
-    segment->windows = calloc(segment->ranks, sizeof *segment->windows);
-    if (!segment->windows) return FAIL_MEMORY("a group");
+    segment->peer_arenas = calloc(segment->ranks, sizeof *segment->peer_arenas);
+    if (!segment->peer_arenas) return FAIL_MEMORY("a group");
     TRY(arena_retain(&arenas[health->rank]));
     segment->holds_arena = true;
     gsync_status status = segment_share(health, ranks, segment->ranks, &segment->file, arenas);
     for (int rank = 0; rank < segment->ranks; rank++) {
         if (job_member(health->job, health->members[rank])->process != process_token())
-            segment->windows[rank].file = arenas[rank];
+            segment->peer_arenas[rank].file = arenas[rank];
         else if (rank != health->rank) shared_file_release(arenas[rank]);
     }
     return status;
 }
 
-gsync_status segment_open(struct health *health, const struct topology *topology, struct segment *segment) {
+gsync_status segment_open(struct health *health, const struct topology *topology,
+                          struct shm_segment *segment) {
     int host = topology->host[health->rank], count = topology_host_size(topology, host);
     const int *ranks = topology->order + topology->starts[host];
     if (count == 1) return GSYNC_OK;
@@ -57,10 +59,10 @@ gsync_status segment_open(struct health *health, const struct topology *topology
     return GSYNC_OK;
 }
 
-void segment_close(struct segment *segment) {
-    for (int rank = 0; segment->windows && rank < segment->ranks; rank++)
-        peer_mapping_close(&segment->windows[rank]);
-    free(segment->windows);
+void segment_close(struct shm_segment *segment) {
+    for (int rank = 0; segment->peer_arenas && rank < segment->ranks; rank++)
+        peer_mapping_close(&segment->peer_arenas[rank]);
+    free(segment->peer_arenas);
     if (segment->holds_arena) arena_release();
     shared_file_release(segment->file);
 }
