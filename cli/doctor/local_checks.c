@@ -22,7 +22,7 @@ static gsync_status vet_transport(const gsync_group_config *config) {
     char name[MPI_NAME_MAX];
     if (config->transport == GSYNC_TRANSPORT_MPI) TRY(mpi_describe(name));
     else if (config->transport != GSYNC_TRANSPORT_TCP) return GSYNC_OK;
-    const struct communicator without_shared_memory = {.team.size = 2};
+    const struct communicator without_shared_memory = {.base.size = 2};
     return communicator_check_algorithm(&without_shared_memory, config->algorithm);
 }
 

@@ -43,7 +43,8 @@ static inline size_t args_part_length(const struct collective_args *args, int ra
     if (!args_is_whole(args)) return args->count;
     /* On older Intel cores, 64-bit divisions would show in a short call. */
     size_t line = (size_t)CACHE_LINE >> __builtin_ctzl(dtype_size(args->dtype));
-    size_t even = ranks == 2 ? divide_up(args->count, 2) : divide_up(args->count, ranks);
+    size_t even = ranks & (ranks - 1) ? divide_up(args->count, ranks)
+                                      : (args->count + ranks - 1) >> __builtin_ctz(ranks);
     return (even + line - 1) & -line;
 }
 

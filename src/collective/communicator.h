@@ -1,35 +1,40 @@
-/* Runs a group's collectives, one at a time: directly in shared memory, or by a schedule. */
+/* A communicator is everything that moves one group's data. It runs the group's collectives one at a time:
+ * directly in shared memory if all ranks are on one host, and otherwise by a schedule over links. */
 #ifndef COLLECTIVE_COMMUNICATOR_H
 #define COLLECTIVE_COMMUNICATOR_H
 
 #include "collective/executor.h"
 #include "collective/shm/shm.h"
+#include "transport/transport.h"
 
+/* `base` and `shm` are embedded, so the small-message path reaches all its state from one pointer. */
 struct communicator {
-    struct team team;
-    struct direct *direct;     /* if all ranks share memory */
-    size_t small_below;        /* bytes that communicator_small_allreduce cannot take; 0 without `direct` */
-    struct executor *executor; /* if there are several ranks */
+    struct transport_context base; /* rank, size, health, config and topology */
+    struct shm_collectives shm;    /* all zero unless all ranks share memory */
+    struct executor *executor;     /* NULL in a group of one */
     struct reduction_tree trees[TREE_KINDS];
     struct topology local_groups; /* if config.local_group_size is set */
+
+    /* Only the thread that runs collectives writes these statistics. */
     _Atomic gsync_algorithm last_algorithm;
+    _Atomic uint64_t sent_bytes;
+    _Atomic uint64_t *waited_ns; /* by rank */
 };
 
-/* Collective. The communicator starts zeroed, and must be destroyed even on failure. */
+/* All ranks call this, with a zeroed communicator. It must be destroyed even if this fails. */
 gsync_status communicator_create(struct health *health, const gsync_group_config *config,
                                  struct communicator *comm);
 void communicator_destroy(struct communicator *comm);
 
 gsync_status communicator_check_algorithm(const struct communicator *comm, gsync_algorithm algorithm);
 
-/* By the algorithm in the task's id. A failure fails the group. */
+/* Runs a collective by the algorithm that its signature names. An error fails the group. */
 gsync_status communicator_run(struct communicator *comm, const struct collective_args *args);
 
-/* The same for a small all-reduce that names no algorithm, and is no narrow mean. */
-static inline gsync_status communicator_small_allreduce(struct communicator *comm,
-                                                        const struct collective_args *args) {
-    atomic_store_explicit(&comm->last_algorithm, GSYNC_ALGORITHM_DIRECT, memory_order_relaxed);
-    return shm_small_allreduce(comm->direct, args);
+/* Adds to a counter that has one writer, and so needs no atomic read-modify-write. */
+static inline void counter_add(_Atomic uint64_t *counter, uint64_t amount) {
+    atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
+                          memory_order_relaxed);
 }
 
 #endif

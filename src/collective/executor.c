@@ -4,6 +4,7 @@
 
 #include "base/array.h"
 #include "base/copy.h"
+#include "collective/communicator.h"
 #include "collective/schedule/pipeline.h"
 #include "kernels/reduce.h"
 #include "transport/connections.h"
@@ -19,7 +20,7 @@ struct peer_message {
 };
 
 struct executor {
-    struct team *team;
+    struct communicator *comm;
     struct connection_table connections;
     struct block_pipeline pipeline;
     const struct collective_args *args;
@@ -35,11 +36,11 @@ struct executor {
     bool *wide_operands;
 };
 
-gsync_status executor_create(struct team *team, struct executor **executor) {
-    struct executor *made = calloc(1, sizeof *made);
+gsync_status executor_create(struct communicator *comm, struct executor **executor) {
+    struct executor *made = *executor = calloc(1, sizeof *made);
     if (!made) return FAIL_MEMORY("a group");
-    size_t size = team->size;
-    made->team = team;
+    size_t size = comm->base.size;
+    made->comm = comm;
     made->messages = calloc(2 * size, sizeof *made->messages);
     made->message_of = calloc(size, sizeof *made->message_of);
     made->operands = calloc(size, sizeof *made->operands);
@@ -48,11 +49,8 @@ gsync_status executor_create(struct team *team, struct executor **executor) {
         mmap(NULL, PIPELINE_SCRATCH_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     made->scratch = scratch == MAP_FAILED ? NULL : scratch;
     bool whole = made->messages && made->message_of && made->operands && made->wide_operands && made->scratch;
-    gsync_status status =
-        whole ? connections_create(team, CHANNEL_COLLECTIVES, &made->connections) : FAIL_MEMORY("a group");
-    if (status == GSYNC_OK) *executor = made;
-    else executor_destroy(made);
-    return status;
+    return whole ? connections_create(&comm->base, CHANNEL_COLLECTIVES, &made->connections)
+                 : FAIL_MEMORY("a group");
 }
 
 void executor_destroy(struct executor *executor) {
@@ -129,7 +127,7 @@ static gsync_status begin_messages(struct executor *executor) {
         executor->message_of[message->peer][message->direction] = NULL;
         connections_begin(&executor->connections, message->peer, message->direction,
                           &executor->args->signature, message->parts, message->count, &message->transfer);
-        if (message->direction == OUTGOING) counter_add(&executor->team->sent_bytes, message->transfer.bytes);
+        if (message->direction == OUTGOING) counter_add(&executor->comm->sent_bytes, message->transfer.bytes);
     }
     return GSYNC_OK;
 }
@@ -158,12 +156,12 @@ static gsync_status finish_messages(struct executor *executor) {
         TRY(advance_messages(executor, &moved, &awaited));
         if (moved || awaited == NO_RANK) {
             if (was_awaited != NO_RANK)
-                counter_add(&executor->team->waited_ns[was_awaited], connections->backoff.waited);
+                counter_add(&executor->comm->waited_ns[was_awaited], connections->backoff.waited);
             connections_progressed(connections);
             watchdog = (struct watchdog){0};
             if (awaited == NO_RANK) return GSYNC_OK;
         } else if (connections_idle(connections)) {
-            TRY(watchdog_check(executor->team->health, &executor->args->signature, awaited, &watchdog));
+            TRY(watchdog_check(executor->comm->base.health, &executor->args->signature, awaited, &watchdog));
             for (size_t i = 0; i < executor->message_count; i++)
                 if (!executor->messages[i].done)
                     connections_watch(connections, &executor->messages[i].transfer);
@@ -182,7 +180,7 @@ static void combine(const struct executor *executor, const struct plan_step *ste
     struct reduction reduction = {
         .dtype = args->dtype,
         .op = args->op,
-        .divisor = step->kind == STEP_FINISH ? args_divisor(args, executor->team->size) : 1,
+        .divisor = step->kind == STEP_FINISH ? args_divisor(args, executor->comm->base.size) : 1,
         .wide_output = step->span.wide,
         .input_count = operands,
         .output_count = 1,
@@ -212,9 +210,9 @@ gsync_status executor_run(struct executor *executor, const struct schedule *sche
                           const struct schedule_args *params, bool checked) {
     struct block_pipeline *pipeline = &executor->pipeline;
     executor->args = params->args;
-    block_pipeline_start(pipeline, schedule, params, executor->team->config.pipeline_depth, checked);
+    block_pipeline_start(pipeline, schedule, params, executor->comm->base.config.pipeline_depth, checked);
     while (block_pipeline_next(pipeline)) {
-        TRY(team_check(executor->team, &params->args->signature));
+        TRY(transport_check_health(&executor->comm->base, &params->args->signature));
         TRY(begin_messages(executor));
         TRY(finish_messages(executor));
         for (int i = 0; i < pipeline->stage_count; i++) run_local_steps(executor, &pipeline->stages[i]);

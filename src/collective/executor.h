@@ -3,11 +3,12 @@
 #define COLLECTIVE_EXECUTOR_H
 
 #include "collective/schedule/schedule.h"
-#include "collective/team.h"
 
+struct communicator;
 struct executor;
 
-gsync_status executor_create(struct team *team, struct executor **executor);
+/* If this fails after it has set *executor, that must still be destroyed. */
+gsync_status executor_create(struct communicator *comm, struct executor **executor);
 void executor_destroy(struct executor *executor);
 
 /* `checked`: all ranks are already known to have made this call. */

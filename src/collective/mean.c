@@ -28,14 +28,14 @@ static void narrow(const void *from, size_t count, void *to, gsync_dtype dtype) 
 }
 
 /* What this rank receives, of the whole buffer. */
-static struct range wanted_of(const struct team *team, const struct collective_args *args) {
-    if (args->kind == CALL_REDUCE_SCATTER) return args_part(args, team->size, team->rank);
-    return (struct range){0, args->kind == CALL_ALLREDUCE || team->rank == args->root ? args->count : 0};
+static struct range wanted_of(const struct communicator *comm, const struct collective_args *args) {
+    if (args->kind == CALL_REDUCE_SCATTER) return args_part(args, comm->base.size, comm->base.rank);
+    return (struct range){0, args->kind == CALL_ALLREDUCE || comm->base.rank == args->root ? args->count : 0};
 }
 
 static gsync_status run_blocks(struct communicator *comm, const struct collective_args *args, size_t total,
                                int64_t *block) {
-    struct range wanted = wanted_of(&comm->team, args);
+    struct range wanted = wanted_of(comm, args);
     size_t size = dtype_size(args->dtype);
     struct collective_args wide = {.signature = args->signature,
                                    .kind = CALL_ALLREDUCE,
@@ -57,9 +57,9 @@ static gsync_status run_blocks(struct communicator *comm, const struct collectiv
 }
 
 gsync_status mean_run(struct communicator *comm, const struct collective_args *args) {
-    size_t total = args_whole_count(args, comm->team.size);
+    size_t total = args_whole_count(args, comm->base.size);
     int64_t *block = malloc(min_size(total, BLOCK_COUNT) * sizeof *block);
-    if (!block) return health_fail(comm->team.health, FAIL_MEMORY("a mean of integers"));
+    if (!block) return health_fail(comm->base.health, FAIL_MEMORY("a mean of integers"));
     gsync_status status = run_blocks(comm, args, total, block);
     free(block);
     return status;

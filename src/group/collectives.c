@@ -3,14 +3,14 @@
 
 static inline gsync_status run(gsync_group *group, struct collective_call *call) {
     TRY(group_check_healthy(group));
-    TRY(call_prepare(call, group->rank, group->size));
+    TRY(call_prepare(call, group->comm.base.rank, group->comm.base.size));
     return queue_run(group, call);
 }
 
 static gsync_status start(gsync_group *group, struct collective_call *call, gsync_request **request) {
     TRY(group_check_healthy(group));
     if (!request) return FAIL(GSYNC_ERR_ARGUMENT, "request is NULL");
-    TRY(call_prepare(call, group->rank, group->size));
+    TRY(call_prepare(call, group->comm.base.rank, group->comm.base.size));
     return queue_start(group, call, request);
 }
 

@@ -9,7 +9,7 @@
  * to a number that no other call of the job gives. */
 static gsync_status exchange(gsync_group *group, enum call_kind kind, const int64_t *mine, size_t count,
                              int64_t **all, uint64_t *id) {
-    *all = calloc(count * group->size, sizeof **all);
+    *all = calloc(count * group->comm.base.size, sizeof **all);
     if (!*all) return health_fail(group->health, FAIL_MEMORY("a new group"));
     struct collective_call call = {.args = {.signature.kind = (uint8_t)kind,
                                             .kind = CALL_ALLGATHER,
@@ -31,7 +31,7 @@ static int by_key_then_rank(const void *a, const void *b, void *choices) {
 static gsync_status open_part(gsync_group *group, int color, int64_t *choices, uint64_t id, int *members,
                               gsync_group **part) {
     int count = 0;
-    for (int rank = 0; rank < group->size; rank++)
+    for (int rank = 0; rank < group->comm.base.size; rank++)
         if (choices[2 * rank] == color) members[count++] = rank;
     qsort_r(members, count, sizeof *members, by_key_then_rank, choices);
     for (int i = 0; i < count; i++) members[i] = group->health->members[members[i]];
@@ -43,7 +43,7 @@ gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_gro
     TRY(group_check_healthy(group));
     if (!part) return FAIL(GSYNC_ERR_ARGUMENT, "split: part is NULL");
     /* Before the exchange, after which the others wait in the new group and no longer in this one. */
-    int *members = malloc(group->size * sizeof *members);
+    int *members = malloc(group->comm.base.size * sizeof *members);
     if (!members) return health_fail(group->health, FAIL_MEMORY("a new group"));
     int64_t *choices;
     uint64_t id = 0;
@@ -57,7 +57,7 @@ gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_gro
 
 static gsync_status check_same_settings(const gsync_group *group, const int64_t *all) {
     size_t bytes = SHARED_FIELDS * sizeof *all;
-    int rank = agree_first_differing(all, group->size, bytes, bytes, 0), field = 0;
+    int rank = agree_first_differing(all, group->comm.base.size, bytes, bytes, 0), field = 0;
     if (rank == NO_RANK) return GSYNC_OK;
     const int64_t *theirs = all + rank * SHARED_FIELDS;
     while (theirs[field] == all[field]) field++;

@@ -8,7 +8,7 @@
 
 /* Takes the baton, and numbers the call. */
 static inline bool fast_path_begin(gsync_group *group, size_t bytes, struct call_signature *call) {
-    if (!group || !group_is_ours(group) || bytes >= group->comm.small_below ||
+    if (!group || !group_is_ours(group) || bytes >= group->comm.shm.small_below ||
         atomic_load_explicit(&group->health->status, memory_order_relaxed) != GSYNC_OK ||
         atomic_load_explicit(&group->algorithm, memory_order_relaxed) != GSYNC_ALGORITHM_AUTO ||
         !progress_try_lock_idle(&group->collectives))
@@ -25,7 +25,7 @@ static inline void fast_path_end(gsync_group *group, const struct call_signature
 static inline bool fast_path_barrier(gsync_group *group, gsync_status *status) {
     struct call_signature call = {.kind = CALL_BARRIER};
     if (!fast_path_begin(group, 0, &call)) return false;
-    *status = shm_barrier(group->comm.direct, &call);
+    *status = shm_barrier(&group->comm, &call);
     fast_path_end(group, &call, *status);
     return true;
 }
@@ -50,7 +50,8 @@ static inline bool fast_path_allreduce(gsync_group *group, const void *send, voi
         .starts = NULL,
         .recv_starts = NULL};
     if (!fast_path_begin(group, bytes, &args.signature)) return false;
-    *status = communicator_small_allreduce(&group->comm, &args);
+    atomic_store_explicit(&group->comm.last_algorithm, GSYNC_ALGORITHM_DIRECT, memory_order_relaxed);
+    *status = shm_small_allreduce(&group->comm, &args);
     fast_path_end(group, &args.signature, *status);
     return true;
 }

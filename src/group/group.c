@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "base/sized.h"
 #include "group/state.h"
+#include "memory/arena.h"
 
 enum { WORLD_ID = 1 };
 
@@ -16,17 +17,17 @@ static gsync_group_config without_pointers(gsync_group_config config) {
 }
 
 static gsync_status init_group(gsync_group *group, gsync_group_config config) {
-    group->starts = calloc(2 * ((size_t)group->size + 1), sizeof *group->starts);
+    group->starts = calloc(2 * ((size_t)group->health->size + 1), sizeof *group->starts);
     group->final_error = calloc(1, sizeof *group->final_error);
     if (!group->starts || !group->final_error) return FAIL_MEMORY("a group");
-    group->recv_starts = group->starts + group->size + 1;
+    group->recv_starts = group->starts + group->health->size + 1;
     return communicator_create(group->health, &config, &group->comm);
 }
 
 gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
-                        const gsync_group_config *config, struct health *twin, gsync_group **group) {
+                        const gsync_group_config *config, struct health *sibling, gsync_group **group) {
     struct health *health;
-    TRY(health_create(job, id, members, size, config->timeout_ms, twin, &health));
+    TRY(health_create(job, id, members, size, config->timeout_ms, sibling, &health));
     gsync_group *made = malloc(sizeof *made);
     if (!made) {
         gsync_status status = health_fail(health, FAIL_MEMORY("a group"));
@@ -34,8 +35,6 @@ gsync_status group_open(struct job *job, uint64_t id, const int *members, int si
         return status;
     }
     *made = (gsync_group){.process = process_token(),
-                          .rank = health->rank,
-                          .size = size,
                           .collectives = {.group = made, .progress = queue_progress},
                           .algorithm = config->algorithm,
                           .p2p = {.group = made, .progress = messages_progress, .wake = messages_wake},
@@ -111,8 +110,8 @@ void gsync_group_abort(gsync_group *group, const char *reason) {
     char who[RANK_TEXT_MAX];
     pthread_mutex_lock(&group->lock);
     if (group->health)
-        health_fail(group->health, FAIL_RANK(GSYNC_ERR_ABORTED, group->rank, "aborted by %s%s%s",
-                                             health_describe(group->health, group->rank, who),
+        health_fail(group->health, FAIL_RANK(GSYNC_ERR_ABORTED, group->comm.base.rank, "aborted by %s%s%s",
+                                             health_describe(group->health, group->comm.base.rank, who),
                                              reason ? ": " : "", reason ? reason : ""));
     pthread_mutex_unlock(&group->lock);
 }
@@ -133,18 +132,19 @@ gsync_status gsync_group_set_timeout(gsync_group *group, int64_t timeout_ms) {
     return GSYNC_OK;
 }
 
-static const struct topology *topology_of(const gsync_group *group) { return &group->comm.team.topology; }
+static const struct topology *topology_of(const gsync_group *group) { return &group->comm.base.topology; }
 
-int gsync_rank(const gsync_group *group) { return group ? group->rank : -1; }
+int gsync_rank(const gsync_group *group) { return group ? group->comm.base.rank : -1; }
 
-int gsync_world_size(const gsync_group *group) { return group ? group->size : -1; }
+int gsync_world_size(const gsync_group *group) { return group ? group->comm.base.size : -1; }
 
 int gsync_local_rank(const gsync_group *group) {
-    return group ? topology_local_rank(topology_of(group), group->rank) : -1;
+    return group ? topology_local_rank(topology_of(group), group->comm.base.rank) : -1;
 }
 
 int gsync_local_size(const gsync_group *group) {
-    return group ? topology_host_size(topology_of(group), topology_of(group)->host[group->rank]) : -1;
+    return group ? topology_host_size(topology_of(group), topology_of(group)->host[group->comm.base.rank])
+                 : -1;
 }
 
 gsync_status gsync_alloc(gsync_group *group, size_t bytes, void **buffer) {
@@ -160,16 +160,13 @@ void gsync_free(gsync_group *group, void *buffer) {
 
 gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *stats) {
     TRY(group_check(group));
-    const struct team *team = &group->comm.team;
-    gsync_transport transport = team->config.transport;
-    if (transport == GSYNC_TRANSPORT_AUTO)
-        transport = team->topology.hosts == 1 ? GSYNC_TRANSPORT_SHM : GSYNC_TRANSPORT_TCP;
+    const struct transport_context *base = &group->comm.base;
     gsync_group_stats ours = {.calls = atomic_load(&group->health->finished),
                               .sent_bytes =
-                                  atomic_load(&team->sent_bytes) + atomic_load(&group->message_bytes),
+                                  atomic_load(&group->comm.sent_bytes) + atomic_load(&group->message_bytes),
                               .algorithm = atomic_load(&group->comm.last_algorithm),
-                              .transport = transport,
-                              .hosts = team->topology.hosts};
+                              .transport = base->config.transport ? base->config.transport : base->slowest,
+                              .hosts = base->topology.hosts};
     return sized_write("gsync_group_stats", &ours, sizeof ours, stats);
 }
 
@@ -177,7 +174,7 @@ struct health *group_health(const gsync_group *group) {
     return group->health;
 }
 
-const gsync_group_config *group_config(const gsync_group *group) { return &group->comm.team.config; }
+const gsync_group_config *group_config(const gsync_group *group) { return &group->comm.base.config; }
 
 gsync_status group_set_algorithm(gsync_group *group, gsync_algorithm algorithm) {
     TRY(communicator_check_algorithm(&group->comm, algorithm));
@@ -192,5 +189,5 @@ int group_sum_tree(const gsync_group *group, const int **order, const int **host
 }
 
 int64_t group_waited_ns(const gsync_group *group, int rank) {
-    return (int64_t)atomic_load(&group->comm.team.waited_ns[rank]);
+    return (int64_t)atomic_load(&group->comm.waited_ns[rank]);
 }

@@ -13,9 +13,9 @@ struct health *group_health(const gsync_group *group);
 const gsync_group_config *group_config(const gsync_group *group);
 
 /* Forms the group of `members` of `job`. Every one of them calls it, with the same `id`, which is new to
- * the job, and a resolved `config`. `twin` may be NULL; see health_create. */
+ * the job, and a resolved `config`. `sibling` may be NULL; see health_create. */
 gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
-                        const gsync_group_config *config, struct health *twin, gsync_group **group);
+                        const gsync_group_config *config, struct health *sibling, gsync_group **group);
 
 /* The same, for all members of a new job. Releases `job`. */
 gsync_status group_open_world(struct job *job, const gsync_group_config *config, gsync_group **group);

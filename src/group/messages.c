@@ -87,7 +87,7 @@ static gsync_status match_rts(struct p2p_state *messages, gsync_request *request
 /* Of all ranks' offers with that tag the oldest, so that a busy sender starves no other. */
 static int choose_source(struct p2p_state *messages, int tag) {
     const struct unexpected_rts *oldest = NULL;
-    for (int source = 0; source < messages->group->size; source++) {
+    for (int source = 0; source < messages->group->comm.base.size; source++) {
         const struct unexpected_rts *rts =
             (struct unexpected_rts *)match_queue_peek(&messages->unexpected, source, tag);
         if (rts && (!oldest || rts->arrival < oldest->arrival)) oldest = rts;
@@ -219,7 +219,7 @@ static gsync_status advance(struct p2p_state *messages, int rank, enum direction
     stream->busy = false;
     stream->data = NULL;
     if (!data && direction == INCOMING) return on_header(messages, rank);
-    if (data && direction == OUTGOING && rank != messages->group->rank)
+    if (data && direction == OUTGOING && rank != messages->group->comm.base.rank)
         counter_add(&messages->group->message_bytes, stream->transfer.bytes);
     if (data) finish(messages, data, GSYNC_OK);
     else on_header_sent(messages, rank);
@@ -235,7 +235,7 @@ static bool listens_to(const struct p2p_state *messages, int rank) {
 
 static gsync_status poll_peers(struct p2p_state *messages) {
     TRY(take_posted(messages));
-    for (int rank = 0; rank < messages->group->size; rank++) {
+    for (int rank = 0; rank < messages->group->comm.base.size; rank++) {
         TRY(advance(messages, rank, OUTGOING));
         if (listens_to(messages, rank)) TRY(advance(messages, rank, INCOMING));
     }
@@ -261,7 +261,7 @@ static void find_awaited(struct p2p_state *messages) {
 static gsync_status sleep_on_peers(struct p2p_state *messages) {
     gsync_group *group = messages->group;
     find_awaited(messages);
-    for (int rank = 0; rank <= group->size; rank++) {
+    for (int rank = 0; rank <= group->comm.base.size; rank++) {
         struct p2p_peer *peer = &messages->peers[rank];
         int awaited = peer == messages->any_source ? NO_RANK : rank;
         peer->watchdog.answered = peer->unmatched == 0;
@@ -320,7 +320,8 @@ static gsync_status cancel_pending(struct p2p_state *messages) {
 static gsync_status finish_some(struct p2p_state *messages) {
     for (messages->finished = false; !messages->finished;) {
         messages->moved = false;
-        TRY(team_check(messages->connections.team, &(struct call_signature){.kind = CALL_RECV}));
+        TRY(transport_check_health(messages->connections.context,
+                                   &(struct call_signature){.kind = CALL_RECV}));
         if (atomic_load(&messages->group->p2p.stopping)) return cancel_pending(messages);
         TRY(poll_peers(messages));
         if (messages->moved) connections_progressed(&messages->connections);
@@ -351,11 +352,11 @@ void messages_destroy(struct p2p_state *messages) {
 }
 
 gsync_status messages_create(gsync_group *group, struct p2p_state **messages) {
-    struct p2p_state *made = calloc(1, sizeof *made + (group->size + 1) * sizeof *made->peers);
+    struct p2p_state *made = calloc(1, sizeof *made + (group->comm.base.size + 1) * sizeof *made->peers);
     if (!made) return FAIL_MEMORY("messages");
     made->group = group;
-    made->any_source = &made->peers[group->size];
-    gsync_status status = connections_create(&group->comm.team, CHANNEL_MESSAGES, &made->connections);
+    made->any_source = &made->peers[group->comm.base.size];
+    gsync_status status = connections_create(&group->comm.base, CHANNEL_MESSAGES, &made->connections);
     if (status == GSYNC_OK) *messages = made;
     else messages_destroy(made);
     return status;

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/deadline.h"
 #include "base/types.h"
 #include "group/group.h"
 #include "transport/mpi/port.h"
@@ -20,18 +19,10 @@ struct mpi_store_entry {
 struct mpi_rendezvous {
     mpi_handle comm;
     int rank, size;
-    struct deadline deadline;
+    struct mpi_wait wait;
     struct mpi_store_entry entry;
     bool shared;
 };
-
-static gsync_status go_on(void *context) {
-    struct mpi_rendezvous *rendezvous = context;
-    gsync_status status = deadline_poll(&rendezvous->deadline, NULL, 0, 0);
-    if (status == GSYNC_OK) return GSYNC_OK;
-    return FAIL(status, "gsync_group_from_mpi: waiting for the communicator's other ranks: %s",
-                gsync_last_error());
-}
 
 static gsync_status broadcast(struct mpi_rendezvous *rendezvous) {
     struct mpi_store_entry *copy = malloc(sizeof *copy); /* which MPI keeps, should the wait fail */
@@ -40,7 +31,7 @@ static gsync_status broadcast(struct mpi_rendezvous *rendezvous) {
     mpi_handle request = 0;
     gsync_status status =
         MPI_CALL(Ibcast, copy, sizeof *copy, mpi_api()->byte, 0, rendezvous->comm, &request);
-    if (status == GSYNC_OK) status = mpi_await(&request, (struct mpi_patience){go_on, rendezvous});
+    if (status == GSYNC_OK) status = mpi_await(&request, &rendezvous->wait);
     if (status != GSYNC_OK) {
         mpi_abandon(copy);
         return status;
@@ -91,7 +82,7 @@ static gsync_status create_group(struct mpi_rendezvous *rendezvous, gsync_group_
     if (rendezvous->size == 1) return gsync_group_create(&config, group);
 
     /* Whatever the transport, since a duplicate may choose another, and the communicator be gone by then. */
-    TRY(mpi_port_open(rendezvous->comm, (struct mpi_patience){go_on, rendezvous}));
+    TRY(mpi_port_open(rendezvous->comm, &rendezvous->wait));
     if (rendezvous->rank != 0) {
         TRY(share_entry(rendezvous));
         if (rendezvous->entry.error.status != GSYNC_OK)
@@ -109,7 +100,9 @@ gsync_status gsync_group_from_mpi(int comm, const gsync_group_config *config, gs
     if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_from_mpi: group is NULL");
     gsync_group_config resolved;
     TRY(group_resolve_config(config, &resolved));
-    struct mpi_rendezvous rendezvous = {.deadline = deadline_in(resolved.timeout_ms * NS_PER_MS)};
+    struct mpi_rendezvous rendezvous = {
+        .wait = {deadline_in(resolved.timeout_ms * NS_PER_MS),
+                 .what = "gsync_group_from_mpi: waiting for the communicator's other ranks"}};
     TRY(mpi_communicator(comm, &rendezvous.comm));
     TRY(mpi_lock());
     gsync_status status = read_communicator(&rendezvous);

@@ -19,26 +19,26 @@ static gsync_status compare_counts(gsync_group *group, const struct collective_c
                                        .send = (const char *)call->counts,
                                        .recv = (char *)sent_counts};
     TRY(communicator_run(&group->comm, &exchange));
-    for (int peer = 0; peer < group->size; peer++) {
+    for (int peer = 0; peer < group->comm.base.size; peer++) {
         if (sent_counts[peer] == call->recv_counts[peer]) continue;
         char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
         return health_fail(
             group->health,
-            FAIL_RANK(GSYNC_ERR_MISMATCH, peer, "alltoallv #%llu: %s sends %zu x %s to %s, which expects %zu",
-                      (unsigned long long)exchange.signature.number,
-                      health_describe(group->health, peer, sender), sent_counts[peer],
-                      gsync_dtype_name(call->args.dtype),
-                      health_describe(group->health, group->rank, receiver), call->recv_counts[peer]));
+            FAIL_RANK(
+                GSYNC_ERR_MISMATCH, peer, "alltoallv #%llu: %s sends %zu x %s to %s, which expects %zu",
+                (unsigned long long)exchange.signature.number, health_describe(group->health, peer, sender),
+                sent_counts[peer], gsync_dtype_name(call->args.dtype),
+                health_describe(group->health, group->comm.base.rank, receiver), call->recv_counts[peer]));
     }
     return GSYNC_OK;
 }
 
 static gsync_status lay_out_parts(gsync_group *group, struct collective_call *call) {
-    add_up(call->counts, group->size, group->starts);
+    add_up(call->counts, group->comm.base.size, group->starts);
     call->args.starts = group->starts;
     if (call->args.kind != CALL_ALLTOALLV) return GSYNC_OK;
     TRY(compare_counts(group, call));
-    add_up(call->recv_counts, group->size, group->recv_starts);
+    add_up(call->recv_counts, group->comm.base.size, group->recv_starts);
     call->args.recv_starts = group->recv_starts;
     return GSYNC_OK;
 }
@@ -51,7 +51,8 @@ static gsync_status execute(gsync_group *group, struct collective_call *call) {
     TRY(communicator_run(&group->comm, args));
     if (call->front)
         memmove(call->front, args->recv,
-                args_part(args, group->size, group->rank).count * dtype_size(args->dtype));
+                args_part(args, group->comm.base.size, group->comm.base.rank).count *
+                    dtype_size(args->dtype));
     group_finish_call(group, args->signature.number);
     return GSYNC_OK;
 }
@@ -66,7 +67,7 @@ void queue_progress(gsync_group *group) {
 
 static gsync_status keep_counts(gsync_request *request) {
     struct collective_call *call = &request->call;
-    size_t size = request->group->size, bytes = size * sizeof(size_t);
+    size_t size = request->group->comm.base.size, bytes = size * sizeof(size_t);
     if (!request->counts && !(request->counts = malloc(2 * bytes)))
         return health_fail(request->group->health, FAIL_MEMORY("a request"));
     call->counts = memcpy(request->counts, call->counts, bytes);

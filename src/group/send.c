@@ -8,11 +8,11 @@ static gsync_status check_message(const gsync_group *group, const struct p2p_mes
     bool receives = message->signature.kind == CALL_RECV;
     TRY(arguments_check_buffer(message->signature.kind, "buffer", message->buffer, message->signature.count,
                                dtype));
-    if ((message->peer >= 0 && message->peer < group->size) ||
+    if ((message->peer >= 0 && message->peer < group->comm.base.size) ||
         (receives && message->peer == GSYNC_ANY_SOURCE))
         return GSYNC_OK;
     return FAIL(GSYNC_ERR_ARGUMENT, "%s is %d, but the ranks are 0 to %d",
-                receives ? "recv: source" : "send: destination", message->peer, group->size - 1);
+                receives ? "recv: source" : "send: destination", message->peer, group->comm.base.size - 1);
 }
 
 static gsync_status open_messages(gsync_group *group) {

@@ -9,7 +9,6 @@
 
 struct gsync_group {
     uint64_t process; /* the token of the one that made it */
-    int rank, size;
     struct communicator comm;
 
     struct progress_engine collectives;

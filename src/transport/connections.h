@@ -4,28 +4,25 @@
 
 #include <poll.h>
 
-#include "collective/team.h"
 #include "transport/frame.h"
 
 struct connection_table {
-    struct team *team;
+    const struct transport_context *context;
     enum transport_channel channel;
-    struct link *(*links)[2];      /* by rank and direction; both may be one link */
-    struct link *(*bulk_links)[2]; /* the same, one way each, for long frames; NULL if there is no need */
-    struct shm_ring *to_self;
+    struct link *(*links)[2]; /* two entries a rank, the second for bulk frames; then by direction */
     struct event_count *event_count, own_event_count;
-    int kick; /* an eventfd that ends a poll, or -1 */
+    int wakeup; /* an eventfd that ends a poll, or -1 */
 
     /* The present wait. */
     struct backoff backoff;
-    bool armed, needs_event_count, needs_looking;
+    bool armed, needs_event_count, needs_retry;
     uint32_t ticket;
     struct pollfd *polled;
     size_t polled_count;
 };
 
 /* On failure the mesh must still be destroyed. */
-gsync_status connections_create(struct team *team, enum transport_channel channel,
+gsync_status connections_create(const struct transport_context *context, enum transport_channel channel,
                                 struct connection_table *connections);
 void connections_destroy(struct connection_table *connections);
 

@@ -43,8 +43,8 @@ static enum frame_state check_header(const struct frame_transfer *transfer) {
 static ssize_t move_rest(struct frame_transfer *transfer) {
     struct iovec *part = &transfer->parts[transfer->next], whole = *part;
     *part = (struct iovec){(char *)whole.iov_base + transfer->offset, whole.iov_len - transfer->offset};
-    ssize_t moved = transfer->link->ops->move(transfer->link, transfer->direction, part,
-                                              transfer->count - transfer->next);
+    ssize_t moved = transfer->link->transport->move(transfer->link, transfer->direction, part,
+                                                    transfer->count - transfer->next);
     *part = whole;
     return moved;
 }

@@ -4,7 +4,7 @@
 #define TRANSPORT_FRAME_H
 
 #include "base/call.h"
-#include "transport/link.h"
+#include "transport/transport.h"
 
 struct frame_header {
     struct call_signature call;

@@ -1,11 +1,23 @@
-#include "collective/team.h"
+#include "transport/transport.h"
 
 #include <stdlib.h>
 
 #include "os/cpu.h"
 
-/* Counts the whole job's ranks on this host: those outside the group compete for the cores too. */
-static enum wait_policy choose_pace(const struct job *job) {
+enum { DEFAULT_CHUNK_BYTES = 256 << 10 };
+
+const struct transport *const TRANSPORT_TABLE[] = {&SHM_TRANSPORT, &MPI_TRANSPORT, &TCP_TRANSPORT, NULL};
+
+/* The last row reaches every peer, so the search always ends. */
+const struct transport *transport_select(const struct transport_context *context, int peer) {
+    const struct transport *const *row = TRANSPORT_TABLE;
+    while (!(*row)->can_reach(context, peer)) row++;
+    return *row;
+}
+
+/* This counts all of the job's ranks on this host, because those outside the group compete for its cores too.
+ */
+static enum wait_policy choose_wait_policy(const struct job *job) {
     const struct job_member *self = job_member(job, job_self(job));
     int neighbours = 0;
     for (int member = 0; member < job_size(job); member++)
@@ -15,42 +27,49 @@ static enum wait_policy choose_pace(const struct job *job) {
     return neighbours > self->cores ? WAIT_OVERSUBSCRIBED : WAIT_DEDICATED;
 }
 
-static gsync_status find_hosts(struct team *team) {
-    int *labels = malloc(team->size * sizeof *labels);
+static gsync_status find_hosts(struct transport_context *context) {
+    int *labels = malloc(context->size * sizeof *labels);
     if (!labels) return FAIL_MEMORY("the list of hosts");
-    for (int rank = 0; rank < team->size; rank++)
-        labels[rank] = job_member(team->health->job, team->health->members[rank])->host;
-    gsync_status status = topology_create(labels, team->size, 0, &team->topology);
+    for (int rank = 0; rank < context->size; rank++)
+        labels[rank] = job_member(context->health->job, context->health->members[rank])->host;
+    gsync_status status = topology_create(labels, context->size, 0, &context->topology);
     free(labels);
     return status;
 }
 
-static gsync_status check_one_host(const struct team *team) {
-    if (team->config.transport != GSYNC_TRANSPORT_SHM || team->topology.hosts == 1) return GSYNC_OK;
-    int stranger = team->topology.order[team->topology.starts[1]];
-    char first[RANK_TEXT_MAX], second[RANK_TEXT_MAX];
-    return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, stranger,
-                     "the transport is shm, but %s shares no memory with %s: use auto or tcp",
-                     health_describe(team->health, stranger, first),
-                     health_describe(team->health, 0, second));
+gsync_status transport_context_create(struct health *health, const gsync_group_config *config,
+                                      size_t reserved_bytes, struct transport_context *context) {
+    *context = (struct transport_context){health->rank,
+                                          health->size,
+                                          health,
+                                          *config,
+                                          choose_wait_policy(health->job),
+                                          .reserved_bytes = reserved_bytes,
+                                          .chunk_bytes = DEFAULT_CHUNK_BYTES,
+                                          .bulk_bytes = SIZE_MAX};
+    TRY(find_hosts(context));
+    for (const struct transport *const *row = TRANSPORT_TABLE; *row; row++) {
+        TRY((*row)->setup(context));
+        for (int peer = 0; peer < context->size; peer++) {
+            if (transport_select(context, peer) != *row) continue;
+            context->slowest = (*row)->id;
+            context->polls |= (*row)->descriptor != NULL;
+        }
+    }
+    return GSYNC_OK;
 }
 
-gsync_status team_create(struct health *health, const gsync_group_config *config, struct team *team) {
-    *team = (struct team){.health = health, .rank = health->rank, .size = health->size, .config = *config};
-    team->wait_policy = choose_pace(health->job);
-    team->waited_ns = calloc(team->size, sizeof *team->waited_ns);
-    if (!team->waited_ns) return FAIL_MEMORY("a group");
-    TRY(find_hosts(team));
-    TRY(check_one_host(team));
-    if (config->transport == GSYNC_TRANSPORT_MPI)
-        return team->size == 1 ? GSYNC_OK : mpi_route_create(health, &team->mpi);
-    if (config->transport == GSYNC_TRANSPORT_TCP) return GSYNC_OK;
-    return segment_open(health, &team->topology, &team->segment);
+void transport_context_destroy(struct transport_context *context) {
+    for (const struct transport *const *row = TRANSPORT_TABLE; *row; row++)
+        if (context->states[(*row)->id]) (*row)->teardown(context->states[(*row)->id]);
+    topology_destroy(&context->topology);
 }
 
-void team_destroy(struct team *team) {
-    mpi_route_destroy(team->mpi);
-    segment_close(&team->segment);
-    topology_destroy(&team->topology);
-    free(team->waited_ns);
+gsync_status transport_fail_corrupt(struct health *health, const struct call_signature *call, int peer) {
+    char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
+    return health_fail(health,
+                       FAIL_RANK(GSYNC_ERR_CORRUPT, peer,
+                                 "%s #%llu: data from %s was damaged on its way to %s", call_name(call),
+                                 (unsigned long long)call->number, health_describe(health, peer, sender),
+                                 health_describe(health, health->rank, receiver)));
 }

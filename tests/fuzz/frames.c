@@ -42,8 +42,8 @@ static enum frame_state pass(struct frame_transfer transfer, char *payload, size
 }
 
 void fuzz_frames(struct input input) {
-    static const struct link_ops OPS = {.move = move_tape};
-    struct tape tape = {{&OPS}, sizeof tape.bytes, 0, 1 + take_byte(&input), ""};
+    static const struct transport TAPE = {.move = move_tape};
+    struct tape tape = {{&TAPE}, sizeof tape.bytes, 0, 1 + take_byte(&input), ""};
     struct call_signature call = {.number = 412, .count = 1000, .kind = CALL_ALLREDUCE};
     struct frame_transfer transfer = {&tape.link, OUTGOING, take_byte(&input) & 1, .call = &call};
     size_t bytes = take_byte(&input), cut = take_byte(&input) % (bytes + 1), lost = take_byte(&input) / 128;

@@ -22,6 +22,10 @@ test_collectives_and_messages_match_the_reference_in_a_program_without_mpi() {
     expect_status 0 unaware collectives messages
 }
 
+test_the_transport_suite_passes_over_mpi() {
+    expect_status 0 launch 2 "$BUILD_DIR/tests/transport/test_transport_links" mpi
+}
+
 test_mpis_own_network_path_works_and_needs_no_call_after_ours_returns() {
     export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo
     export MPIR_CVAR_NOLOCAL=1 UCX_TLS=self,tcp UCX_NET_DEVICES=lo

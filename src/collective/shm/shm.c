@@ -1,7 +1,6 @@
 #include <stdlib.h>
 
-#include "base/copy.h"
-#include "collective/shm/state.h"
+#include "collective/shm/two_ranks.h"
 
 enum {
     /* Past this, in all that a rank reads, sharing out the sums is worth a second hand-off. */
@@ -9,59 +8,45 @@ enum {
     EAGER_COPY_BYTES = 8 << 10
 };
 
-static void find_addresses(struct direct *direct) {
-    for (int rank = 0; rank < direct->size; rank++) {
-        struct eager_addresses *addresses = &direct->addresses[rank];
+static void find_addresses(struct communicator *comm) {
+    for (int rank = 0; rank < comm->base.size; rank++) {
+        struct eager_addresses *addresses = &comm->shm.addresses[rank];
         for (unsigned sequence = 0; sequence < COUNT_OF(addresses->lines); sequence++)
             addresses->lines[sequence] =
-                &rank_block_of(direct, rank, sequence)->lines[direct->size == 2 ? 0 : sequence];
+                &rank_block_of(comm, rank, sequence)->lines[sequence & ~comm->shm.swap_mask];
         for (unsigned used = 0; used < COUNT_OF(addresses->eager_buffers); used++)
-            addresses->eager_buffers[used] = rank_block_of(direct, rank, used / 2)->eager_buffers[used % 2];
+            addresses->eager_buffers[used] = rank_block_of(comm, rank, used / 2)->eager_buffers[used % 2];
     }
 }
 
-gsync_status shm_collectives_create(struct team *team, struct direct **direct) {
-    struct direct *made = malloc(sizeof *made);
-    if (!made) return FAIL_MEMORY("a group");
-    *made = (struct direct){.team = team,
-                            .memory = team->segment.memory,
-                            .rank = team->rank,
-                            .size = team->size,
-                            .addresses = calloc(team->size, sizeof *made->addresses),
-                            .buffers = calloc(team->size, sizeof *made->buffers),
-                            .inputs = calloc(team->size, sizeof *made->inputs),
-                            .outputs = calloc(team->size, sizeof *made->outputs),
-                            .claims = calloc(team->size, sizeof *made->claims)};
-    if (!made->addresses || !made->buffers || !made->inputs || !made->outputs || !made->claims) {
-        shm_collectives_destroy(made);
+size_t shm_area_bytes(int ranks) { return sizeof(struct shm_area) + ranks * sizeof(struct rank_block); }
+
+gsync_status shm_collectives_create(struct communicator *comm) {
+    const struct shm_segment *segment = segment_of(&comm->base);
+    if (!segment || !segment->reserved_bytes) return GSYNC_OK;
+    struct shm_collectives *shm = &comm->shm;
+    size_t size = comm->base.size;
+    *shm = (struct shm_collectives){.area = segment->memory,
+                                    .small_below = shm_within_chunk(comm, EAGER_SUM_BYTES) + 1,
+                                    .swap_mask = two_ranks(comm),
+                                    .peer_arenas = segment->peer_arenas,
+                                    .addresses = calloc(size, sizeof *shm->addresses),
+                                    .buffers = calloc(size, sizeof *shm->buffers),
+                                    .inputs = calloc(size, sizeof *shm->inputs),
+                                    .outputs = calloc(size, sizeof *shm->outputs),
+                                    .claims = calloc(size, sizeof *shm->claims)};
+    if (!shm->addresses || !shm->buffers || !shm->inputs || !shm->outputs || !shm->claims)
         return FAIL_MEMORY("a group");
-    }
-    find_addresses(made);
-    *direct = made;
+    find_addresses(comm);
     return GSYNC_OK;
 }
 
-void shm_collectives_destroy(struct direct *direct) {
-    if (!direct) return;
-    free(direct->addresses);
-    free(direct->buffers);
-    free(direct->inputs);
-    free(direct->outputs);
-    free(direct->claims);
-    free(direct);
-}
-
-void shm_copy_in(struct direct *direct, const struct collective_args *args, void *to, const void *from,
-                 size_t bytes) {
-    if (args_is_one_way(args) && bytes > SHM_INLINE_BYTES)
-        copy_bytes_away(to, from, bytes, &direct->distance);
-    else copy_bytes(to, from, bytes);
-}
-
-void shm_copy_out(const struct direct *direct, const struct collective_args *args, void *to, const void *from,
-                  size_t bytes) {
-    if (direct->size == 2 && !args_is_one_way(args)) copy_bytes_taken(to, from, bytes);
-    else copy_bytes(to, from, bytes);
+void shm_collectives_destroy(struct shm_collectives *shm) {
+    free(shm->addresses);
+    free(shm->buffers);
+    free(shm->inputs);
+    free(shm->outputs);
+    free(shm->claims);
 }
 
 static size_t elements_sent(const struct collective_args *args, int size, int rank, bool eager) {
@@ -74,15 +59,13 @@ static size_t elements_sent(const struct collective_args *args, int size, int ra
     }
 }
 
-size_t shm_small_bytes(const struct direct *direct) { return shm_within_chunk(direct, EAGER_SUM_BYTES); }
-
-gsync_status shm_run(struct direct *direct, const struct collective_args *args) {
-    if (args->kind == CALL_BARRIER) return shm_barrier(direct, &args->signature);
+gsync_status shm_run(struct communicator *comm, const struct collective_args *args) {
+    if (args->kind == CALL_BARRIER) return shm_barrier(comm, &args->signature);
     const struct shm_ops *ops = args_reduces(args) ? &SHM_REDUCE_OPS : &SHM_COPY_OPS;
-    size_t element = dtype_size(args->dtype), longest = args_longest_input(args, direct->size) * element;
-    bool eager = longest <= shm_within_chunk(direct, args_reduces(args) ? EAGER_SUM_BYTES : EAGER_COPY_BYTES);
-    if (eager && args->kind == CALL_ALLREDUCE) return shm_small_allreduce(direct, args);
-    TRY(eager ? eager_run(direct, args, ops, longest) : pipelined_run(direct, args, ops));
-    counter_add(&direct->team->sent_bytes, elements_sent(args, direct->size, direct->rank, eager) * element);
+    size_t element = dtype_size(args->dtype), longest = args_longest_input(args, comm->base.size) * element;
+    bool eager = longest <= shm_within_chunk(comm, args_reduces(args) ? EAGER_SUM_BYTES : EAGER_COPY_BYTES);
+    if (eager && args->kind == CALL_ALLREDUCE) return shm_small_allreduce(comm, args);
+    TRY(eager ? eager_run(comm, args, ops, longest) : pipelined_run(comm, args, ops));
+    counter_add(&comm->sent_bytes, elements_sent(args, comm->base.size, comm->base.rank, eager) * element);
     return GSYNC_OK;
 }

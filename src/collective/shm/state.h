@@ -2,8 +2,47 @@
 #ifndef COLLECTIVE_SHM_STATE_H
 #define COLLECTIVE_SHM_STATE_H
 
-#include "collective/shm/shm.h"
+#include "base/copy.h"
+#include "collective/communicator.h"
 #include "kernels/reduce.h"
+#include "transport/shm/segment.h"
+
+enum {
+    SHM_INLINE_BYTES = CACHE_LINE / 2,
+    SHM_EAGER_BUFFER_BYTES = 32 << 10,
+    SHM_SLOTS = 3,
+    SHM_SLOT_BYTES = 1 << 20
+};
+
+/* A rank announces each call in a control line. A payload of up to SHM_INLINE_BYTES travels inline, in the
+ * same cache line as the flag that peers poll. */
+struct control_line {
+    alignas(LINE_PAIR_BYTES) _Atomic uint32_t sequence; /* the flag, stored last */
+    uint32_t flags;
+    char signature[sizeof(struct call_signature) - sizeof(uint64_t)]; /* without the call's number */
+    union {
+        struct arena_location locations[2];
+        char payload[SHM_INLINE_BYTES];
+    };
+};
+
+/* Each rank has a block, and only that rank writes its first two fields. Control lines and eager buffers are
+ * double-buffered, which is enough because no rank can get two announcements ahead of another. */
+struct rank_block {
+    alignas(LINE_PAIR_BYTES) _Atomic uint32_t rounds_done; /* over all pipelined calls */
+    _Atomic bool aborted; /* the rank has failed, and no longer touches any peer's buffers */
+    struct control_line lines[2];
+    alignas(4096) char eager_buffers[2][SHM_EAGER_BUFFER_BYTES];
+    char slots[SHM_SLOTS][SHM_SLOT_BYTES]; /* for staging in the pipelined protocol */
+};
+
+/* The layout of the area that the shm transport reserves at the start of its segment. The abort flag is
+ * indexed by the parity of the sequence number, so that a slow rank can still finish the previous call. */
+struct shm_area {
+    alignas(LINE_PAIR_BYTES) _Atomic bool failed[2];
+    alignas(LINE_PAIR_BYTES) struct event_count event_count;
+    struct rank_block blocks[];
+};
 
 /* A rank's buffers as this one reaches them; NULL for one that passes through that rank's slots. */
 struct peer_buffers {
@@ -17,31 +56,12 @@ struct eager_addresses {
     char *eager_buffers[4];
 };
 
-struct direct {
-    struct team *team;
-    struct shm_area *memory;
-    int rank, size;
-    uint32_t sequence;    /* of the last post */
-    uint64_t rounds_done; /* rounds before this call; like what follows, the same on all ranks */
-    unsigned eager_uses;
-    unsigned slots_swapped; /* a bit for each slot; see rank_block_of */
-
-    unsigned distance; /* for copy_bytes_away */
-
-    /* By rank. */
-    struct eager_addresses *addresses;
-    struct peer_buffers *buffers;
-    const void **inputs;
-    void **outputs;
-    const void **claims;
-};
-
 /* In a post's flags. exposures[0] is the first buffer that is exposed, and [1] a second. */
 enum { SHM_SEND_SHARED = 1, SHM_RECV_SHARED = 2, SHM_RECV_IS_SEND = 4, SHM_TRIED_EAGER = 8 };
 
 /* One call that takes rounds. */
 struct pipelined_call {
-    struct direct *direct;
+    struct communicator *comm;
     const struct collective_args *args;
     size_t element; /* bytes */
     size_t piece;   /* elements of each part in a round */
@@ -54,33 +74,33 @@ struct pipelined_call {
 /* What differs between reducing and copying. */
 struct shm_ops {
     /* Finishes a call whose inputs all lie in the posts. */
-    void (*finish_eager)(struct direct *direct, const struct collective_args *args);
+    void (*finish_eager)(struct communicator *comm, const struct collective_args *args);
     /* Puts what others need in `round` into this rank's slot. */
     void (*stage)(const struct pipelined_call *call, size_t round);
     /* Once all have staged it. */
     void (*work)(const struct pipelined_call *call, size_t round);
     /* Once all have worked on it, takes results from this rank's slot. NULL if none come that way. */
     void (*collect)(const struct pipelined_call *call, size_t round);
-    /* In an all-reduce or all-gather of two ranks: stages round + 1, works on `round` and collects round - 1,
-     * in one loop. All those pieces must be whole. */
-    void (*fused)(const struct pipelined_call *call, size_t round);
 };
 
 extern const struct shm_ops SHM_REDUCE_OPS, SHM_COPY_OPS;
 
-/* Reading a line that another core has written takes it over, and writing there again would have to take it
- * back. So two ranks swap posts, trays and slots after each use, and each writes where it last read. */
-static inline struct rank_block *rank_block_of(const struct direct *direct, int rank, size_t swaps) {
-    return &direct->memory->blocks[direct->size == 2 ? rank ^ (int)(swaps & 1) : rank];
+/* Returns the block that `rank` writes after `swaps` swaps. Only two ranks swap; see two_ranks.h. */
+static inline struct rank_block *rank_block_of(const struct communicator *comm, int rank, size_t swaps) {
+    return &comm->shm.area->blocks[rank ^ (swaps & comm->shm.swap_mask)];
+}
+
+static inline struct control_line *control_line_of(const struct communicator *comm, int rank) {
+    return comm->shm.addresses[rank].lines[comm->shm.sequence & 1];
 }
 
 /* Where `source` stages what `reader` needs in `round`; with reader == source, what all need. */
 static inline char *pipelined_slot(const struct pipelined_call *call, int source, size_t round, int reader) {
-    const struct direct *direct = call->direct;
-    size_t slot = (direct->rounds_done + round) % SHM_SLOTS,
-           swaps = (direct->slots_swapped >> slot) + (call->swaps ? round / SHM_SLOTS : 0);
+    const struct communicator *comm = call->comm;
+    size_t slot = (comm->shm.rounds_done + round) % SHM_SLOTS,
+           swaps = (comm->shm.slots_swapped >> slot) + (call->swaps ? round / SHM_SLOTS : 0);
     int index = reader == source ? 0 : reader - (reader > source);
-    return rank_block_of(direct, source, swaps)->slots[slot] + index * call->piece * call->element;
+    return rank_block_of(comm, source, swaps)->slots[slot] + index * call->piece * call->element;
 }
 
 static inline struct range pipelined_piece(const struct pipelined_call *call, struct range part,
@@ -89,24 +109,16 @@ static inline struct range pipelined_piece(const struct pipelined_call *call, st
 }
 
 /* Of all the ranks' `inputs`, into the first `outputs`. */
-static inline struct reduction shm_reduction(const struct direct *direct, const struct collective_args *args,
-                                             int outputs) {
+static inline struct reduction shm_reduction(const struct communicator *comm,
+                                             const struct collective_args *args, int outputs) {
     return (struct reduction){.dtype = args->dtype,
                               .op = args->op,
-                              .divisor = args_divisor(args, direct->size),
-                              .input_count = direct->size,
+                              .divisor = args_divisor(args, comm->base.size),
+                              .input_count = comm->base.size,
                               .output_count = outputs,
-                              .inputs = direct->inputs,
-                              .outputs = direct->outputs};
+                              .inputs = comm->shm.inputs,
+                              .outputs = comm->shm.outputs};
 }
-
-/* Copies some of this rank's input to where its peers read it. */
-void shm_copy_in(struct direct *direct, const struct collective_args *args, void *to, const void *from,
-                 size_t bytes);
-
-/* Copies what a peer has put out. */
-void shm_copy_out(const struct direct *direct, const struct collective_args *args, void *to, const void *from,
-                  size_t bytes);
 
 /* Stages the piece of every other rank's part, each in that rank's lane. */
 void pipelined_stage_parts(const struct pipelined_call *call, size_t round);
@@ -142,19 +154,32 @@ static inline bool args_is_one_way(const struct collective_args *args) {
     return args->kind == CALL_BROADCAST || args->kind == CALL_SCATTER || args->kind == CALL_GATHER;
 }
 
-static inline size_t shm_within_chunk(const struct direct *direct, size_t bytes) {
-    size_t chunk = direct->team->config.chunk_bytes;
+static inline void shm_copy(char *to, const char *from, size_t bytes) {
+    if (to != from) copy_bytes(to, from, bytes);
+}
+
+/* Copies some of this rank's input into the shared memory where its peers read it. */
+static inline void shm_copy_in(struct communicator *comm, const struct collective_args *args, void *to,
+                               const void *from, size_t bytes) {
+    if (args_is_one_way(args) && bytes > SHM_INLINE_BYTES)
+        copy_bytes_away(to, from, bytes, &comm->shm.distance);
+    else copy_bytes(to, from, bytes);
+}
+
+static inline size_t shm_within_chunk(const struct communicator *comm, size_t bytes) {
+    size_t chunk = comm->base.config.chunk_bytes;
     return chunk ? min_size(chunk, bytes) : bytes;
 }
 
 /* `longest_bytes` is the longest input of any rank. */
-gsync_status eager_run(struct direct *direct, const struct collective_args *args, const struct shm_ops *ops,
-                       size_t longest_bytes);
-gsync_status pipelined_run(struct direct *direct, const struct collective_args *args,
+gsync_status eager_run(struct communicator *comm, const struct collective_args *args,
+                       const struct shm_ops *ops, size_t longest_bytes);
+gsync_status pipelined_run(struct communicator *comm, const struct collective_args *args,
                            const struct shm_ops *ops);
 
 /* Posts an all-reduce of two ranks with the input in a tray, and finishes it if the peer did so too. If the
  * peer exposed a buffer instead, both go on to rounds, and post again. */
-gsync_status eager_try_allreduce(struct direct *direct, const struct collective_args *args, bool *finished);
+gsync_status eager_try_allreduce(struct communicator *comm, const struct collective_args *args,
+                                 bool *finished);
 
 #endif

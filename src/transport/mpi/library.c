@@ -198,13 +198,21 @@ gsync_status mpi_communicator(int number, mpi_handle *comm) {
     return status;
 }
 
-gsync_status mpi_await(mpi_handle *request, struct mpi_patience patience) {
+static gsync_status check_wait(struct mpi_wait *wait) {
+    if (wait->health && health_error(wait->health) != GSYNC_OK)
+        TRY(watchdog_check(wait->health, &(struct call_signature){.kind = CALL_OPEN}, NO_RANK,
+                           &wait->watchdog));
+    gsync_status status = deadline_poll(&wait->deadline, NULL, 0, 0);
+    return status == GSYNC_OK ? status : FAIL(status, "%s: %s", wait->what, gsync_last_error());
+}
+
+gsync_status mpi_await(mpi_handle *request, struct mpi_wait *wait) {
     for (struct backoff backoff = {.wait_policy = WAIT_OVERSUBSCRIBED};;) {
         int done = 0;
         TRY(MPI_CALL(Test, request, &done, &(struct mpi_status){0}));
         if (done) return GSYNC_OK;
         pthread_mutex_unlock(&lock);
-        gsync_status status = patience.go_on(patience.context);
+        gsync_status status = check_wait(wait);
         if (!backoff_spin(&backoff)) clock_sleep(backoff_nap(&backoff));
         pthread_mutex_lock(&lock);
         state.rank_was_lost |= status != GSYNC_OK;

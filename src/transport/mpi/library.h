@@ -3,8 +3,8 @@
 #ifndef TRANSPORT_MPI_LIBRARY_H
 #define TRANSPORT_MPI_LIBRARY_H
 
-#include <gradsync/core.h>
-#include <stdatomic.h>
+#include "base/deadline.h"
+#include "membership/health.h"
 
 typedef uintptr_t mpi_handle;
 
@@ -70,15 +70,17 @@ void mpi_unlock(void);
 gsync_status mpi_check(const char *name, int code);
 #define MPI_CALL(name, ...) mpi_check(#name, mpi_api()->name(__VA_ARGS__))
 
-/* How a wait ends early: `go_on` runs at least every CHECK_INTERVAL_NS. */
-struct mpi_patience {
-    gsync_status (*go_on)(void *context);
-    void *context;
+/* What ends a wait for an MPI collective early. */
+struct mpi_wait {
+    struct deadline deadline;
+    const char *what;      /* starts the error message */
+    struct health *health; /* a group whose failure ends the wait, or NULL */
+    struct watchdog watchdog;
 };
 
 /* With the lock, which it lets go meanwhile. A collective cannot be cancelled, so on failure the request
  * stays open. */
-gsync_status mpi_await(mpi_handle *request, struct mpi_patience patience);
+gsync_status mpi_await(mpi_handle *request, struct mpi_wait *wait);
 
 /* With the lock. Takes over memory from malloc that MPI may still use, and so is never freed. */
 void mpi_abandon(void *memory);

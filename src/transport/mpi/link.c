@@ -1,13 +1,12 @@
 /* MPI cannot be made to give a buffer back, so it only ever sees the link's own slots, and a failed call
  * can return at once. Nor does it move anything unless it is called, so bytes count as sent only when it
  * has finished with them. */
-#include "transport/mpi/link.h"
-
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
+#include "base/hash.h"
 #include "base/types.h"
+#include "transport/mpi/route.h"
 
 enum { BOUNCE_BUFFERS = 4, BOUNCE_BYTES = 128 << 10, CANCEL_TESTS = 16 };
 
@@ -130,11 +129,11 @@ static gsync_status receive_some(struct mpi_link *mpi, const struct iovec *parts
 
 static ssize_t mpi_move(struct link *link, enum direction direction, const struct iovec *parts, int count) {
     size_t moved = 0;
-    if (mpi_lock() != GSYNC_OK) return -LINK_EXPLAINED;
+    if (mpi_lock() != GSYNC_OK) return -LINK_SEE_LAST_ERROR;
     gsync_status status =
         (direction == OUTGOING ? send_some : receive_some)((struct mpi_link *)link, parts, count, &moved);
     mpi_unlock();
-    return status == GSYNC_OK ? (ssize_t)moved : -LINK_EXPLAINED;
+    return status == GSYNC_OK ? (ssize_t)moved : -LINK_SEE_LAST_ERROR;
 }
 
 /* Returns whether MPI has let go of the request's buffer. Only a receive can be cancelled. */
@@ -161,17 +160,32 @@ static void mpi_close(struct link *link) {
     mpi_unlock();
 }
 
-static const struct link_ops OVER_MPI = {.move = mpi_move, .close = mpi_close};
+/* Names a stream with a number that both ends compute alike and that no other stream between them has. */
+static uint64_t stream_id(const struct health *health, enum transport_channel channel, int from, int to) {
+    return hash_add(hash_add(hash_add(hash_add(job_nonce(health->job), health->id), channel), from), to);
+}
 
-gsync_status mpi_link_create(struct mpi_port *port, int peer, const uint64_t streams[2], struct link **link) {
+static gsync_status mpi_connect(const struct transport_context *context, const struct link_request *request,
+                                struct link *links[2]) {
+    const struct mpi_route *route = context->states[GSYNC_TRANSPORT_MPI];
     struct mpi_link *mpi = malloc(sizeof *mpi);
     if (!mpi) return FAIL_MEMORY("an MPI link");
     memset(mpi, 0, offsetof(struct mpi_link, memory)); /* slots that are never used cost nothing */
-    mpi->link.ops = &OVER_MPI;
-    mpi->port = port;
-    mpi->peer = peer;
-    mpi->streams[OUTGOING].setup.stream = streams[OUTGOING];
-    mpi->streams[INCOMING].setup.stream = streams[INCOMING];
-    *link = &mpi->link;
+    mpi->link.transport = &MPI_TRANSPORT;
+    mpi->port = route->port;
+    mpi->peer = route->ranks[request->peer];
+    mpi->streams[OUTGOING].setup.stream =
+        stream_id(context->health, request->channel, context->rank, request->peer);
+    mpi->streams[INCOMING].setup.stream =
+        stream_id(context->health, request->channel, request->peer, context->rank);
+    links[OUTGOING] = links[INCOMING] = &mpi->link;
     return GSYNC_OK;
 }
+
+static bool mpi_can_reach(const struct transport_context *context, __attribute__((unused)) int peer) {
+    return context->states[GSYNC_TRANSPORT_MPI] != NULL;
+}
+
+const struct transport MPI_TRANSPORT = {
+    "mpi",         GSYNC_TRANSPORT_MPI, mpi_route_create, mpi_route_destroy,
+    mpi_can_reach, mpi_connect,         mpi_close,        .move = mpi_move};

@@ -53,21 +53,21 @@ static bool is_redundant(const struct mpi_port *port) {
     return false;
 }
 
-static gsync_status gather_processes(mpi_handle comm, struct mpi_patience patience, struct mpi_port *port) {
+static gsync_status gather_processes(mpi_handle comm, struct mpi_wait *wait, struct mpi_port *port) {
     mpi_handle request = 0, byte = mpi_api()->byte;
     port->own.process = process_token();
     TRY(MPI_CALL(Comm_rank, comm, &port->own.rank));
     TRY(MPI_CALL(Iallgather, &port->own, sizeof port->own, byte, port->processes, sizeof port->own, byte,
                  comm, &request));
-    TRY(mpi_await(&request, patience));
+    TRY(mpi_await(&request, wait));
     qsort(port->processes, port->size, sizeof *port->processes, by_process);
     return GSYNC_OK;
 }
 
-static gsync_status establish(mpi_handle comm, struct mpi_patience patience, struct mpi_port *port) {
+static gsync_status establish(mpi_handle comm, struct mpi_wait *wait, struct mpi_port *port) {
     mpi_handle request = 0;
     TRY(MPI_CALL(Comm_idup, comm, &port->comm, &request));
-    TRY(mpi_await(&request, patience));
+    TRY(mpi_await(&request, wait));
     TRY(MPI_CALL(Comm_set_errhandler, port->comm, mpi_api()->errors_return));
     int *limit, found = 0;
     TRY(MPI_CALL(Comm_get_attr, mpi_api()->world, mpi_api()->tag_limit_key, &limit, &found));
@@ -79,21 +79,21 @@ static gsync_status establish(mpi_handle comm, struct mpi_patience patience, str
     return GSYNC_OK;
 }
 
-static gsync_status open_port(mpi_handle comm, struct mpi_patience patience) {
+static gsync_status open_port(mpi_handle comm, struct mpi_wait *wait) {
     int size;
     TRY(MPI_CALL(Comm_size, comm, &size));
     struct mpi_port *port = calloc(1, sizeof *port + size * sizeof *port->processes);
     if (!port) return FAIL_MEMORY("MPI's ranks");
     port->size = size;
-    gsync_status status = gather_processes(comm, patience, port);
+    gsync_status status = gather_processes(comm, wait, port);
     if (status == GSYNC_OK && is_redundant(port)) free(port);
-    else if (status != GSYNC_OK || (status = establish(comm, patience, port)) != GSYNC_OK) mpi_abandon(port);
+    else if (status != GSYNC_OK || (status = establish(comm, wait, port)) != GSYNC_OK) mpi_abandon(port);
     return status;
 }
 
-gsync_status mpi_port_open(mpi_handle comm, struct mpi_patience patience) {
+gsync_status mpi_port_open(mpi_handle comm, struct mpi_wait *wait) {
     TRY(mpi_lock());
-    gsync_status status = open_port(comm, patience);
+    gsync_status status = open_port(comm, wait);
     mpi_unlock();
     return status;
 }

@@ -10,7 +10,7 @@
 struct mpi_port;
 
 /* Collective over `comm`. Makes a port, unless there is one that reaches all its processes. */
-gsync_status mpi_port_open(mpi_handle comm, struct mpi_patience patience);
+gsync_status mpi_port_open(mpi_handle comm, struct mpi_wait *wait);
 
 /* The port that reaches all `processes`, given by their tokens, and their ranks in it; or NULL. All of them
  * find the same one. */

@@ -1,17 +1,19 @@
-/* How the ranks of a group reach each other through MPI. */
+/* A group's state in the MPI transport: which private communicator reaches its ranks, and as which MPI ranks.
+ */
 #ifndef TRANSPORT_MPI_ROUTE_H
 #define TRANSPORT_MPI_ROUTE_H
 
-#include "membership/health.h"
-#include "transport/link.h"
+#include "transport/mpi/port.h"
+#include "transport/transport.h"
 
-struct mpi_route;
+struct mpi_route {
+    struct mpi_user user;
+    struct mpi_port *port;
+    int ranks[]; /* in the port, by the group's rank */
+};
 
-/* Collective. Starts MPI if the program has not. */
-gsync_status mpi_route_create(struct health *health, struct mpi_route **route);
-void mpi_route_destroy(struct mpi_route *route);
-
-/* A link to `peer` in both directions. A group opens one at most for each peer and `lane`. */
-gsync_status mpi_route_link(const struct mpi_route *route, int peer, uint32_t lane, struct link **link);
+/* The MPI transport's setup and teardown. The setup starts MPI if the program has not. */
+gsync_status mpi_route_create(struct transport_context *context);
+void mpi_route_destroy(void *route);
 
 #endif

@@ -1,15 +1,17 @@
-#include "transport/shm/link.h"
-
+/* The shared-memory transport. A link is two rings in the host's segment, one for each direction. A rank's
+ * link to itself is one ring in private memory, whatever transport the group uses. */
 #include <stdlib.h>
 
 #include "base/copy.h"
-#include "base/error.h"
+#include "transport/shm/segment.h"
+
+enum { SELF_RING_BYTES = 64 << 10 };
 
 struct shm_link {
     struct link link;
-    struct shm_ring *rings[2]; /* by direction */
-    size_t capacity;
-    struct event_count *peer_event_count;
+    struct shm_ring *rings[2];            /* by direction */
+    size_t capacity;                      /* of each ring, a power of two */
+    struct event_count *peer_event_count; /* NULL to this rank itself, where one thread moves both ends */
 };
 
 static ssize_t shm_move(struct link *link, enum direction direction, const struct iovec *parts, int count) {
@@ -37,20 +39,53 @@ static ssize_t shm_move(struct link *link, enum direction direction, const struc
     }
     if (at == first) return 0;
     atomic_store_explicit(mine, at, memory_order_release);
-    event_count_notify(shm->peer_event_count);
+    if (shm->peer_event_count) event_count_notify(shm->peer_event_count);
     return (ssize_t)(at - first);
 }
 
-static void shm_close(struct link *link) { free(link); }
+static void shm_close(struct link *link) {
+    struct shm_link *shm = (struct shm_link *)link;
+    if (shm->rings[OUTGOING] == shm->rings[INCOMING]) free(shm->rings[OUTGOING]);
+    free(shm);
+}
 
-static const struct link_ops SHM = {.move = shm_move, .close = shm_close, .notifies_event_count = true};
-
-gsync_status shm_link_create(struct shm_ring *outgoing, struct shm_ring *incoming, size_t capacity,
-                             struct event_count *peer_event_count, struct link **link) {
+static gsync_status shm_connect(const struct transport_context *context, const struct link_request *request,
+                                struct link *links[2]) {
     struct shm_link *shm = malloc(sizeof *shm);
     if (!shm) return FAIL_MEMORY("a shared-memory link");
-    *shm =
-        (struct shm_link){{&SHM}, {[OUTGOING] = outgoing, [INCOMING] = incoming}, capacity, peer_event_count};
-    *link = &shm->link;
+    if (request->peer == context->rank) {
+        struct shm_ring *ring = aligned_alloc(alignof(struct shm_ring), sizeof *ring + SELF_RING_BYTES);
+        if (!ring) {
+            free(shm);
+            return FAIL_MEMORY("messages to this rank itself");
+        }
+        memset(ring, 0, sizeof *ring);
+        *shm = (struct shm_link){{&SHM_TRANSPORT}, {ring, ring}, SELF_RING_BYTES, NULL};
+    } else {
+        const struct shm_segment *segment = segment_of(context);
+        int here = topology_local_rank(&context->topology, context->rank),
+            there = topology_local_rank(&context->topology, request->peer);
+        *shm = (struct shm_link){{&SHM_TRANSPORT}, .capacity = segment->ring_bytes};
+        shm->rings[OUTGOING] = segment_ring(segment, request->channel, here, there);
+        shm->rings[INCOMING] = segment_ring(segment, request->channel, there, here);
+        shm->peer_event_count = &segment_event_counts(segment, there)[request->channel];
+    }
+    links[OUTGOING] = links[INCOMING] = &shm->link;
     return GSYNC_OK;
 }
+
+static bool shm_can_reach(const struct transport_context *context, int peer) {
+    const int *host = context->topology.host;
+    return peer == context->rank || (segment_of(context) && host[peer] == host[context->rank]);
+}
+
+const struct transport SHM_TRANSPORT = {"shm",
+                                        GSYNC_TRANSPORT_SHM,
+                                        segment_open,
+                                        segment_close,
+                                        shm_can_reach,
+                                        shm_connect,
+                                        shm_close,
+                                        shm_move,
+                                        .notifies_event_count = true,
+                                        .skips_checksums = true};

@@ -5,6 +5,7 @@
 #include "os/fd.h"
 
 enum { RING_BYTES_MAX = 256 << 10, RING_BYTES_MIN = 4 << 10, RINGS_BYTES_PER_RANK = 2 << 20 };
+enum { RING_CHANNELS = CHANNEL_MESSAGES + 1 };
 
 static size_t ring_bytes_for(int ranks) {
     size_t bytes = RING_BYTES_MAX;
@@ -13,8 +14,16 @@ static size_t ring_bytes_for(int ranks) {
 }
 
 static size_t ring_offset(const struct shm_segment *segment, size_t index) {
-    return sizeof(struct shm_area) + segment->ranks * sizeof(struct rank_block) +
-           index * (sizeof(struct shm_ring) + segment->ring_bytes);
+    return segment->reserved_bytes + index * (sizeof(struct shm_ring) + segment->ring_bytes);
+}
+
+static size_t event_counts_offset(const struct shm_segment *segment, size_t rank) {
+    return ring_offset(segment, (size_t)RING_CHANNELS * segment->ranks * segment->ranks) +
+           rank * LINE_PAIR_BYTES;
+}
+
+struct event_count *segment_event_counts(const struct shm_segment *segment, int rank) {
+    return (struct event_count *)((char *)segment->memory + event_counts_offset(segment, rank));
 }
 
 struct shm_ring *segment_ring(const struct shm_segment *segment, enum transport_channel channel, int from,
@@ -39,30 +48,45 @@ static gsync_status share_with_arenas(struct health *health, const int *ranks, s
     return status;
 }
 
-gsync_status segment_open(struct health *health, const struct topology *topology,
-                          struct shm_segment *segment) {
+static gsync_status fail_other_host(const struct health *health, int remote) {
+    char first[RANK_TEXT_MAX], second[RANK_TEXT_MAX];
+    return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, remote,
+                     "the transport is shm, but %s shares no memory with %s: use auto or tcp",
+                     health_describe(health, remote, first), health_describe(health, 0, second));
+}
+
+gsync_status segment_open(struct transport_context *context) {
+    struct health *health = context->health;
+    const struct topology *topology = &context->topology;
+    bool required = context->config.transport == GSYNC_TRANSPORT_SHM;
+    if (!required && context->config.transport != GSYNC_TRANSPORT_AUTO) return GSYNC_OK;
+    if (required && topology->hosts > 1) return fail_other_host(health, topology->order[topology->starts[1]]);
     int host = topology->host[health->rank], count = topology_host_size(topology, host);
     const int *ranks = topology->order + topology->starts[host];
     if (count == 1) return GSYNC_OK;
     if (count > LOCAL_RANKS_MAX)
         return FAIL(GSYNC_ERR_UNSUPPORTED, "%d ranks on one host are past the limit of %d for shared memory",
                     count, LOCAL_RANKS_MAX);
+    struct shm_segment *segment = context->states[GSYNC_TRANSPORT_SHM] = calloc(1, sizeof *segment);
+    if (!segment) return FAIL_MEMORY("a group");
     segment->ranks = count;
+    segment->reserved_bytes = topology->hosts == 1 ? context->reserved_bytes : 0;
     segment->ring_bytes = ring_bytes_for(count);
-    size_t bytes = ring_offset(segment, (size_t)PURPOSES * count * count);
+    size_t bytes = event_counts_offset(segment, count);
     if (ranks[0] == health->rank) TRY(shared_file_create(bytes, &segment->file));
     if (topology->hosts == 1) TRY(share_with_arenas(health, ranks, segment));
     else TRY(segment_share(health, ranks, count, &segment->file, NULL));
-    void *memory;
-    TRY(shared_file_map(segment->file, bytes, &memory));
-    segment->memory = memory;
+    TRY(shared_file_map(segment->file, bytes, &segment->memory));
+    context->event_counts = segment_event_counts(segment, topology_local_rank(topology, context->rank));
     return GSYNC_OK;
 }
 
-void segment_close(struct shm_segment *segment) {
+void segment_close(void *state) {
+    struct shm_segment *segment = state;
     for (int rank = 0; segment->peer_arenas && rank < segment->ranks; rank++)
         peer_mapping_close(&segment->peer_arenas[rank]);
     free(segment->peer_arenas);
     if (segment->holds_arena) arena_release();
     shared_file_release(segment->file);
+    free(segment);
 }

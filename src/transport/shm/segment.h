@@ -1,72 +1,47 @@
-/* The memory that a group's ranks on one host share: a desk for each, then a ring for each ordered pair
- * and purpose. It starts as zeroes, and only the pages that are touched cost anything. */
+/* The shared-memory segment of a group's ranks on one host. It holds, in order, an area that is reserved for
+ * collective/shm if the whole group is on this host, a ring for each channel and ordered pair of ranks, and
+ * the event counts of each rank. It starts as zeroes, and only the pages that are touched cost memory. */
 #ifndef TRANSPORT_SHM_SEGMENT_H
 #define TRANSPORT_SHM_SEGMENT_H
 
-#include "membership/health.h"
+#include <stdalign.h>
+
+#include "base/types.h"
 #include "memory/peer_mapping.h"
-#include "transport/shm/link.h"
-#include "transport/topology.h"
+#include "transport/transport.h"
 
-enum transport_channel { CHANNEL_COLLECTIVES, CHANNEL_MESSAGES, PURPOSES };
+/* Cores prefetch cache lines in pairs, so data with different writers is kept a pair of lines apart. */
+enum { LOCAL_RANKS_MAX = 1024, LINE_PAIR_BYTES = 2 * CACHE_LINE };
 
-enum {
-    LOCAL_RANKS_MAX = 1024,
-    SHM_INLINE_BYTES = CACHE_LINE / 2,
-    SHM_EAGER_BUFFER_BYTES = 32 << 10,
-    SHM_SLOTS = 3,
-    SHM_SLOT_BYTES = 1 << 20,
-    LINE_PAIR_BYTES = 2 * CACHE_LINE /* cores fetch lines in pairs */
-};
-
-/* A rank's announcement of a call. A tiny payload travels in the same cache line as the flag. */
-struct control_line {
-    alignas(LINE_PAIR_BYTES) _Atomic uint32_t sequence;
-    uint32_t flags;
-    char call[sizeof(struct call_signature) -
-              sizeof(uint64_t)]; /* after the number, which equal turns imply */
-    union {
-        struct arena_location locations[2];
-        char payload[SHM_INLINE_BYTES];
-    };
-};
-
-/* Only its rank writes a desk, but for the posts, trays and slots. */
-struct rank_block {
-    alignas(LINE_PAIR_BYTES) _Atomic uint32_t
-        rounds_done;      /* rounds of direct collectives that it has finished */
-    _Atomic bool aborted; /* it has failed, and touches nobody's buffers any more */
-    alignas(LINE_PAIR_BYTES) struct event_count event_counts[PURPOSES];
-    struct control_line lines[2]; /* by turn: nobody gets two turns ahead */
-    alignas(
-        4096) char eager_buffers[2][SHM_EAGER_BUFFER_BYTES]; /* for payloads that are small, but not tiny */
-    char slots[SHM_SLOTS][SHM_SLOT_BYTES];
-};
-
-struct shm_area {
-    alignas(
-        LINE_PAIR_BYTES) _Atomic bool failed[2]; /* by turn, so that a slow rank can finish the one before */
-    alignas(LINE_PAIR_BYTES) struct event_count event_count; /* of direct collectives */
-    struct rank_block blocks[];
+/* A single-producer, single-consumer ring buffer. Zeroed memory is an empty ring. */
+struct shm_ring {
+    alignas(LINE_PAIR_BYTES) _Atomic uint64_t written;
+    alignas(LINE_PAIR_BYTES) _Atomic uint64_t read;
+    alignas(LINE_PAIR_BYTES) char bytes[];
 };
 
 struct shm_segment {
-    struct shm_area *memory; /* NULL if no other rank shares memory with this one */
+    void *memory;
     struct shared_file *file;
     int ranks;
-    size_t ring_bytes;
+    size_t reserved_bytes, ring_bytes;
     bool holds_arena;
-    struct peer_mapping *peer_arenas; /* by local rank; NULL unless the group has one host */
+    struct peer_mapping *peer_arenas; /* by rank; NULL unless the group has one host */
 };
 
-/* Collective among the ranks of each host. On failure the segment must still be closed. */
-gsync_status segment_open(struct health *health, const struct topology *topology,
-                          struct shm_segment *segment);
-void segment_close(struct shm_segment *segment);
+/* Returns NULL if no other rank shares memory with this one. */
+static inline struct shm_segment *segment_of(const struct transport_context *context) {
+    return context->states[GSYNC_TRANSPORT_SHM];
+}
 
-/* Between local ranks. */
+/* The shm transport's setup and teardown. */
+gsync_status segment_open(struct transport_context *context);
+void segment_close(void *state);
+
+/* These take local ranks. The event counts are indexed by channel. */
 struct shm_ring *segment_ring(const struct shm_segment *segment, enum transport_channel channel, int from,
                               int to);
+struct event_count *segment_event_counts(const struct shm_segment *segment, int rank);
 
 /* The first of `ranks` brings *file, and the others get it. If `arenas` is not NULL, each brings its own
  * entry there and gets the others. */

@@ -4,9 +4,11 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
-#include "collective/team.h"
 #include "net/stream.h"
 #include "os/fd.h"
+#include "transport/shm/segment.h"
+
+enum { SEGMENT_DIAL_CHANNEL = 0 };
 
 static const struct call_signature SETUP = {.kind = CALL_OPEN};
 
@@ -42,7 +44,7 @@ static gsync_status serve(struct health *health, const int *ranks, int count, in
     for (int i = 1; i < count; i++) {
         struct watchdog watchdog = {0};
         int peer = ranks[i];
-        while ((sockets[i] = job_take(health, LANE_SEGMENT, CHECK_INTERVAL_NS, &peer)) < 0)
+        while ((sockets[i] = job_take(health, SEGMENT_DIAL_CHANNEL, CHECK_INTERVAL_NS, &peer)) < 0)
             TRY(watchdog_check(health, &SETUP, peer, &watchdog));
         if (arenas) TRY(receive_file(health, peer, sockets[i], &arenas[i]));
     }
@@ -57,7 +59,7 @@ static gsync_status serve(struct health *health, const int *ranks, int count, in
 
 static gsync_status fetch(struct health *health, const int *ranks, int count, int *socket,
                           struct shared_file **file, struct shared_file **arenas) {
-    TRY(job_dial(health, ranks[0], ROUTE_UNIX, LANE_SEGMENT, socket));
+    TRY(job_dial(health, ranks[0], ROUTE_UNIX, SEGMENT_DIAL_CHANNEL, socket));
     if (arenas) TRY(send_file(health, ranks[0], *socket, arenas[health->rank]));
     TRY(receive_file(health, ranks[0], *socket, file));
     for (int owner = 0; arenas && owner < count; owner++)

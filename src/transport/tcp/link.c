@@ -1,5 +1,8 @@
-#include "transport/tcp/link.h"
-
+/* The TCP transport, which reaches any peer.
+ *
+ * It sends with ordinary copies. On loopback, vmsplice was 5 to 15% faster between distant cores but 25%
+ * slower between near ones, and MSG_ZEROCOPY copies there anyway. Larger socket buffers, Reno, and poll
+ * before recv made no measurable difference. */
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -9,7 +12,7 @@
 #include "base/error.h"
 #include "base/types.h"
 #include "net/stream.h"
-#include "os/fd.h"
+#include "transport/tcp/socket_set.h"
 
 /* With several connections, the stream is dealt out to them in stripes, so each has its own window and
  * may take its own path through the network. */
@@ -17,16 +20,20 @@ enum { STRIPE_BYTES = 64 << 10, STRIPE_PARTS = 32 };
 
 enum { SMALL_BYTES = 4096 + 64 };
 
+/* On loopback, two ends that send on one connection at once contend for each other's socket lock. For a frame
+ * of BULK_BYTES or more that costs more than separate acknowledgements do, so such frames get a connection in
+ * each direction. Loopback also has no wire to keep busy, so it is fastest with fewer, larger messages. */
+enum { BULK_BYTES = 64 << 10, LOOPBACK_CHUNK_BYTES = 512 << 10 };
+
 struct tcp_link {
     struct link link;
-    int count;
-    int sockets[TCP_CONNECTIONS_MAX];
+    struct socket_set set;
     uint64_t moved[2]; /* by direction */
 };
 
 static int tcp_descriptor(const struct link *link, enum direction direction) {
     const struct tcp_link *tcp = (const struct tcp_link *)link;
-    return tcp->sockets[tcp->count == 1 ? 0 : tcp->moved[direction] / STRIPE_BYTES % tcp->count];
+    return tcp->set.sockets[tcp->set.count == 1 ? 0 : tcp->moved[direction] / STRIPE_BYTES % tcp->set.count];
 }
 
 static int clip(const struct iovec *parts, int count, size_t bytes, struct iovec clipped[STRIPE_PARTS]) {
@@ -64,7 +71,7 @@ static ssize_t move_parts(int socket, enum direction direction, const struct iov
 static ssize_t tcp_move(struct link *link, enum direction direction, const struct iovec *parts, int count) {
     struct tcp_link *tcp = (struct tcp_link *)link;
     struct iovec stripe[STRIPE_PARTS];
-    if (tcp->count > 1) {
+    if (tcp->set.count > 1) {
         count = clip(parts, count, STRIPE_BYTES - tcp->moved[direction] % STRIPE_BYTES, stripe);
         parts = stripe;
     }
@@ -76,22 +83,42 @@ static ssize_t tcp_move(struct link *link, enum direction direction, const struc
 }
 
 static void tcp_close(struct link *link) {
-    struct tcp_link *tcp = (struct tcp_link *)link;
-    for (int i = 0; i < tcp->count; i++) fd_close(&tcp->sockets[i]);
-    free(tcp);
+    socket_set_close(&((struct tcp_link *)link)->set);
+    free(link);
 }
 
-static const struct link_ops TCP = {.move = tcp_move, .descriptor = tcp_descriptor, .close = tcp_close};
-
-gsync_status tcp_link_create(int *sockets, int count, struct link **link) {
-    struct tcp_link *tcp = calloc(1, sizeof *tcp);
+/* Both ranks of a collective know that they will talk, so the lower one dials, and one link serves both
+ * directions and piggybacks the acknowledgements. A point-to-point message may come unannounced, so there
+ * each sender dials its own link. */
+static gsync_status tcp_connect(const struct transport_context *context, const struct link_request *request,
+                                struct link *links[2]) {
+    bool duplex = request->channel == CHANNEL_COLLECTIVES;
+    bool dials = duplex ? context->rank < request->peer : request->direction == OUTGOING;
+    struct socket_set set;
+    gsync_status status = socket_set_open(context, request, dials, &set);
+    struct tcp_link *tcp = status == GSYNC_OK && set.count > 0 ? malloc(sizeof *tcp) : NULL;
     if (!tcp) {
-        for (int i = 0; i < count; i++) fd_close(&sockets[i]);
-        return FAIL_MEMORY("a connection");
+        socket_set_close(&set);
+        return status == GSYNC_OK && set.count > 0 ? FAIL_MEMORY("a connection") : status;
     }
-    tcp->link.ops = &TCP;
-    tcp->count = count;
-    for (int i = 0; i < count; i++) tcp->sockets[i] = sockets[i];
-    *link = &tcp->link;
+    *tcp = (struct tcp_link){{&TCP_TRANSPORT}, .set = set};
+    links[request->direction] = &tcp->link;
+    if (duplex) links[!request->direction] = &tcp->link;
     return GSYNC_OK;
 }
+
+static gsync_status tcp_setup(struct transport_context *context) {
+    if (context->config.transport != GSYNC_TRANSPORT_TCP || context->topology.hosts > 1) return GSYNC_OK;
+    context->bulk_bytes = BULK_BYTES;
+    context->chunk_bytes = LOOPBACK_CHUNK_BYTES;
+    return GSYNC_OK;
+}
+
+static bool tcp_can_reach(__attribute__((unused)) const struct transport_context *context,
+                          __attribute__((unused)) int peer) {
+    return true;
+}
+
+const struct transport TCP_TRANSPORT = {
+    "tcp",    GSYNC_TRANSPORT_TCP,         tcp_setup, NULL, tcp_can_reach, tcp_connect, tcp_close,
+    tcp_move, .descriptor = tcp_descriptor};
