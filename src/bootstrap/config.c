@@ -13,41 +13,43 @@ enum { PORT_MAX = 65535 };
 /* Below the ports that Linux gives to outgoing connections, and PyTorch's customary ones. */
 static const struct port_range DERIVED_PORTS = {20000, 28999};
 
-static const enum setting_id TERM_SETTINGS[TERMS] = {
+static const enum setting_id SHARED_SETTING_IDS[SHARED_SETTINGS] = {
     SETTING_TRANSPORT,   SETTING_ALGORITHM,   SETTING_LOCAL_GROUP_SIZE, SETTING_PIPELINE_DEPTH,
     SETTING_CHUNK_BYTES, SETTING_CONNECTIONS, SETTING_CHECKSUM};
 
-const struct setting *bootstrap_term(int term) { return setting_get(TERM_SETTINGS[term]); }
+const struct setting *bootstrap_setting(int index) { return setting_get(SHARED_SETTING_IDS[index]); }
 
-uint64_t bootstrap_launch_id(const struct bootstrap_config *plan) {
-    uint64_t facts[] = {plan->pass.tag, (uint64_t)plan->port, (uint64_t)plan->launch_size, plan->file_id};
-    return secret_digest(facts, sizeof facts);
+uint64_t bootstrap_launch_id(const struct bootstrap_config *config) {
+    uint64_t inputs[] = {config->key.tag, (uint64_t)config->port, (uint64_t)config->launch_size,
+                         config->file_id};
+    return secret_digest(inputs, sizeof inputs);
 }
 
-int bootstrap_derived_port(const struct bootstrap_config *plan, int use, int choice) {
-    struct port_range range = plan->ports.first ? plan->ports : DERIVED_PORTS;
-    uint64_t facts[] = {bootstrap_launch_id(plan), (uint64_t)use};
-    uint64_t place = (secret_digest(facts, sizeof facts) >> 1) + (uint64_t)choice;
-    return range.first + (int)(place % (uint64_t)(range.last - range.first + 1));
+int bootstrap_derived_port(const struct bootstrap_config *config, int use, int choice) {
+    struct port_range range = config->ports.first ? config->ports : DERIVED_PORTS;
+    uint64_t inputs[] = {bootstrap_launch_id(config), (uint64_t)use};
+    uint64_t offset = (secret_digest(inputs, sizeof inputs) >> 1) + (uint64_t)choice;
+    return range.first + (int)(offset % (uint64_t)(range.last - range.first + 1));
 }
 
-int bootstrap_master_port(const struct bootstrap_config *plan, int choice) {
-    if (plan->port) return choice == 0 ? plan->port : 0;
-    return choice < PORT_CHOICES ? bootstrap_derived_port(plan, USE_MEETING, choice) : 0;
+int bootstrap_master_port(const struct bootstrap_config *config, int choice) {
+    if (config->port) return choice == 0 ? config->port : 0;
+    return choice < PORT_CHOICES ? bootstrap_derived_port(config, USE_RENDEZVOUS, choice) : 0;
 }
 
-gsync_status bootstrap_find_master(const struct bootstrap_config *plan, struct lookup *lookup,
-                                   struct addresses *found) {
-    if (!plan->one_host || address_is_literal(plan->master)) TRY(lookup_try(lookup, plan->master, 0, found));
-    if (plan->one_host && !(address_is_literal(plan->master) && address_is_loopback(&found->at[0])))
+gsync_status bootstrap_find_master(const struct bootstrap_config *config, struct resolver *resolver,
+                                   struct address_list *found) {
+    if (!config->one_host || address_is_literal(config->master))
+        TRY(resolver_try(resolver, config->master, 0, found));
+    if (config->one_host && !(address_is_literal(config->master) && address_is_loopback(&found->at[0])))
         return address_parse("localhost", 0, found);
-    if (plan->secrecy != SECRET_MISSING || address_is_loopback(&found->at[0])) return GSYNC_OK;
+    if (config->secrecy != SECRET_MISSING || address_is_loopback(&found->at[0])) return GSYNC_OK;
     return FAIL(
         GSYNC_ERR_DENIED,
         "ranks that meet at %s, off loopback, must prove a secret: set GRADSYNC_SECRET to the "
         "same long random text on every host, or GRADSYNC_SECRET_FILE to an owner-only file that holds it "
         "(GRADSYNC_SECRET=none admits anybody)",
-        plan->master);
+        config->master);
 }
 
 static gsync_status copy_text(const char *name, const char *given, char *text, size_t capacity) {
@@ -64,26 +66,26 @@ static gsync_status read_text(const char *given, const char *name, char *text, s
     return copy_text(name, given && *given ? given : value, text, capacity);
 }
 
-static gsync_status read_identity(const gsync_group_config *config, struct launcher_info *launch,
-                                  struct bootstrap_config *plan) {
+static gsync_status read_identity(const gsync_group_config *user, struct launcher_info *launch,
+                                  struct bootstrap_config *config) {
     gsync_status status = launcher_read(launch);
-    if (config->world_size == 0) {
-        plan->rank = launch->rank;
-        plan->size = launch->size ? launch->size : 1;
+    if (user->world_size == 0) {
+        config->rank = launch->rank;
+        config->size = launch->size ? launch->size : 1;
         return status;
     }
-    if (config->world_size < 0 || config->world_size > JOB_MEMBERS_MAX)
-        return FAIL(GSYNC_ERR_ARGUMENT, "config.world_size is %d: expected 1 to %d", config->world_size,
+    if (user->world_size < 0 || user->world_size > JOB_MEMBERS_MAX)
+        return FAIL(GSYNC_ERR_ARGUMENT, "config.world_size is %d: expected 1 to %d", user->world_size,
                     JOB_MEMBERS_MAX);
-    if (config->rank < 0 || config->rank >= config->world_size)
-        return FAIL(GSYNC_ERR_ARGUMENT, "config.rank is %d: expected 0 to %d", config->rank,
-                    config->world_size - 1);
-    plan->rank = config->rank;
-    plan->size = config->world_size;
+    if (user->rank < 0 || user->rank >= user->world_size)
+        return FAIL(GSYNC_ERR_ARGUMENT, "config.rank is %d: expected 0 to %d", user->rank,
+                    user->world_size - 1);
+    config->rank = user->rank;
+    config->size = user->world_size;
 
     /* The launcher speaks only for its own ranks, which these may be some of, or not be at all. */
-    bool one_host = status == GSYNC_OK && launch->one_host && launch->size >= plan->size;
-    if (status != GSYNC_OK || launch->rank != plan->rank || launch->size != plan->size)
+    bool one_host = status == GSYNC_OK && launch->one_host && launch->size >= config->size;
+    if (status != GSYNC_OK || launch->rank != config->rank || launch->size != config->size)
         *launch = (struct launcher_info){.one_host = one_host, .many_hosts = launch->many_hosts};
     return GSYNC_OK;
 }
@@ -102,46 +104,47 @@ static gsync_status read_ports(struct port_range *range) {
     return GSYNC_OK;
 }
 
-static gsync_status read_network(const gsync_group_config *config, struct bootstrap_config *plan) {
-    int64_t port = config->master_port;
+static gsync_status read_network(const gsync_group_config *user, struct bootstrap_config *config) {
+    int64_t port = user->master_port;
     if (port < 0 || port > PORT_MAX)
-        return FAIL(GSYNC_ERR_ARGUMENT, "config.master_port is %d: expected 1 to %d", config->master_port,
+        return FAIL(GSYNC_ERR_ARGUMENT, "config.master_port is %d: expected 1 to %d", user->master_port,
                     PORT_MAX);
     if (port == 0) TRY(environment_integer("MASTER_PORT", 0, PORT_MAX, &port));
-    plan->port = (int)port;
+    config->port = (int)port;
 
-    TRY(read_text(config->master_addr, "MASTER_ADDR", plan->master, sizeof plan->master));
-    size_t length = strlen(plan->master);
-    if (length > 2 && plan->master[0] == '[' && plan->master[length - 1] == ']') {
-        memmove(plan->master, plan->master + 1, length - 2);
-        plan->master[length - 2] = '\0';
+    TRY(read_text(user->master_addr, "MASTER_ADDR", config->master, sizeof config->master));
+    size_t length = strlen(config->master);
+    if (length > 2 && config->master[0] == '[' && config->master[length - 1] == ']') {
+        memmove(config->master, config->master + 1, length - 2);
+        config->master[length - 2] = '\0';
     }
-    const char *colon = strchr(plan->master, ':');
-    if (strchr(plan->master, '/') || (colon && !strchr(colon + 1, ':')))
+    const char *colon = strchr(config->master, ':');
+    if (strchr(config->master, '/') || (colon && !strchr(colon + 1, ':')))
         return FAIL(GSYNC_ERR_ARGUMENT,
-                    "MASTER_ADDR=\"%s\": expected a host alone; the port goes in MASTER_PORT", plan->master);
+                    "MASTER_ADDR=\"%s\": expected a host alone; the port goes in MASTER_PORT",
+                    config->master);
 
-    TRY(read_text(config->interface_name, "GRADSYNC_INTERFACE", plan->interface, sizeof plan->interface));
-    struct addresses addresses;
-    if (*plan->interface) TRY(address_list_interfaces(plan->interface, &addresses));
-    return read_ports(&plan->ports);
+    TRY(read_text(user->interface_name, "GRADSYNC_INTERFACE", config->interface, sizeof config->interface));
+    struct address_list addresses;
+    if (*config->interface) TRY(address_list_interfaces(config->interface, &addresses));
+    return read_ports(&config->ports);
 }
 
-static gsync_status read_store(const gsync_store *store, struct bootstrap_config *plan) {
-    TRY(sized_read("gsync_store", store, &plan->store, sizeof plan->store));
-    if (!plan->store.set || !plan->store.get)
+static gsync_status read_store(const gsync_store *store, struct bootstrap_config *config) {
+    TRY(sized_read("gsync_store", store, &config->store, sizeof config->store));
+    if (!config->store.set || !config->store.get)
         return FAIL(GSYNC_ERR_ARGUMENT, "config.store needs both set and get");
-    plan->way = WAY_STORE;
+    config->method = VIA_STORE;
     return GSYNC_OK;
 }
 
 /* Adds each name in `path` to a digest. */
-static uint64_t follow_names(uint64_t digest, const char *path) {
+static uint64_t digest_path(uint64_t digest, const char *path) {
     for (size_t length; *(path += strspn(path, "/")); path += length) {
         length = strcspn(path, "/");
         if (length == 1 && *path == '.') continue;
-        uint64_t facts[] = {digest, secret_digest(path, length)};
-        digest = secret_digest(facts, sizeof facts);
+        uint64_t inputs[] = {digest, secret_digest(path, length)};
+        digest = secret_digest(inputs, sizeof inputs);
     }
     return digest;
 }
@@ -153,74 +156,75 @@ static uint64_t identify_file(const char *path) {
     for (size_t cut = strlen(path); cut-- > 0;) {
         if (cut > 0 && path[cut - 1] != '/') continue;
         snprintf(folder, sizeof folder, "%.*s.", (int)cut, path);
-        if (realpath(folder, resolved)) return follow_names(follow_names(0, resolved), path + cut);
+        if (realpath(folder, resolved)) return digest_path(digest_path(0, resolved), path + cut);
     }
-    return follow_names(0, path);
+    return digest_path(0, path);
 }
 
 /* What the program says comes before what the user exported, and that before what the launcher offers. */
-static gsync_status choose_way(const gsync_group_config *config, const struct launcher_info *launch,
-                               struct bootstrap_config *plan) {
-    if (config->store) return read_store(config->store, plan);
-    bool addressed = (config->master_addr && *config->master_addr) || config->master_port;
-    if (config->store_file || !addressed)
-        TRY(read_text(config->store_file, "GRADSYNC_STORE_FILE", plan->file, sizeof plan->file));
-    bool has_secret = config->secret || setting_is_set(SETTING_SECRET) || setting_is_set(SETTING_SECRET_FILE);
-    bool port_is_held = launch->store == STORE_TORCHRUN && !config->master_port;
-    bool needs_help = !launch->one_host && !addressed && (!*plan->master || !has_secret);
-    plan->launcher_store = launch->store;
-    if (*plan->file) plan->way = WAY_FILE, plan->file_id = identify_file(plan->file);
-    else if (port_is_held || (launch->store != STORE_NONE && needs_help)) plan->way = WAY_LAUNCHER_STORE;
-    if (plan->way != WAY_ADDRESS) return GSYNC_OK;
+static gsync_status choose_method(const gsync_group_config *user, const struct launcher_info *launch,
+                                  struct bootstrap_config *config) {
+    if (user->store) return read_store(user->store, config);
+    bool addressed = (user->master_addr && *user->master_addr) || user->master_port;
+    if (user->store_file || !addressed)
+        TRY(read_text(user->store_file, "GRADSYNC_STORE_FILE", config->file, sizeof config->file));
+    bool has_secret = user->secret || setting_is_set(SETTING_SECRET) || setting_is_set(SETTING_SECRET_FILE);
+    bool port_is_held = launch->store == STORE_TORCHRUN && !user->master_port;
+    bool needs_store = !launch->one_host && !addressed && (!*config->master || !has_secret);
+    config->launcher_store = launch->store;
+    if (*config->file) config->method = VIA_FILE, config->file_id = identify_file(config->file);
+    else if (port_is_held || (launch->store != STORE_NONE && needs_store))
+        config->method = VIA_LAUNCHER_STORE;
+    if (config->method != VIA_ADDRESS) return GSYNC_OK;
 
-    if (!*plan->master)
-        snprintf(plan->master, sizeof plan->master, "%s",
+    if (!*config->master)
+        snprintf(config->master, sizeof config->master, "%s",
                  launch->one_host ? "localhost" : launch->first_host);
-    if (*plan->master && (plan->port || *launch->id)) return GSYNC_OK;
+    if (*config->master && (config->port || *launch->id)) return GSYNC_OK;
     return FAIL(GSYNC_ERR_ARGUMENT,
                 "%s is not set, so %d ranks cannot meet: set MASTER_ADDR and MASTER_PORT to rank 0's "
                 "host and a free port there, or start them with gradsync run",
-                *plan->master ? "MASTER_PORT" : "MASTER_ADDR", plan->size);
+                *config->master ? "MASTER_PORT" : "MASTER_ADDR", config->size);
 }
 
 /* A launcher's id is left out where the user names the place, so that a rank started by hand, or by
  * another launch, can come there too. */
-static gsync_status read_pass(const gsync_group_config *config, const struct launcher_info *launch,
-                              struct bootstrap_config *plan) {
+static gsync_status read_key(const gsync_group_config *user, const struct launcher_info *launch,
+                             struct bootstrap_config *config) {
     char id[SETTING_TEXT_MAX + HOST_TEXT_MAX];
-    TRY(read_text(config->job_id, "GRADSYNC_JOB_ID", id, SETTING_TEXT_MAX));
-    if (plan->way == WAY_LAUNCHER_STORE || (plan->way == WAY_ADDRESS && !plan->port))
+    TRY(read_text(user->job_id, "GRADSYNC_JOB_ID", id, SETTING_TEXT_MAX));
+    if (config->method == VIA_LAUNCHER_STORE || (config->method == VIA_ADDRESS && !config->port))
         snprintf(id + strlen(id), HOST_TEXT_MAX, "%s", launch->id);
-    return secret_load(config->secret, id, &plan->pass, &plan->secrecy);
+    return secret_load(user->secret, id, &config->key, &config->secrecy);
 }
 
 /* Rank 0's host may call itself localhost although the launcher knows of other hosts.
  * An address that somebody typed, with a secret to go with it, is meant; otherwise one host needs only
  * loopback, whatever it is called. */
-static bool stays_on_host(const struct launcher_info *launch, const struct bootstrap_config *plan) {
-    struct addresses found;
-    bool literal = address_is_literal(plan->master);
-    bool guarded = plan->way != WAY_ADDRESS || plan->secrecy != SECRET_MISSING;
-    if (literal && address_parse(plan->master, 0, &found) == GSYNC_OK && address_is_loopback(&found.at[0]))
-        return plan->way != WAY_FILE && !(launch->many_hosts && guarded);
-    return launch->one_host && !(literal && plan->way == WAY_ADDRESS && guarded);
+static bool stays_on_host(const struct launcher_info *launch, const struct bootstrap_config *config) {
+    struct address_list found;
+    bool literal = address_is_literal(config->master);
+    bool authenticated = config->method != VIA_ADDRESS || config->secrecy != SECRET_MISSING;
+    if (literal && address_parse(config->master, 0, &found) == GSYNC_OK && address_is_loopback(&found.at[0]))
+        return config->method != VIA_FILE && !(launch->many_hosts && authenticated);
+    return launch->one_host && !(literal && config->method == VIA_ADDRESS && authenticated);
 }
 
-gsync_status bootstrap_read(const gsync_group_config *config, struct bootstrap_config *plan) {
-    *plan = (struct bootstrap_config){
+gsync_status bootstrap_read(const gsync_group_config *user, struct bootstrap_config *config) {
+    *config = (struct bootstrap_config){
         .version = GSYNC_VERSION_MAJOR << 16 | GSYNC_VERSION_MINOR << 8 | GSYNC_VERSION_PATCH,
-        .terms = {config->transport, config->algorithm, config->local_group_size, config->pipeline_depth,
-                  (int64_t)config->chunk_bytes, config->connections, config->checksum},
-        .timeout_ns = config->timeout_ms * NS_PER_MS,
-        .silence_ns = config->silence_ms * NS_PER_MS};
+        .settings = {user->transport, user->algorithm, user->local_group_size, user->pipeline_depth,
+                     (int64_t)user->chunk_bytes, user->connections, user->checksum},
+        .timeout_ns = user->timeout_ms * NS_PER_MS,
+        .silence_ns = user->silence_ms * NS_PER_MS};
     struct launcher_info launch;
-    TRY(read_identity(config, &launch, plan));
-    plan->launch_rank = plan->rank;
-    plan->launch_size = plan->size;
-    if (plan->size == 1) return GSYNC_OK;
-    TRY(read_network(config, plan));
-    TRY(choose_way(config, &launch, plan));
-    TRY(read_pass(config, &launch, plan));
-    plan->one_host = stays_on_host(&launch, plan);
+    TRY(read_identity(user, &launch, config));
+    config->launch_rank = config->rank;
+    config->launch_size = config->size;
+    if (config->size == 1) return GSYNC_OK;
+    TRY(read_network(user, config));
+    TRY(choose_method(user, &launch, config));
+    TRY(read_key(user, &launch, config));
+    config->one_host = stays_on_host(&launch, config);
     return GSYNC_OK;
 }

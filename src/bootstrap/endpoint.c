@@ -4,10 +4,10 @@
 
 #include "os/fd.h"
 
-static gsync_status await_master(const struct bootstrap_config *plan, struct deadline *deadline,
-                                 struct lookup *lookup, struct addresses *found) {
+static gsync_status await_master(const struct bootstrap_config *config, struct deadline *deadline,
+                                 struct resolver *resolver, struct address_list *found) {
     gsync_status status;
-    while ((status = bootstrap_find_master(plan, lookup, found)) == GSYNC_ERR_PEER) {
+    while ((status = bootstrap_find_master(config, resolver, found)) == GSYNC_ERR_PEER) {
         struct saved_error unresolved;
         error_save(status, &unresolved);
         status = deadline_poll(deadline, NULL, 0, NS_PER_S);
@@ -18,57 +18,57 @@ static gsync_status await_master(const struct bootstrap_config *plan, struct dea
 }
 
 /* A name says little of where to listen: on its own host it often stands for loopback. */
-static gsync_status choose_listening_address(const struct bootstrap_config *plan, struct deadline *deadline,
+static gsync_status choose_listening_address(const struct bootstrap_config *config, struct deadline *deadline,
                                              struct address *address) {
     *address = address_any(0);
-    if (!plan->one_host && !address_is_literal(plan->master) && plan->secrecy != SECRET_MISSING)
+    if (!config->one_host && !address_is_literal(config->master) && config->secrecy != SECRET_MISSING)
         return GSYNC_OK;
-    struct addresses found;
-    struct lookup lookup = {0};
-    gsync_status status = await_master(plan, deadline, &lookup, &found);
-    lookup_close(&lookup);
+    struct address_list found;
+    struct resolver resolver = {0};
+    gsync_status status = await_master(config, deadline, &resolver, &found);
+    resolver_close(&resolver);
     TRY(status);
-    if (plan->one_host || plan->secrecy == SECRET_MISSING || !address_is_loopback(&found.at[0]))
+    if (config->one_host || config->secrecy == SECRET_MISSING || !address_is_loopback(&found.at[0]))
         *address = found.at[0];
     return GSYNC_OK;
 }
 
-static gsync_status open_at_master(const struct bootstrap_config *plan, struct deadline *deadline,
-                                   struct venue *venue) {
+static gsync_status open_at_master(const struct bootstrap_config *config, struct deadline *deadline,
+                                   struct rendezvous_endpoint *endpoint) {
     struct address address;
-    TRY(choose_listening_address(plan, deadline, &address));
-    for (int choice = 0; bootstrap_master_port(plan, choice) && venue->listener < 0; choice++) {
-        address = address_with_port(address, bootstrap_master_port(plan, choice));
-        venue->listener = socket_listen(&address);
-        if (venue->listener >= 0 || errno != EADDRNOTAVAIL || address_is_loopback(&address)) continue;
+    TRY(choose_listening_address(config, deadline, &address));
+    for (int choice = 0; bootstrap_master_port(config, choice) && endpoint->listener < 0; choice++) {
+        address = address_with_port(address, bootstrap_master_port(config, choice));
+        endpoint->listener = socket_listen(&address);
+        if (endpoint->listener >= 0 || errno != EADDRNOTAVAIL || address_is_loopback(&address)) continue;
         address = address_any(address.port); /* the address is a router's, which forwards the port */
-        venue->listener = socket_listen(&address);
+        endpoint->listener = socket_listen(&address);
     }
-    if (venue->listener >= 0) return GSYNC_OK;
+    if (endpoint->listener >= 0) return GSYNC_OK;
     char text[ADDRESS_TEXT_MAX];
-    venue->taken = errno == EADDRINUSE;
-    if (!venue->taken) return FAIL_ERRNO("rank 0 cannot listen on %s", address_format(&address, text));
+    endpoint->taken = errno == EADDRINUSE;
+    if (!endpoint->taken) return FAIL_ERRNO("rank 0 cannot listen on %s", address_format(&address, text));
     return FAIL(GSYNC_ERR_SYSTEM,
                 "rank 0 cannot listen on %s, which is already in use: choose another MASTER_PORT",
                 address_format(&address, text));
 }
 
-gsync_status venue_open_signed(const struct bootstrap_config *plan, struct venue *venue,
-                               struct unique_id *sign) {
-    *sign = (struct unique_id){.addresses.count = 1};
-    sign->addresses.at[0] = plan->one_host ? address_loopback(FAMILY_IPV4, 0) : address_any(0);
-    secret_random(sign->token, sizeof sign->token);
-    venue->pass = secret_derive(&plan->pass, sign->token);
-    return socket_listen_in(plan->ports, &sign->addresses.at[0], &venue->listener);
+gsync_status endpoint_open_with_id(const struct bootstrap_config *config,
+                                   struct rendezvous_endpoint *endpoint, struct unique_id *unique_id) {
+    *unique_id = (struct unique_id){.addresses.count = 1};
+    unique_id->addresses.at[0] = config->one_host ? address_loopback(FAMILY_IPV4, 0) : address_any(0);
+    secret_random(unique_id->token, sizeof unique_id->token);
+    endpoint->key = secret_derive(&config->key, unique_id->token);
+    return socket_listen_in(config->ports, &unique_id->addresses.at[0], &endpoint->listener);
 }
 
 /* Nobody says which of this host's addresses the others can reach, so they are given all to try. */
-static gsync_status list_own_addresses(const struct bootstrap_config *plan, struct addresses *own) {
+static gsync_status list_own_addresses(const struct bootstrap_config *config, struct address_list *own) {
     int port = own->at[0].port;
-    TRY(address_list_interfaces(plan->interface, own));
+    TRY(address_list_interfaces(config->interface, own));
     if (own->count == 0) own->at[own->count++] = address_loopback(FAMILY_IPV4, 0);
-    struct addresses master = {0};
-    if (address_is_literal(plan->master) && address_parse(plan->master, 0, &master) != GSYNC_OK)
+    struct address_list master = {0};
+    if (address_is_literal(config->master) && address_parse(config->master, 0, &master) != GSYNC_OK)
         master.count = 0;
     for (int i = 0; i < own->count; i++) {
         own->at[i] = address_with_port(own->at[i], port);
@@ -80,17 +80,18 @@ static gsync_status list_own_addresses(const struct bootstrap_config *plan, stru
     return GSYNC_OK;
 }
 
-gsync_status venue_open(const struct bootstrap_config *plan, struct deadline *deadline, struct venue *venue) {
-    *venue = (struct venue){.listener = -1, .pass = plan->pass};
-    if (plan->way == WAY_ADDRESS) return open_at_master(plan, deadline, venue);
-    struct unique_id sign;
-    TRY(store_open(plan, deadline, &venue->store));
-    TRY(venue_open_signed(plan, venue, &sign));
-    if (!plan->one_host) TRY(list_own_addresses(plan, &sign.addresses));
-    return venue->store.calls->post(&venue->store, &sign);
+gsync_status endpoint_open(const struct bootstrap_config *config, struct deadline *deadline,
+                           struct rendezvous_endpoint *endpoint) {
+    *endpoint = (struct rendezvous_endpoint){.listener = -1, .key = config->key};
+    if (config->method == VIA_ADDRESS) return open_at_master(config, deadline, endpoint);
+    struct unique_id unique_id;
+    TRY(store_open(config, deadline, &endpoint->store));
+    TRY(endpoint_open_with_id(config, endpoint, &unique_id));
+    if (!config->one_host) TRY(list_own_addresses(config, &unique_id.addresses));
+    return endpoint->store.calls->publish(&endpoint->store, &unique_id);
 }
 
-void venue_close(struct venue *venue) {
-    fd_close(&venue->listener);
-    store_close(&venue->store);
+void endpoint_close(struct rendezvous_endpoint *endpoint) {
+    fd_close(&endpoint->listener);
+    store_close(&endpoint->store);
 }

@@ -4,23 +4,24 @@
 
 #include "bootstrap/store/store.h"
 
-struct venue {
+struct rendezvous_endpoint {
     int listener;
     bool taken; /* it failed to open because somebody listens there already */
-    struct job_key pass;
+    struct job_key key;
     struct store store;
 };
 
 /* Close the venue whether or not it opened. */
-gsync_status venue_open(const struct bootstrap_config *plan, struct deadline *deadline, struct venue *venue);
-void venue_close(struct venue *venue);
+gsync_status endpoint_open(const struct bootstrap_config *config, struct deadline *deadline,
+                           struct rendezvous_endpoint *endpoint);
+void endpoint_close(struct rendezvous_endpoint *endpoint);
 
 /* Listens on a port that a sign will name. Sets the sign's token, and the port of its one address. */
-gsync_status venue_open_signed(const struct bootstrap_config *plan, struct venue *venue,
-                               struct unique_id *sign);
+gsync_status endpoint_open_with_id(const struct bootstrap_config *config,
+                                   struct rendezvous_endpoint *endpoint, struct unique_id *unique_id);
 
 /* Dials until the chair admits this rank. */
-gsync_status venue_reach(const struct bootstrap_config *plan, struct deadline *deadline, int *fd,
-                         struct job_key *pass);
+gsync_status endpoint_connect(const struct bootstrap_config *config, struct deadline *deadline, int *fd,
+                              struct job_key *key);
 
 #endif

@@ -81,7 +81,7 @@ static gsync_status read_slurm(struct launcher_info *launch) {
 /* Innermost first: torchrun and mpirun are themselves started by srun, whose variables they pass on.
  * A batch script has SLURM_PROCID and SLURM_NTASKS as well, but is one process; only a step has tasks. */
 static const struct launcher {
-    const char *name, *mark, *rank, *size, *local_size;
+    const char *name, *marker, *rank, *size, *local_size;
     gsync_status (*read)(struct launcher_info *launch);
 } LAUNCHERS[] = {
     {"RANK and WORLD_SIZE", "WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", read_torchrun},
@@ -108,7 +108,7 @@ gsync_status launcher_read(struct launcher_info *launch) {
     const struct launcher *rankless = NULL;
     for (const struct launcher *launcher = LAUNCHERS; launcher < LAUNCHERS + COUNT_OF(LAUNCHERS);
          launcher++) {
-        if (!is_set(launcher->mark)) continue;
+        if (!is_set(launcher->marker)) continue;
         int64_t size = 0;
         TRY(environment_integer(launcher->size, 1, JOB_MEMBERS_MAX, &size));
         if (size && is_set(launcher->rank)) return read_launcher(launcher, size, launch);

@@ -7,7 +7,7 @@
 /* Where a meeting is, and the random token that its key is derived from. Travels as it is. */
 struct unique_id {
     uint8_t token[KEY_BYTES];
-    struct addresses addresses;
+    struct address_list addresses;
 };
 
 #endif

@@ -7,7 +7,7 @@
 #include "membership/recovery.h"
 
 /* Attempts at the survivors' group that may fail although nobody more is lost. */
-enum { FRUITLESS_ATTEMPTS_MAX = 3 };
+enum { RETRIES_MAX = 3 };
 
 static gsync_status check_arguments(const char *function, const gsync_group *group, const void *result) {
     TRY(group_check(group));
@@ -18,7 +18,7 @@ static gsync_status check_arguments(const char *function, const gsync_group *gro
 static gsync_status compare_progress(gsync_group *group, bool *state_survives) {
     struct health *health = group_health(group);
     struct training_state *progress = job_training_state(health->job);
-    uint64_t most[] = {atomic_load(&progress->reached), atomic_load(&progress->knowledge) != KNOWS_NOTHING};
+    uint64_t most[] = {atomic_load(&progress->reached), atomic_load(&progress->replica) != REPLICA_MISSING};
     TRY(gsync_allreduce(group, most, most, 2, GSYNC_U64, GSYNC_MAX));
     if (health_is_whole(health)) atomic_store(&progress->skipped, most[0]);
     *state_survives = most[1];
@@ -41,13 +41,14 @@ static gsync_status open_survivors(struct health *agreed, const gsync_group_conf
 
 /* Some ranks may get the new group while others see it fail. The former then shrink it, and meet the latter
  * here, who do the same without having returned. Destroys `agreed`. */
-static gsync_status settle(struct health *agreed, const gsync_group_config *config, gsync_group **survivors) {
-    for (int fruitless = 0;;) {
+static gsync_status open_or_shrink_again(struct health *agreed, const gsync_group_config *config,
+                                         gsync_group **survivors) {
+    for (int retries = 0;;) {
         struct health *next = NULL;
         gsync_status status = open_survivors(agreed, config, survivors);
         bool caused_elsewhere = status != GSYNC_OK && gsync_last_error_rank() != NO_RANK;
-        if (caused_elsewhere && fruitless < FRUITLESS_ATTEMPTS_MAX) status = survivors_agree(agreed, &next);
-        fruitless += next && next->size == agreed->size;
+        if (caused_elsewhere && retries < RETRIES_MAX) status = consensus_shrink(agreed, &next);
+        retries += next && next->size == agreed->size;
         health_destroy(agreed);
         if (!next) return status;
         agreed = next;
@@ -57,9 +58,9 @@ static gsync_status settle(struct health *agreed, const gsync_group_config *conf
 gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **survivors) {
     TRY(check_arguments("gsync_group_shrink", failed, survivors));
     struct health *agreed;
-    TRY(survivors_agree(group_health(failed), &agreed));
+    TRY(consensus_shrink(group_health(failed), &agreed));
     if (!agreed) return FAIL(GSYNC_ERR_PEER, "shrink: the others went on without this rank");
-    return settle(agreed, group_config(failed), survivors);
+    return open_or_shrink_again(agreed, group_config(failed), survivors);
 }
 
 /* A rank that rejoins is in only once the barrier shows that every survivor has moved to the new group. */
@@ -80,79 +81,69 @@ gsync_status gsync_group_join(const gsync_group_config *config, gsync_group **gr
 }
 
 /* What rank 0 has found. */
-struct offer {
-    struct unique_id sign;
+struct rejoin_offer {
+    struct unique_id unique_id;
     uint8_t waiting[]; /* by seat */
 };
 
 /* Trouble with the newcomers is no reason to stop the training; an interrupt is. */
-static gsync_status tolerate(struct health *health, gsync_status status) {
+static gsync_status ignore_unless_aborted(struct health *health, gsync_status status) {
     if (status == GSYNC_OK) return status;
     if (status == GSYNC_ERR_ABORTED) return health_fail(health, status);
     log_line(LOG_INFO, "restarted ranks were not admitted: %s", gsync_last_error());
     return GSYNC_OK;
 }
 
-static gsync_status invite_restarted(struct health *health, struct offer *offer, bool *any) {
+static gsync_status invite_restarted(struct health *health, struct rejoin_offer *offer, bool *any) {
     bool found;
     TRY(job_find_restarted(health, offer->waiting, &found));
-    if (found) TRY(job_invite(health, offer->waiting, &offer->sign));
+    if (found) TRY(job_invite(health, offer->waiting, &offer->unique_id));
     *any = found;
     return GSYNC_OK;
 }
 
-static gsync_status hear_offer(gsync_group *group, struct offer *offer, size_t bytes, bool *any) {
+static gsync_status share_offer(gsync_group *group, struct rejoin_offer *offer, size_t bytes, bool *any) {
     struct health *health = group_health(group);
     gsync_status status = health->rank == 0 ? invite_restarted(health, offer, any) : GSYNC_OK;
     if (status != GSYNC_OK) job_stop_finding(health->job);
-    TRY(tolerate(health, status));
+    TRY(ignore_unless_aborted(health, status));
     TRY(gsync_broadcast(group, any, sizeof *any, GSYNC_U8, 0));
     return *any ? gsync_broadcast(group, offer, bytes, GSYNC_U8, 0) : GSYNC_OK;
 }
 
-/* The old group failed while its ranks made sure that all have the new one, so some may have moved and
- * some not. Both sides must not go on: all follow if any moved, and else all shrink. */
-static gsync_status resolve_doubt(gsync_group *group, gsync_group *candidate, gsync_group **grown) {
-    struct health *agreed = NULL;
-    gsync_status status = survivors_agree(group_health(group), &agreed);
-    if (status != GSYNC_OK || agreed) {
-        gsync_group_destroy(candidate);
-        return agreed ? settle(agreed, group_config(group), grown) : status;
-    }
-    gsync_barrier(candidate);
-    *grown = candidate;
-    return GSYNC_OK;
-}
-
 /* A failure of the last barrier stays with the new group, for the caller to shrink. */
-static gsync_status regrow(gsync_group *group, const struct offer *offer, gsync_group **grown) {
+static gsync_status grow(gsync_group *group, const struct rejoin_offer *offer, gsync_group **grown) {
     struct health *health = group_health(group);
     struct job *job;
     gsync_group *candidate = NULL;
-    gsync_status status = job_regrow(health, offer->waiting, &offer->sign, &job);
+    gsync_status status = job_grow(health, offer->waiting, &offer->unique_id, &job);
     if (status == GSYNC_OK) status = group_open_world(job, group_config(group), &candidate);
-    TRY(tolerate(health, status));
+    TRY(ignore_unless_aborted(health, status));
     uint8_t all_have_it = candidate != NULL;
     status = gsync_allreduce(group, &all_have_it, &all_have_it, 1, GSYNC_U8, GSYNC_MIN);
-    if (status != GSYNC_OK && candidate) return resolve_doubt(group, candidate, grown);
+    /* If that allreduce failed here, it may have succeeded elsewhere, so some ranks may have moved and some
+     * not. Both sides must not go on. The consensus makes all follow if any has moved, and otherwise all
+     * shrink. */
+    struct health *agreed = NULL;
+    if (status != GSYNC_OK && candidate) status = consensus_shrink(health, &agreed), all_have_it = !agreed;
+    else if (status == GSYNC_OK && all_have_it) consensus_announce_move(health);
     if (status != GSYNC_OK || !all_have_it) {
         gsync_group_destroy(candidate);
-        return status;
+        return agreed ? open_or_shrink_again(agreed, group_config(group), grown) : status;
     }
-    survivors_move(health);
     gsync_barrier(candidate);
     *grown = candidate;
     return GSYNC_OK;
 }
 
-static gsync_status hold_admission(gsync_group *group, gsync_group **grown) {
+static gsync_status run_admission(gsync_group *group, gsync_group **grown) {
     struct health *health = group_health(group);
-    size_t bytes = sizeof(struct offer) + (size_t)job_launch_size(health->job);
-    struct offer *offer = calloc(1, bytes);
+    size_t bytes = sizeof(struct rejoin_offer) + (size_t)job_launch_size(health->job);
+    struct rejoin_offer *offer = calloc(1, bytes);
     if (!offer) return health_fail(health, FAIL_MEMORY("admitting ranks"));
     bool any = false;
-    gsync_status status = hear_offer(group, offer, bytes, &any);
-    if (status == GSYNC_OK && any) status = regrow(group, offer, grown);
+    gsync_status status = share_offer(group, offer, bytes, &any);
+    if (status == GSYNC_OK && any) status = grow(group, offer, grown);
     if (any) job_stop_finding(health->job);
     free(offer);
     return status;
@@ -167,11 +158,11 @@ gsync_status gsync_group_admit(gsync_group *group, uint64_t step, gsync_group **
     if (gsync_group_rejoined(group))
         return FAIL(GSYNC_ERR_STATE,
                     "gsync_group_admit: this rank has rejoined, so call gsync_group_catch_up first");
-    atomic_store(&progress->knowledge, KNOWS_STATE);
+    atomic_store(&progress->replica, REPLICA_CURRENT);
     atomic_store(&progress->reached, step + 1);
     gsync_group *next = NULL;
     if (health->size < job_launch_size(health->job) && step >= atomic_load(&progress->skipped))
-        TRY(hold_admission(group, &next));
+        TRY(run_admission(group, &next));
     *grown = next;
     return GSYNC_OK;
 }

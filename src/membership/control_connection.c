@@ -13,122 +13,129 @@
 enum { QUEUE_BYTES_MAX = 8 << 20 };
 
 /* The queue has room from the start, so that a member can still say that it has run out of memory. */
-static struct control_connection *allocate_link(struct job *job) {
-    if (!ARRAY_RESERVE(job->links, job->link_capacity, (size_t)job->link_count + 1)) return NULL;
-    struct control_connection *link = calloc(1, sizeof *link);
-    if (!link || ARRAY_RESERVE(link->queue, link->capacity, (size_t)NOTICE_BYTES_MAX)) return link;
-    free(link);
+static struct control_connection *allocate_connection(struct job *job) {
+    if (!ARRAY_RESERVE(job->controls, job->control_capacity, (size_t)job->control_count + 1)) return NULL;
+    struct control_connection *control = calloc(1, sizeof *control);
+    if (!control || ARRAY_RESERVE(control->queue, control->capacity, (size_t)CONTROL_BYTES_MAX))
+        return control;
+    free(control);
     return NULL;
 }
 
-void link_add(struct job *job, int member, int *fd) {
-    struct control_connection *link = allocate_link(job);
-    if (!link) {
-        job->starved = ENOMEM;
+void control_add(struct job *job, int member, int *fd) {
+    struct control_connection *control = allocate_connection(job);
+    if (!control) {
+        job->shortage = ENOMEM;
         return;
     }
-    link->fd = *fd;
-    link->member = member;
+    control->fd = *fd;
+    control->member = member;
     *fd = -1;
-    job->links[job->link_count++] = link;
-    struct contact *contact = &job->contacts[member];
-    contact->links++;
-    contact->heard = job->clock;
-    contact->refused = 0;
-    contact->sought = false;
-    gossip_greet(job, link);
+    job->controls[job->control_count++] = control;
+    struct peer_liveness *peer = &job->liveness[member];
+    peer->controls++;
+    peer->heard = job->clock;
+    peer->refused = 0;
+    peer->wanted = false;
+    overlay_send_states(job, control);
     pthread_cond_broadcast(&job->changed);
 }
 
-void link_free(struct control_connection *link) {
-    fd_close(&link->fd);
-    free(link->queue);
-    free(link);
+void control_free(struct control_connection *control) {
+    fd_close(&control->fd);
+    free(control->queue);
+    free(control);
 }
 
 /* A failure to send is left for the reading side to find, after whatever the other member said last. */
-void link_flush(struct control_connection *link) {
-    if (link->queued == 0) return;
-    ssize_t sent = stream_send(link->fd, link->queue, link->queued);
-    size_t gone = sent >= 0 ? (size_t)sent : stream_would_block() ? 0 : link->queued;
-    link->queued -= gone;
-    memmove(link->queue, link->queue + gone, link->queued);
+void control_flush(struct control_connection *control) {
+    if (control->queued == 0) return;
+    ssize_t sent = stream_send(control->fd, control->queue, control->queued);
+    size_t gone = sent >= 0 ? (size_t)sent : stream_would_block() ? 0 : control->queued;
+    control->queued -= gone;
+    memmove(control->queue, control->queue + gone, control->queued);
 }
 
-void link_queue(struct control_connection *link, const struct control_message *notice, const char *text) {
-    size_t needed = link->queued + sizeof *notice + notice->text_bytes;
-    if (needed > QUEUE_BYTES_MAX || !ARRAY_RESERVE(link->queue, link->capacity, needed)) return;
-    memcpy(link->queue + link->queued, notice, sizeof *notice);
-    if (notice->text_bytes) memcpy(link->queue + link->queued + sizeof *notice, text, notice->text_bytes);
-    link->queued = needed;
+void control_queue(struct control_connection *control, const struct control_message *message,
+                   const char *text) {
+    size_t needed = control->queued + sizeof *message + message->text_bytes;
+    if (needed > QUEUE_BYTES_MAX || !ARRAY_RESERVE(control->queue, control->capacity, needed)) return;
+    memcpy(control->queue + control->queued, message, sizeof *message);
+    if (message->text_bytes)
+        memcpy(control->queue + control->queued + sizeof *message, text, message->text_bytes);
+    control->queued = needed;
 }
 
-void link_send(struct control_connection *link, const struct control_message *notice, const char *text) {
-    link_queue(link, notice, text);
-    link_flush(link);
+void control_send(struct control_connection *control, const struct control_message *message,
+                  const char *text) {
+    control_queue(control, message, text);
+    control_flush(control);
 }
 
-static bool is_member(const struct job *job, int member) { return member >= 0 && member < job->plan.size; }
+static bool is_member(const struct job *job, int member) { return member >= 0 && member < job->config.size; }
 
-static bool is_well_formed(const struct job *job, const struct control_message *notice) {
-    if (notice->kind >= NOTICE_KINDS || notice->text_bytes >= ERROR_TEXT_MAX) return false;
-    if (!is_member(job, notice->origin) || (notice->to != TO_ALL && !is_member(job, notice->to)))
+static bool is_well_formed(const struct job *job, const struct control_message *message) {
+    if (message->kind >= CONTROL_KINDS || message->text_bytes >= ERROR_TEXT_MAX) return false;
+    if (!is_member(job, message->origin) || (message->to != TO_ALL && !is_member(job, message->to)))
         return false;
-    if (notice->kind == NOTICE_FATE)
-        return is_member(job, notice->subject) && notice->value > FATE_ALIVE && notice->value < FATES;
-    return notice->kind != NOTICE_FAILED || (notice->value > GSYNC_OK && notice->value <= GSYNC_ERR_STATE);
+    if (message->kind == CONTROL_PEER_STATE)
+        return is_member(job, message->subject) && message->value > PEER_ALIVE &&
+               message->value < PEER_STATES;
+    return message->kind != CONTROL_FAILED ||
+           (message->value > GSYNC_OK && message->value <= GSYNC_ERR_STATE);
 }
 
 /* Returns false if what came is not a notice. */
-static bool take_notices(struct job *job, struct control_connection *link) {
+static bool parse_messages(struct job *job, struct control_connection *control) {
     size_t used = 0;
-    struct control_message notice;
-    while (link->got - used >= sizeof notice) {
-        memcpy(&notice, link->input + used, sizeof notice);
-        if (!is_well_formed(job, &notice)) return false;
-        if (link->got - used < sizeof notice + notice.text_bytes) break;
+    struct control_message message;
+    while (control->got - used >= sizeof message) {
+        memcpy(&message, control->input + used, sizeof message);
+        if (!is_well_formed(job, &message)) return false;
+        if (control->got - used < sizeof message + message.text_bytes) break;
         char text[ERROR_TEXT_MAX];
-        memcpy(text, link->input + used + sizeof notice, notice.text_bytes);
-        text[notice.text_bytes] = '\0';
-        used += sizeof notice + notice.text_bytes;
-        link->confirmed = true;
-        job->contacts[link->member].heard = job->clock;
-        job->contacts[link->member].heard_at = job->real_clock;
-        gossip_receive(job, link, &notice, text);
+        memcpy(text, control->input + used + sizeof message, message.text_bytes);
+        text[message.text_bytes] = '\0';
+        used += sizeof message + message.text_bytes;
+        control->confirmed = true;
+        job->liveness[control->member].heard = job->clock;
+        job->liveness[control->member].heard_real = job->real_clock;
+        overlay_receive(job, control, &message, text);
     }
-    link->got -= used;
-    memmove(link->input, link->input + used, link->got);
+    control->got -= used;
+    memmove(control->input, control->input + used, control->got);
     return true;
 }
 
 /* After a long gap the member may have given us up, gone on and closed the link itself. What we read just
  * after a stop of our own may be that old too. */
-static bool was_just_in_touch(const struct job *job, int member) {
-    int64_t gap = job->real_clock - job->contacts[member].heard_at;
-    return job->clock >= job->doubt_until && gap < job->plan.silence_ns - 2 * job->heartbeat_ns;
+static bool was_heard_recently(const struct job *job, int member) {
+    int64_t gap = job->real_clock - job->liveness[member].heard_real;
+    return job->clock >= job->distrust_until && gap < job->config.silence_ns - 2 * job->heartbeat_ns;
 }
 
 /* A dialler may give up a link that we already hold, so one that was never confirmed proves nothing.
  * Nor does any once we are leaving, since closing it is how the others answer our farewell. */
-static void end_link(struct job *job, struct control_connection *link, int cause) {
-    link->ended = true;
-    job->mend_at = job->mend_at ? job->mend_at : job->clock;
-    if (!link->confirmed || job->leaving) return;
-    bool local = job->peers[link->member].member.host == job->peers[job->plan.rank].member.host;
+static void handle_close(struct job *job, struct control_connection *control, int cause) {
+    control->ended = true;
+    job->repair_at = job->repair_at ? job->repair_at : job->clock;
+    if (!control->confirmed || job->leaving) return;
+    bool local = job->peers[control->member].member.host == job->peers[job->config.rank].member.host;
     bool closed = cause == 0 || cause == ECONNRESET || cause == EPIPE;
-    gossip_declare(job, link->member,
-                   closed && (local || was_just_in_touch(job, link->member)) ? FATE_DEAD : FATE_SILENT);
+    overlay_declare(job, control->member,
+                    closed && (local || was_heard_recently(job, control->member)) ? PEER_DEAD : PEER_SILENT);
 }
 
-void link_read(struct job *job, struct control_connection *link) {
-    ssize_t got = stream_receive(link->fd, link->input + link->got, sizeof link->input - link->got);
+void control_read(struct job *job, struct control_connection *control) {
+    ssize_t got =
+        stream_receive(control->fd, control->input + control->got, sizeof control->input - control->got);
     if (got < 0 && stream_would_block()) return;
     if (got <= 0) {
-        end_link(job, link, got ? errno : 0);
+        handle_close(job, control, got ? errno : 0);
         return;
     }
-    link->got += (size_t)got;
-    if (take_notices(job, link)) return;
-    link->got = 0;
-    gossip_declare(job, link->member, FATE_UNREACHABLE);
+    control->got += (size_t)got;
+    if (parse_messages(job, control)) return;
+    control->got = 0;
+    overlay_declare(job, control->member, PEER_UNREACHABLE);
 }

@@ -5,19 +5,19 @@
 #include "base/call.h"
 #include "base/error.h"
 
-enum notice_kind {
-    NOTICE_HEARTBEAT,
-    NOTICE_FATE, /* member `subject` met the fate `value` */
+enum control_kind {
+    CONTROL_HEARTBEAT,
+    CONTROL_PEER_STATE, /* member `subject` met the fate `value` */
     /* The twins `group` failed with status `value`, rank `subject` at fault, and the text. The origin had
      * finished `call.number` of the twin `call.digest`. */
-    NOTICE_FAILED,
-    NOTICE_LEFT,     /* the origin left `group` after collective `value` */
-    NOTICE_STALLED,  /* the origin waits in `call` */
-    NOTICE_WHERE,    /* the origin asks how far the ranks of `group` have come */
-    NOTICE_HERE,     /* it has started `call.number` and finished `value` */
-    NOTICE_VOTE,     /* it would go on from `group` as the group `value` */
-    NOTICE_DECISION, /* it does */
-    NOTICE_KINDS
+    CONTROL_FAILED,
+    CONTROL_LEFT,     /* the origin left `group` after collective `value` */
+    CONTROL_STALLED,  /* the origin waits in `call` */
+    CONTROL_QUERY,    /* the origin asks how far the ranks of `group` have come */
+    CONTROL_PROGRESS, /* it has started `call.number` and finished `value` */
+    CONTROL_VOTE,     /* it would go on from `group` as the group `value` */
+    CONTROL_DECISION, /* it does */
+    CONTROL_KINDS
 };
 
 enum { TO_ALL = -1 };
@@ -31,6 +31,6 @@ struct control_message {
     struct call_signature call;
 };
 
-enum { NOTICE_BYTES_MAX = sizeof(struct control_message) + ERROR_TEXT_MAX };
+enum { CONTROL_BYTES_MAX = sizeof(struct control_message) + ERROR_TEXT_MAX };
 
 #endif

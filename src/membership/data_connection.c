@@ -10,87 +10,87 @@
 /* A port that refuses for this long, with no news of why, is blocked. */
 static const int64_t REFUSAL_LIMIT_NS = 700 * NS_PER_MS;
 
-bool connection_is_expected(const struct job *job, const struct connect_request *intent) {
-    return !job->leaving && !health_was_left(job, intent->group);
+bool accept_queue_wants(const struct job *job, const struct connect_request *request) {
+    return !job->leaving && !health_was_left(job, request->group);
 }
 
-int connection_count_parked(const struct job *job, uint64_t group) {
+int accept_queue_count(const struct job *job, uint64_t group) {
     int count = 0;
-    for (const struct parked *parked = job->parked; parked; parked = parked->next)
-        count += parked->intent.group == group;
+    for (const struct accepted_connection *accepted = job->accepted; accepted; accepted = accepted->next)
+        count += accepted->request.group == group;
     return count;
 }
 
 static void count_change(struct job *job, uint64_t group, int change) {
     for (struct health *health = job->healths; health; health = health->state->next)
-        if (health->id == group) atomic_fetch_add(&health->state->parked, change);
+        if (health->id == group) atomic_fetch_add(&health->state->accepted, change);
 }
 
-void connection_park(struct job *job, const struct connect_request *intent, int *fd) {
-    struct parked *parked = malloc(sizeof *parked), **end = &job->parked;
-    struct health *starved = parked ? NULL : health_find(job, intent->group);
-    if (starved) health_fail_locked(starved, FAIL_MEMORY("a connection"));
-    if (!parked) return;
-    *parked = (struct parked){NULL, *intent, *fd};
+void accept_queue_add(struct job *job, const struct connect_request *request, int *fd) {
+    struct accepted_connection *accepted = malloc(sizeof *accepted), **end = &job->accepted;
+    struct health *health = accepted ? NULL : health_find(job, request->group);
+    if (health) health_fail_locked(health, FAIL_MEMORY("a connection"));
+    if (!accepted) return;
+    *accepted = (struct accepted_connection){NULL, *request, *fd};
     *fd = -1;
     while (*end) end = &(*end)->next;
-    *end = parked;
-    count_change(job, intent->group, 1);
+    *end = accepted;
+    count_change(job, request->group, 1);
     pthread_cond_broadcast(&job->changed);
 }
 
-static int unpark(struct job *job, struct parked **place) {
-    struct parked *parked = *place;
-    int fd = parked->fd;
-    *place = parked->next;
-    count_change(job, parked->intent.group, -1);
-    free(parked);
+static int dequeue(struct job *job, struct accepted_connection **entry) {
+    struct accepted_connection *accepted = *entry;
+    int fd = accepted->fd;
+    *entry = accepted->next;
+    count_change(job, accepted->request.group, -1);
+    free(accepted);
     return fd;
 }
 
-void connection_close_parked(struct job *job, const uint64_t *group) {
-    for (struct parked **place = &job->parked; *place;) {
-        if (group && (*place)->intent.group != *group) {
-            place = &(*place)->next;
+void accept_queue_close(struct job *job, const uint64_t *group) {
+    for (struct accepted_connection **entry = &job->accepted; *entry;) {
+        if (group && (*entry)->request.group != *group) {
+            entry = &(*entry)->next;
             continue;
         }
-        int fd = unpark(job, place);
+        int fd = dequeue(job, entry);
         fd_close(&fd);
     }
 }
 
-static int take_parked(struct health *health, uint32_t lane, int *rank) {
-    for (struct parked **place = &health->job->parked; *place; place = &(*place)->next) {
-        const struct connect_request *intent = &(*place)->intent;
-        int from = health->state->ranks[intent->from];
-        if (intent->group != health->id || intent->lane != lane || from == NO_RANK) continue;
+static int take_accepted(struct health *health, uint32_t channel, int *rank) {
+    for (struct accepted_connection **entry = &health->job->accepted; *entry; entry = &(*entry)->next) {
+        const struct connect_request *request = &(*entry)->request;
+        int from = health->state->ranks[request->from];
+        if (request->group != health->id || request->channel != channel || from == NO_RANK) continue;
         if (*rank != NO_RANK && *rank != from) continue;
         *rank = from;
-        return unpark(health->job, place);
+        return dequeue(health->job, entry);
     }
     return -1;
 }
 
-static int take_within(struct health *health, uint32_t lane, int64_t wait_ns, int *rank) {
+static int take_within(struct health *health, uint32_t channel, int64_t wait_ns, int *rank) {
     struct job *job = health->job;
     int64_t end = clock_ns() + wait_ns;
     int fd;
     pthread_mutex_lock(&job->lock);
-    while ((fd = take_parked(health, lane, rank)) < 0 && (wait_ns = end - clock_ns()) > 0)
+    while ((fd = take_accepted(health, channel, rank)) < 0 && (wait_ns = end - clock_ns()) > 0)
         thread_wait(&job->changed, &job->lock, wait_ns);
     pthread_mutex_unlock(&job->lock);
     return fd;
 }
 
-int job_take(struct health *health, uint32_t lane, int64_t wait_ns, int *rank) {
+int job_take(struct health *health, uint32_t channel, int64_t wait_ns, int *rank) {
     struct health_state *state = health->state;
-    bool looks = wait_ns > 0 || atomic_load_explicit(&state->parked, memory_order_relaxed) > 0;
-    int fd = looks ? take_within(health, lane, wait_ns, rank) : -1;
+    bool may_find = wait_ns > 0 || atomic_load_explicit(&state->accepted, memory_order_relaxed) > 0;
+    int fd = may_find ? take_within(health, channel, wait_ns, rank) : -1;
     if (fd < 0) atomic_store_explicit(&state->awaits_connection, true, memory_order_relaxed);
     return fd;
 }
 
-struct dial {
+struct data_dial {
     struct health *health;
     int rank;
     const struct address *address;
@@ -99,10 +99,10 @@ struct dial {
     struct watchdog watchdog;
 };
 
-static gsync_status fail_dial(struct dial *dial) {
+static gsync_status fail_dial(struct data_dial *dial) {
     char who[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX], why[CAUSE_TEXT_MAX];
     health_describe(dial->health, dial->rank, who);
-    if (dial->handshake.outcome == OUTCOME_DECLINED || health_is_gone(dial->health, dial->rank))
+    if (dial->handshake.result == HANDSHAKE_DECLINED || health_is_gone(dial->health, dial->rank))
         return FAIL_RANK(GSYNC_ERR_PEER, dial->rank, "%s has left the group", who);
     bool blocked = !dial->handshake.challenged && dial->address->family != FAMILY_UNIX;
     return FAIL_RANK(
@@ -111,44 +111,44 @@ static gsync_status fail_dial(struct dial *dial) {
         blocked ? ". If a firewall blocks that port, open a range and name it in GRADSYNC_LISTEN_PORTS" : "");
 }
 
-static gsync_status wait_once(struct dial *dial, int fd, int64_t ns) {
+static gsync_status wait_once(struct data_dial *dial, int fd, int64_t ns) {
     TRY(watchdog_check_failure(dial->health, &dial->watchdog));
     gsync_status status = deadline_poll(&dial->deadline, &(struct pollfd){fd, POLLIN, 0}, 1, ns);
     return status == GSYNC_ERR_TIMEOUT ? fail_dial(dial) : status;
 }
 
-static gsync_status try_dial(struct dial *dial, struct connect_request intent) {
+static gsync_status try_dial(struct data_dial *dial, struct connect_request request) {
     int fd = socket_connect(dial->address);
     if (fd < 0 && socket_is_shortage(errno))
         return FAIL_ERRNO("cannot open a connection to rank %d", dial->rank);
-    handshake_dial(&dial->handshake, fd, &dial->health->job->pass, intent);
-    while (handshake_step(&dial->handshake, NULL, NULL) == OUTCOME_PENDING)
+    handshake_dial(&dial->handshake, fd, &dial->health->job->key, request);
+    while (handshake_step(&dial->handshake, NULL, NULL) == HANDSHAKE_PENDING)
         TRY(wait_once(dial, fd, NS_PER_S));
     return GSYNC_OK;
 }
 
 /* A busy listener drops callers, and a dead one refuses them a moment before the news arrives. */
-static gsync_status keep_dialling(struct dial *dial, struct connect_request intent) {
+static gsync_status keep_dialling(struct data_dial *dial, struct connect_request request) {
     for (;;) {
-        TRY(try_dial(dial, intent));
+        TRY(try_dial(dial, request));
         const struct handshake *handshake = &dial->handshake;
-        if (handshake->outcome == OUTCOME_ADMITTED) return GSYNC_OK;
+        if (handshake->result == HANDSHAKE_ADMITTED) return GSYNC_OK;
         fd_close(&dial->handshake.fd);
-        bool refused = handshake->outcome != OUTCOME_BROKEN || handshake->cause == ECONNREFUSED;
+        bool refused = handshake->result != HANDSHAKE_BROKEN || handshake->cause == ECONNREFUSED;
         if (refused && dial->deadline.spent >= REFUSAL_LIMIT_NS) return fail_dial(dial);
         TRY(wait_once(dial, -1, deadline_pause(&dial->deadline)));
     }
 }
 
-gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t lane, int *fd) {
+gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t channel, int *fd) {
     const struct job *job = health->job;
     int member = health->members[rank];
     /* A little over the silence limit, so that a rank which has fallen silent is reported as that. */
-    int64_t limit_ns = min_ns(health->timeout_ns, job->plan.silence_ns + NS_PER_S);
-    struct dial dial = {
+    int64_t limit_ns = min_ns(health->timeout_ns, job->config.silence_ns + NS_PER_S);
+    struct data_dial dial = {
         health, rank, job_address(job, member, route), {.fd = -1}, .deadline = deadline_in(limit_ns)};
     gsync_status status = keep_dialling(
-        &dial, (struct connect_request){PURPOSE_DATA, job->plan.rank, member, lane, health->id});
+        &dial, (struct connect_request){CONNECT_DATA, job->config.rank, member, channel, health->id});
     if (status == GSYNC_OK) {
         *fd = dial.handshake.fd;
         return GSYNC_OK;

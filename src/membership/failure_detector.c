@@ -8,123 +8,124 @@
 #include "os/fd.h"
 #include "os/wakeup.h"
 
-enum { SUSPECTS = 128 };
+enum { SUCCESSORS_PROBED = 128 };
 
 /* More than the largest job has at first, so that polling them needs no memory that may be short by then. */
-enum { FIRST_LINKS = 64 };
+enum { FIRST_CAPACITY = 64 };
 
 static const int64_t LONGEST_TICK_NS = 250 * NS_PER_MS, REDIAL_NS = 20 * NS_PER_MS,
-                     DIAL_LIMIT_NS = 5 * NS_PER_S, FAREWELL_NS = 500 * NS_PER_MS, BACKLOG_NS = 10 * NS_PER_S;
+                     DIAL_LIMIT_NS = 5 * NS_PER_S, LEAVE_LINGER_NS = 500 * NS_PER_MS,
+                     BACKLOG_NS = 10 * NS_PER_S;
 static const int64_t REFUSAL_LIMIT_NS = 300 * NS_PER_MS; /* time for the news of how it ended to arrive */
 
-struct sentry {
+struct failure_detector {
     struct job *job;
-    int64_t tick_ns, last, next_beat;
-    struct pollfd *fds;
-    int capacity; /* of `fds`, in links */
+    int64_t tick_ns, last, next_heartbeat;
+    int capacity; /* how many control connections fit in job->poll_fds */
 };
 
-static bool is_welcome(void *context, const struct connect_request *intent) {
+static bool admit_connection(void *context, const struct connect_request *request) {
     const struct job *job = context;
-    if (intent->to != job->plan.rank || intent->from < 0 || intent->from >= job->plan.size) return false;
-    if (intent->purpose == PURPOSE_CONTROL) return intent->from != job->plan.rank;
-    return intent->purpose == PURPOSE_DATA && connection_is_expected(job, intent);
+    if (request->to != job->config.rank || request->from < 0 || request->from >= job->config.size)
+        return false;
+    if (request->purpose == CONNECT_CONTROL) return request->from != job->config.rank;
+    return request->purpose == CONNECT_DATA && accept_queue_wants(job, request);
 }
 
-static void note_failed_dial(struct job *job, const struct visit *visit) {
-    const struct handshake *handshake = &visit->handshake;
-    int member = handshake->hello.intent.to;
-    struct contact *contact = &job->contacts[member];
-    bool refused = handshake->outcome == OUTCOME_BROKEN ? handshake->cause == ECONNREFUSED
-                                                        : handshake->outcome != OUTCOME_PENDING;
-    if (socket_is_shortage(handshake->cause)) job->starved = handshake->cause;
-    if (!refused || contact->links) return;
-    if (!contact->refused) contact->refused = job->clock;
-    if (job->clock - contact->refused >= REFUSAL_LIMIT_NS)
-        gossip_declare(job, member, visit->address.family == FAMILY_UNIX ? FATE_LEFT : FATE_UNREACHABLE);
+static void note_failed_dial(struct job *job, const struct pending_connection *pending) {
+    const struct handshake *handshake = &pending->handshake;
+    int member = handshake->hello.request.to;
+    struct peer_liveness *peer = &job->liveness[member];
+    bool refused = handshake->result == HANDSHAKE_BROKEN ? handshake->cause == ECONNREFUSED
+                                                         : handshake->result != HANDSHAKE_PENDING;
+    if (socket_is_shortage(handshake->cause)) job->shortage = handshake->cause;
+    if (!refused || peer->controls) return;
+    if (!peer->refused) peer->refused = job->clock;
+    if (job->clock - peer->refused >= REFUSAL_LIMIT_NS)
+        overlay_declare(job, member, pending->address.family == FAMILY_UNIX ? PEER_LEFT : PEER_UNREACHABLE);
 }
 
-static void finish_visit(void *context, struct visit *visit) {
+static void finish_handshake(void *context, struct pending_connection *pending) {
     struct job *job = context;
-    struct handshake *handshake = &visit->handshake;
-    const struct connect_request *intent = &handshake->hello.intent;
-    if (handshake->outcome != OUTCOME_ADMITTED) {
-        if (handshake->dialled) note_failed_dial(job, visit);
-    } else if (intent->purpose == PURPOSE_DATA) {
-        connection_park(job, intent, &handshake->fd);
+    struct handshake *handshake = &pending->handshake;
+    const struct connect_request *request = &handshake->hello.request;
+    if (handshake->result != HANDSHAKE_ADMITTED) {
+        if (handshake->dialled) note_failed_dial(job, pending);
+    } else if (request->purpose == CONNECT_DATA) {
+        accept_queue_add(job, request, &handshake->fd);
     } else {
-        link_add(job, handshake->dialled ? intent->to : intent->from, &handshake->fd);
+        control_add(job, handshake->dialled ? request->to : request->from, &handshake->fd);
     }
 }
 
-static void seek(struct job *job, int member, int64_t since) {
-    struct contact *contact = &job->contacts[member];
-    if (member == job->plan.rank || contact->fate != FATE_ALIVE || contact->links || contact->sought) return;
-    contact->sought = true;
-    contact->heard = since;
+static void want_connection(struct job *job, int member, int64_t since) {
+    struct peer_liveness *peer = &job->liveness[member];
+    if (member == job->config.rank || peer->state != PEER_ALIVE || peer->controls || peer->wanted) return;
+    peer->wanted = true;
+    peer->heard = since;
 }
 
-static void seek_neighbours(struct job *job) {
-    int size = job->plan.size, living = 0;
+static void choose_neighbours(struct job *job) {
+    int size = job->config.size, alive = 0;
     for (int step = 1; step < size; step++) {
-        int member = (job->plan.rank + step) % size;
-        if (job->contacts[member].fate != FATE_ALIVE) continue;
-        living++;
-        if ((living & (living - 1)) == 0) seek(job, member, job->clock);
+        int member = (job->config.rank + step) % size;
+        if (job->liveness[member].state != PEER_ALIVE) continue;
+        alive++;
+        if ((alive & (alive - 1)) == 0) want_connection(job, member, job->clock);
     }
 }
 
 /* Of two members that would dial each other, only the lower does. A second link might come up after the job
  * has formed, and bring news of a member's end ahead of what it had said on the first. */
-static void seek_first_neighbours(struct job *job) {
-    seek_neighbours(job);
-    for (int step = 1; step <= job->plan.rank; step *= 2)
-        job->contacts[job->plan.rank - step] = (struct contact){0};
+static void choose_first_neighbours(struct job *job) {
+    choose_neighbours(job);
+    for (int step = 1; step <= job->config.rank; step *= 2)
+        job->liveness[job->config.rank - step] = (struct peer_liveness){0};
 }
 
 /* When a host or a network goes, those behind the quiet member are likely gone too, and only their own
  * neighbours watch them. Asking them now finds them all at the same limit, rather than one after another. */
-static void seek_suspects(struct job *job, int quiet) {
-    for (int step = 1; step <= SUSPECTS && step < job->plan.size; step++)
-        seek(job, (quiet + step) % job->plan.size, job->contacts[quiet].heard);
+static void probe_successors(struct job *job, int suspect) {
+    for (int step = 1; step <= SUCCESSORS_PROBED && step < job->config.size; step++)
+        want_connection(job, (suspect + step) % job->config.size, job->liveness[suspect].heard);
 }
 
 static void check_silence(struct job *job, int member) {
-    struct contact *contact = &job->contacts[member];
-    int64_t quiet_ns = job->clock - contact->heard;
-    bool quiet = quiet_ns >= job->plan.silence_ns / 2;
-    if (quiet_ns >= job->plan.silence_ns) gossip_declare(job, member, FATE_SILENT);
-    else if (quiet && !contact->quiet && contact->links) seek_suspects(job, member);
-    contact->quiet = quiet;
+    struct peer_liveness *peer = &job->liveness[member];
+    int64_t silent_ns = job->clock - peer->heard;
+    bool suspect = silent_ns >= job->config.silence_ns / 2;
+    if (silent_ns >= job->config.silence_ns) overlay_declare(job, member, PEER_SILENT);
+    else if (suspect && !peer->suspect && peer->controls) probe_successors(job, member);
+    peer->suspect = suspect;
 }
 
 /* Returns whether any member is sought. */
 static bool check_members(struct job *job) {
-    if (job->mend_at && job->clock >= job->mend_at) {
-        job->mend_at = 0;
-        seek_neighbours(job);
+    if (job->repair_at && job->clock >= job->repair_at) {
+        job->repair_at = 0;
+        choose_neighbours(job);
     }
-    lobby_hang_up(&job->lobby, NULL, min_ns(DIAL_LIMIT_NS, job->plan.silence_ns));
-    bool seeking = false;
-    for (int member = 0; member < job->plan.size; member++) {
-        const struct contact *contact = &job->contacts[member];
-        if (contact->fate == FATE_ALIVE && (contact->links || contact->sought)) check_silence(job, member);
-        if (!contact->sought) continue;
-        seeking = true;
-        lobby_dial(
-            &job->lobby, job_control_address(job, member),
-            (struct connect_request){.purpose = PURPOSE_CONTROL, .from = job->plan.rank, .to = member});
+    acceptor_cancel_dials(&job->acceptor, NULL, min_ns(DIAL_LIMIT_NS, job->config.silence_ns));
+    bool dialling = false;
+    for (int member = 0; member < job->config.size; member++) {
+        const struct peer_liveness *peer = &job->liveness[member];
+        if (peer->state == PEER_ALIVE && (peer->controls || peer->wanted)) check_silence(job, member);
+        if (!peer->wanted) continue;
+        dialling = true;
+        acceptor_dial(
+            &job->acceptor, job_control_address(job, member),
+            (struct connect_request){.purpose = CONNECT_CONTROL, .from = job->config.rank, .to = member});
     }
-    return seeking;
+    return dialling;
 }
 
-static void beat(struct sentry *sentry) {
-    struct job *job = sentry->job;
-    if (job->clock < sentry->next_beat) return;
-    sentry->next_beat = job->clock + job->heartbeat_ns;
-    for (int i = 0; i < job->link_count; i++)
-        if (job->contacts[job->links[i]->member].fate == FATE_ALIVE)
-            link_send(job->links[i], &(struct control_message){NOTICE_HEARTBEAT, .to = TO_ALL}, NULL);
+static void send_heartbeats(struct failure_detector *detector) {
+    struct job *job = detector->job;
+    if (job->clock < detector->next_heartbeat) return;
+    detector->next_heartbeat = job->clock + job->heartbeat_ns;
+    for (int i = 0; i < job->control_count; i++)
+        if (job->liveness[job->controls[i]->member].state == PEER_ALIVE)
+            control_send(job->controls[i], &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL}, NULL);
 }
 
 /* This clock also runs while the machine is suspended. */
@@ -136,140 +137,135 @@ static int64_t boot_clock_ns(void) {
 
 /* Time in which this thread could not listen is no silence of the others. After a stop that they will have
  * noticed, though, they may have gone on without us and closed their links. */
-static void advance_clock(struct sentry *sentry) {
-    struct job *job = sentry->job;
-    int64_t now = boot_clock_ns(), gap = now - sentry->last;
-    sentry->last = now;
-    job->clock += min_ns(gap, 2 * sentry->tick_ns);
+static void advance_clock(struct failure_detector *detector) {
+    struct job *job = detector->job;
+    int64_t now = boot_clock_ns(), gap = now - detector->last;
+    detector->last = now;
+    job->clock += min_ns(gap, 2 * detector->tick_ns);
     job->real_clock = now;
-    if (gap >= job->plan.silence_ns / 2) job->doubt_until = job->clock + job->plan.silence_ns;
+    if (gap >= job->config.silence_ns / 2) job->distrust_until = job->clock + job->config.silence_ns;
 }
 
 /* Closing our end is how a member that leaves learns that its last words arrived. */
-static void drop_ended_links(struct job *job) {
-    for (int i = job->link_count - 1; i >= 0; i--) {
-        struct control_connection *link = job->links[i];
-        struct contact *contact = &job->contacts[link->member];
-        if (!link->ended && contact->fate != FATE_DEAD) continue;
-        contact->links--;
-        link_free(link);
-        job->links[i] = job->links[--job->link_count];
+static void drop_ended_connections(struct job *job) {
+    for (int i = job->control_count - 1; i >= 0; i--) {
+        struct control_connection *control = job->controls[i];
+        struct peer_liveness *peer = &job->liveness[control->member];
+        if (!control->ended && peer->state != PEER_DEAD) continue;
+        peer->controls--;
+        control_free(control);
+        job->controls[i] = job->controls[--job->control_count];
     }
 }
 
-static int links_to_poll(struct sentry *sentry) {
-    int count = sentry->job->link_count;
-    if (count <= sentry->capacity) return count;
-    struct pollfd *fds = realloc(sentry->fds, (size_t)(1 + LOBBY_POLLS_MAX + 2 * count) * sizeof *fds);
-    if (!fds) return sentry->capacity;
-    sentry->fds = fds;
-    sentry->capacity = 2 * count;
+static int reserve_poll_fds(struct failure_detector *detector) {
+    int count = detector->job->control_count;
+    if (count <= detector->capacity) return count;
+    struct pollfd *fds =
+        realloc(detector->job->poll_fds, (size_t)(1 + ACCEPTOR_POLLS_MAX + 2 * count) * sizeof *fds);
+    if (!fds) return detector->capacity;
+    detector->job->poll_fds = fds;
+    detector->capacity = 2 * count;
     return count;
 }
 
-static void serve_once(struct sentry *sentry, int64_t wait_ns) {
-    struct job *job = sentry->job;
-    int links = links_to_poll(sentry);
-    struct pollfd *wake = sentry->fds, *linked = wake + 1, *visiting = linked + links;
+static void serve_once(struct failure_detector *detector, int64_t wait_ns) {
+    struct job *job = detector->job;
+    int polled = reserve_poll_fds(detector);
+    struct pollfd *wake = job->poll_fds, *control = wake + 1, *pending = control + polled;
     *wake = (struct pollfd){job->wake, POLLIN, 0};
-    for (int i = 0; i < links; i++)
-        linked[i] = (struct pollfd){job->links[i]->fd, job->links[i]->queued ? POLLIN | POLLOUT : POLLIN, 0};
-    size_t count = 1 + (size_t)links + lobby_list(&job->lobby, visiting);
+    for (int i = 0; i < polled; i++)
+        control[i] =
+            (struct pollfd){job->controls[i]->fd, job->controls[i]->queued ? POLLIN | POLLOUT : POLLIN, 0};
+    size_t count = 1 + (size_t)polled + acceptor_poll_fds(&job->acceptor, pending);
 
     struct timespec wait = clock_timespec(wait_ns);
     pthread_mutex_unlock(&job->lock);
-    ppoll(sentry->fds, count, &wait, NULL);
+    ppoll(job->poll_fds, count, &wait, NULL);
     pthread_mutex_lock(&job->lock);
-    advance_clock(sentry);
+    advance_clock(detector);
 
     if (wake->revents) wakeup_clear(job->wake);
-    for (int i = 0; i < links; i++) {
-        if (linked[i].revents & POLLOUT) link_flush(job->links[i]);
-        if (linked[i].revents & ~POLLOUT) link_read(job, job->links[i]);
+    for (int i = 0; i < polled; i++) {
+        if (control[i].revents & POLLOUT) control_flush(job->controls[i]);
+        if (control[i].revents & ~POLLOUT) control_read(job, job->controls[i]);
     }
-    lobby_serve(&job->lobby, visiting);
-    drop_ended_links(job);
+    acceptor_serve(&job->acceptor, pending);
+    drop_ended_connections(job);
 }
 
 /* A link that ends before its queue has gone out makes this member look dead. */
-static int64_t farewell_ns(const struct job *job) {
+static int64_t linger_ns(const struct job *job) {
     int64_t ns = 0;
-    for (int i = 0; i < job->link_count; i++) {
-        if (job->contacts[job->links[i]->member].fate != FATE_ALIVE) continue;
-        if (job->links[i]->queued) return min_ns(BACKLOG_NS, job->plan.silence_ns + FAREWELL_NS);
-        ns = FAREWELL_NS;
+    for (int i = 0; i < job->control_count; i++) {
+        if (job->liveness[job->controls[i]->member].state != PEER_ALIVE) continue;
+        if (job->controls[i]->queued) return min_ns(BACKLOG_NS, job->config.silence_ns + LEAVE_LINGER_NS);
+        ns = LEAVE_LINGER_NS;
     }
     return ns;
 }
 
 /* A socket that is closed with input unread is reset, and loses what it had yet to deliver. */
-static void say_farewell(struct sentry *sentry) {
-    struct job *job = sentry->job;
-    gossip_declare(job, job->plan.rank, FATE_LEFT);
-    for (int64_t start = job->clock; job->clock - start < farewell_ns(job);)
-        serve_once(sentry, min_ns(REDIAL_NS, sentry->tick_ns));
+static void announce_leaving(struct failure_detector *detector) {
+    struct job *job = detector->job;
+    overlay_declare(job, job->config.rank, PEER_LEFT);
+    for (int64_t start = job->clock; job->clock - start < linger_ns(job);)
+        serve_once(detector, min_ns(REDIAL_NS, detector->tick_ns));
 }
 
-static void *keep_watch(void *argument) {
-    struct sentry sentry = *(struct sentry *)argument;
-    struct job *job = sentry.job;
-    free(argument);
+static void *run_job_thread(void *argument) {
+    struct job *job = argument;
+    struct failure_detector detector = {job, min_ns(job->heartbeat_ns, LONGEST_TICK_NS), boot_clock_ns(),
+                                        .capacity = FIRST_CAPACITY};
     pthread_mutex_lock(&job->lock);
     for (int64_t next_check = 0; !job->leaving;) {
-        if (job->clock >= next_check || (job->mend_at && job->clock >= job->mend_at)) {
-            bool seeking = !job->expelled && check_members(job);
-            if (job->expelled) job->mend_at = 0;
-            next_check = job->clock + min_ns(seeking ? REDIAL_NS : LONGEST_TICK_NS, sentry.tick_ns);
-            beat(&sentry);
+        if (job->clock >= next_check || (job->repair_at && job->clock >= job->repair_at)) {
+            bool dialling = !job->expelled && check_members(job);
+            if (job->expelled) job->repair_at = 0;
+            next_check = job->clock + min_ns(dialling ? REDIAL_NS : LONGEST_TICK_NS, detector.tick_ns);
+            send_heartbeats(&detector);
         }
-        int64_t due = job->mend_at ? min_ns(next_check, job->mend_at) : next_check;
-        serve_once(&sentry, due > job->clock ? due - job->clock : 0);
+        int64_t due = job->repair_at ? min_ns(next_check, job->repair_at) : next_check;
+        serve_once(&detector, due > job->clock ? due - job->clock : 0);
     }
-    say_farewell(&sentry);
+    announce_leaving(&detector);
     pthread_mutex_unlock(&job->lock);
-    free(sentry.fds);
     return NULL;
 }
 
-gsync_status sentry_start(struct job *job) {
-    job->lobby.pass = job->pass;
-    job->lobby.judge = is_welcome;
-    job->lobby.finish = finish_visit;
+gsync_status detector_start(struct job *job) {
+    job->acceptor.key = job->key;
+    job->acceptor.admit = admit_connection;
+    job->acceptor.finish = finish_handshake;
     job->clock = 1;
-    seek_first_neighbours(job);
+    choose_first_neighbours(job);
     job->wake = wakeup_open();
     if (job->wake < 0) return FAIL_ERRNO("cannot create an event descriptor");
-    struct sentry *sentry = malloc(sizeof *sentry);
-    struct pollfd *fds = malloc((1 + LOBBY_POLLS_MAX + FIRST_LINKS) * sizeof *fds);
-    gsync_status status = sentry && fds ? GSYNC_OK : FAIL_MEMORY("the job thread");
-    if (status == GSYNC_OK) {
-        *sentry = (struct sentry){job, min_ns(job->heartbeat_ns, LONGEST_TICK_NS), boot_clock_ns(),
-                                  .fds = fds, .capacity = FIRST_LINKS};
-        status = thread_start("gsync-job", keep_watch, sentry, &job->thread);
-    }
-    job->running = status == GSYNC_OK;
-    if (!job->running) free(sentry), free(fds);
-    return status;
+    job->poll_fds = malloc((1 + ACCEPTOR_POLLS_MAX + FIRST_CAPACITY) * sizeof *job->poll_fds);
+    if (!job->poll_fds) return FAIL_MEMORY("the job thread");
+    TRY(thread_start("gsync-job", run_job_thread, job, &job->thread));
+    job->running = true;
+    return GSYNC_OK;
 }
 
 /* A member that this one never sought, or has heard from, is out of another's reach. That one reports it,
  * since only it can name both ends. */
-static bool is_out_of_reach(const struct contact *contact, bool overdue) {
-    if (contact->fate == FATE_ALIVE) return overdue && contact->sought;
-    return contact->heard && !contact->heard_at;
+static bool is_out_of_reach(const struct peer_liveness *peer, bool overdue) {
+    if (peer->state == PEER_ALIVE) return overdue && peer->wanted;
+    return peer->heard && !peer->heard_real;
 }
 
-static gsync_status check_links(const struct job *job, bool overdue, bool *linked) {
-    errno = job->starved ? job->starved : job->lobby.starved;
+static gsync_status check_overlay(const struct job *job, bool overdue, bool *connected) {
+    errno = job->shortage ? job->shortage : job->acceptor.shortage;
     if (errno) return FAIL_ERRNO("cannot open the control links");
-    *linked = true;
-    for (int member = 0; member < job->plan.size; member++) {
-        const struct contact *contact = &job->contacts[member];
-        *linked &= !contact->sought;
-        if (!fate_is_proven(contact->fate) && !is_out_of_reach(contact, overdue)) continue;
+    *connected = true;
+    for (int member = 0; member < job->config.size; member++) {
+        const struct peer_liveness *peer = &job->liveness[member];
+        *connected &= !peer->wanted;
+        if (!is_proven(peer->state) && !is_out_of_reach(peer, overdue)) continue;
         char who[RANK_TEXT_MAX], self[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX];
         member_describe(&job->peers[member].member, member, who);
-        if (fate_is_proven(contact->fate))
+        if (is_proven(peer->state))
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s died while the ranks met", who);
         if (job_control_address(job, member)->family == FAMILY_UNIX)
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s is on this host, but does not answer", who);
@@ -278,21 +274,21 @@ static gsync_status check_links(const struct job *job, bool overdue, bool *linke
             "%s cannot be reached at %s from %s. If a firewall blocks that port, open a range "
             "and name it in GRADSYNC_LISTEN_PORTS; if the address is wrong, set GRADSYNC_INTERFACE",
             who, address_format(job_control_address(job, member), where),
-            member_describe(job_member(job, job->plan.rank), job->plan.rank, self));
+            member_describe(job_member(job, job->config.rank), job->config.rank, self));
     }
     return GSYNC_OK;
 }
 
-gsync_status sentry_await_links(struct job *job, struct deadline *deadline, bool *linked) {
+gsync_status detector_await_overlay(struct job *job, struct deadline *deadline, bool *connected) {
     if (deadline_poll(deadline, NULL, 0, 0) == GSYNC_ERR_ABORTED) return GSYNC_ERR_ABORTED;
     pthread_mutex_lock(&job->lock);
-    gsync_status status = check_links(job, deadline_passed(deadline), linked);
-    if (status == GSYNC_OK && !*linked) thread_wait(&job->changed, &job->lock, CHECK_INTERVAL_NS);
+    gsync_status status = check_overlay(job, deadline_passed(deadline), connected);
+    if (status == GSYNC_OK && !*connected) thread_wait(&job->changed, &job->lock, CHECK_INTERVAL_NS);
     pthread_mutex_unlock(&job->lock);
     return status;
 }
 
-void sentry_stop(struct job *job) {
+void detector_stop(struct job *job) {
     if (!job->running) return;
     pthread_mutex_lock(&job->lock);
     job->leaving = true;

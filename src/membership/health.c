@@ -14,13 +14,13 @@ const char *health_describe(const struct health *health, int rank, char text[RAN
 static bool has_failed(const struct health *health) { return atomic_load(&health->status) != GSYNC_OK; }
 
 /* Of the twins only `group` gets the grace, unless that is for all. A later failure can only cut it short. */
-static void fail_family(struct job *job, uint64_t family, const struct saved_error *error, uint64_t group,
-                        uint64_t graced) {
+static void fail_domain(struct job *job, uint64_t domain, const struct saved_error *error, uint64_t group,
+                        uint64_t grace_until) {
     for (struct health *health = job->healths; health; health = health->state->next) {
         struct health_state *state = health->state;
-        if (state->family != family) continue;
-        uint64_t own = graced == GRACE_FOR_ALL || health->id == group ? graced : 0;
-        if (!has_failed(health) || own < state->graced) state->graced = own;
+        if (state->domain != domain) continue;
+        uint64_t own = grace_until == GRACE_FOR_ALL || health->id == group ? grace_until : 0;
+        if (!has_failed(health) || own < state->grace_until) state->grace_until = own;
         if (has_failed(health)) continue;
         state->error = *error;
         /* health_error reads the error after this, with no lock. */
@@ -37,11 +37,11 @@ gsync_status health_fail_locked(struct health *health, gsync_status status) {
     if (has_failed(health) || status == GSYNC_OK) return health_error(health);
     struct saved_error error;
     error_save(status, &error);
-    struct control_message notice = {
-        NOTICE_FAILED, .subject = error.rank, .group = health->state->family, .value = status,
+    struct control_message message = {
+        CONTROL_FAILED, .subject = error.rank, .group = health->state->domain, .value = status,
         .call = {.number = atomic_load(&health->finished), .digest = health->id}};
-    gossip_flood(health->job, notice, error.text);
-    fail_family(health->job, health->state->family, &error, health->id, 0);
+    overlay_flood(health->job, message, error.text);
+    fail_domain(health->job, health->state->domain, &error, health->id, 0);
     return status;
 }
 
@@ -53,36 +53,36 @@ gsync_status health_fail(struct health *health, gsync_status status) {
 }
 
 /* Every rank hears of a fate for itself, so this failure is not sent round. */
-static void apply_fate(struct health *health, int member) {
+static void apply_peer_state(struct health *health, int member) {
     struct job *job = health->job;
     int rank = health->state->ranks[member];
-    if (rank == NO_RANK || health->state->standings[rank].left) return;
-    enum fate fate = job->contacts[member].fate;
+    if (rank == NO_RANK || health->state->records[rank].left) return;
+    enum peer_state state = job->liveness[member].state;
     struct saved_error error = {GSYNC_ERR_PEER, rank, ""};
     char who[RANK_TEXT_MAX];
     health_describe(health, rank, who);
-    if (member == job->plan.rank && job->expelled && health->size > 1)
+    if (member == job->config.rank && job->expelled && health->size > 1)
         snprintf(error.text, sizeof error.text,
                  "this rank, %s, was silent or unreachable for too long, and the others gave it up", who);
-    else if (fate == FATE_DEAD) snprintf(error.text, sizeof error.text, "%s died", who);
-    else if (fate == FATE_SILENT)
+    else if (state == PEER_DEAD) snprintf(error.text, sizeof error.text, "%s died", who);
+    else if (state == PEER_SILENT)
         snprintf(error.text, sizeof error.text,
                  "%s has been silent for %g s: it is stopped, or its host or the network is down", who,
-                 seconds_of(job->plan.silence_ns));
+                 seconds_of(job->config.silence_ns));
     else return;
-    fail_family(job, health->state->family, &error, health->id, fate == FATE_DEAD ? GRACE_FOR_ALL : 0);
+    fail_domain(job, health->state->domain, &error, health->id, state == PEER_DEAD ? GRACE_FOR_ALL : 0);
 }
 
-void health_hear_fate(struct job *job, int member) {
+void health_peer_changed(struct job *job, int member) {
     for (struct health *health = job->healths; health; health = health->state->next)
-        apply_fate(health, member);
+        apply_peer_state(health, member);
     pthread_cond_broadcast(&job->changed);
 }
 
 /* An error that blames nobody is its origin's own. */
-static void apply_failure(struct health *health, const struct early_failure *failure) {
+static void apply_failure(struct health *health, const struct group_failure *failure) {
     int origin = health->state->ranks[failure->origin];
-    if (health->state->family != failure->family || origin == NO_RANK) return;
+    if (health->state->domain != failure->domain || origin == NO_RANK) return;
     struct saved_error error = failure->error;
     char who[RANK_TEXT_MAX];
     if (error.rank < 0 || error.rank >= health->size) {
@@ -90,20 +90,20 @@ static void apply_failure(struct health *health, const struct early_failure *fai
         snprintf(error.text, sizeof error.text, "%s: %.*s", health_describe(health, origin, who),
                  ERROR_TEXT_MAX - RANK_TEXT_MAX - 2, failure->error.text);
     }
-    fail_family(health->job, failure->family, &error, failure->group, failure->finished);
+    fail_domain(health->job, failure->domain, &error, failure->group, failure->finished);
 }
 
-static void apply_early(struct health *health, const struct early *early) {
-    int rank = health->state->ranks[early->origin];
-    if (health->id != early->group || rank == NO_RANK) return;
-    struct standing *standing = &health->state->standings[rank];
-    if (early->kind == NOTICE_VOTE) standing->vote = early->value;
-    if (early->kind == NOTICE_DECISION) standing->decision = early->value;
-    if (early->kind == NOTICE_LEFT) standing->left = true, standing->finished = early->value;
+static void apply_event(struct health *health, const struct group_event *event) {
+    int rank = health->state->ranks[event->origin];
+    if (health->id != event->group || rank == NO_RANK) return;
+    struct rank_record *record = &health->state->records[rank];
+    if (event->kind == CONTROL_VOTE) record->vote = event->value;
+    if (event->kind == CONTROL_DECISION) record->decision = event->value;
+    if (event->kind == CONTROL_LEFT) record->left = true, record->finished = event->value;
 }
 
-static void keep_early(struct job *job, struct early early) {
-    job->early[job->early_count++ % EARLY_MAX] = early;
+static void remember_event(struct job *job, struct group_event event) {
+    job->events[job->events_total++ % EVENTS_MAX] = event;
 }
 
 struct health *health_find(const struct job *job, uint64_t id) {
@@ -112,108 +112,111 @@ struct health *health_find(const struct job *job, uint64_t id) {
     return health;
 }
 
-static void hear_failure(struct job *job, const struct control_message *notice, const char *text) {
-    struct early_failure failure = {notice->group,
-                                    notice->call.digest,
-                                    notice->call.number,
-                                    notice->origin,
-                                    {(gsync_status)notice->value, notice->subject, ""}};
+static void receive_failure(struct job *job, const struct control_message *message, const char *text) {
+    struct group_failure failure = {message->group,
+                                    message->call.digest,
+                                    message->call.number,
+                                    message->origin,
+                                    {(gsync_status)message->value, message->subject, ""}};
     snprintf(failure.error.text, sizeof failure.error.text, "%s", text);
     for (struct health *health = job->healths; health; health = health->state->next)
         apply_failure(health, &failure);
-    for (size_t i = 0; i < min_size(job->early_failure_count, EARLY_FAILURES_MAX); i++)
-        if (job->early_failures[i].family == failure.family) return;
-    job->early_failures[job->early_failure_count++ % EARLY_FAILURES_MAX] = failure;
+    for (size_t i = 0; i < min_size(job->failures_total, FAILURES_MAX); i++)
+        if (job->failures[i].domain == failure.domain) return;
+    job->failures[job->failures_total++ % FAILURES_MAX] = failure;
 }
 
-static void hear_standing(struct job *job, const struct control_message *notice) {
-    struct early early = {notice->group, notice->value, notice->origin, notice->kind};
+static void receive_event(struct job *job, const struct control_message *message) {
+    struct group_event event = {message->group, message->value, message->origin, message->kind};
     for (struct health *health = job->healths; health; health = health->state->next)
-        apply_early(health, &early);
-    if (!health_find(job, notice->group)) keep_early(job, early);
+        apply_event(health, &event);
+    if (!health_find(job, message->group)) remember_event(job, event);
 }
 
-void health_hear(struct job *job, const struct control_message *notice, const char *text) {
-    struct health *health = health_find(job, notice->group);
-    if (notice->kind == NOTICE_FAILED) hear_failure(job, notice, text);
-    else if (notice->kind == NOTICE_LEFT || notice->kind == NOTICE_VOTE || notice->kind == NOTICE_DECISION)
-        hear_standing(job, notice);
-    else if (health && health->state->ranks[notice->origin] != NO_RANK)
-        watchdog_hear(health, health->state->ranks[notice->origin], notice);
+void health_receive(struct job *job, const struct control_message *message, const char *text) {
+    struct health *health = health_find(job, message->group);
+    if (message->kind == CONTROL_FAILED) receive_failure(job, message, text);
+    else if (message->kind == CONTROL_LEFT || message->kind == CONTROL_VOTE ||
+             message->kind == CONTROL_DECISION)
+        receive_event(job, message);
+    else if (health && health->state->ranks[message->origin] != NO_RANK)
+        watchdog_receive(health, health->state->ranks[message->origin], message);
     pthread_cond_broadcast(&job->changed);
 }
 
 bool health_was_left(const struct job *job, uint64_t group) {
     if (health_find(job, group)) return false;
-    for (size_t i = 0; i < min_size(job->early_count, EARLY_MAX); i++)
-        if (job->early[i].group == group && job->early[i].origin == job->plan.rank) return true;
+    for (size_t i = 0; i < min_size(job->events_total, EVENTS_MAX); i++)
+        if (job->events[i].group == group && job->events[i].origin == job->config.rank) return true;
     return false;
 }
 
 /* A failure that was reported comes first: the deaths may be of ranks that exited because of it. */
-static void catch_up(struct health *health, const struct health *twin) {
+static void register_health(struct health *health, const struct health *sibling) {
     struct job *job = health->job;
     const struct health *same = health_find(job, health->id);
     health->state->next = job->healths;
     job->healths = health;
-    atomic_store(&health->state->parked, connection_count_parked(job, health->id));
+    atomic_store(&health->state->accepted, accept_queue_count(job, health->id));
     if (same && same->size == health->size) {
-        memcpy(health->state->standings, same->state->standings,
-               (size_t)health->size * sizeof(struct standing));
+        memcpy(health->state->records, same->state->records,
+               (size_t)health->size * sizeof(struct rank_record));
         health->state->whole = same->state->whole;
     }
-    for (size_t i = job->early_count - min_size(job->early_count, EARLY_MAX); i < job->early_count; i++)
-        apply_early(health, &job->early[i % EARLY_MAX]);
-    if (twin && has_failed(twin))
-        fail_family(job, twin->state->family, &twin->state->error, twin->id, twin->state->graced);
-    for (size_t i = 0; i < min_size(job->early_failure_count, EARLY_FAILURES_MAX); i++)
-        apply_failure(health, &job->early_failures[i]);
-    for (int rank = 0; rank < health->size; rank++) apply_fate(health, health->members[rank]);
+    for (size_t i = job->events_total - min_size(job->events_total, EVENTS_MAX); i < job->events_total; i++)
+        apply_event(health, &job->events[i % EVENTS_MAX]);
+    if (sibling && has_failed(sibling))
+        fail_domain(job, sibling->state->domain, &sibling->state->error, sibling->id,
+                    sibling->state->grace_until);
+    for (size_t i = 0; i < min_size(job->failures_total, FAILURES_MAX); i++)
+        apply_failure(health, &job->failures[i]);
+    for (int rank = 0; rank < health->size; rank++) apply_peer_state(health, health->members[rank]);
 }
 
 /* A watch and all that it points to are one block. */
-struct block {
+struct health_block {
     struct health health;
     struct health_state state;
-    struct standing standings[];
+    struct rank_record records[];
 };
 
 /* The other ranks may be waiting in the group already. */
-static gsync_status stay_out(struct job *job, uint64_t id, struct health *twin, gsync_status status) {
-    if (twin) return health_fail(twin, status);
+static gsync_status report_create_failure(struct job *job, uint64_t id, struct health *sibling,
+                                          gsync_status status) {
+    if (sibling) return health_fail(sibling, status);
     pthread_mutex_lock(&job->lock);
-    gossip_flood(job,
-                 (struct control_message){NOTICE_FAILED, .subject = NO_RANK, .group = id, .value = status},
-                 gsync_last_error());
-    gossip_flood(job, (struct control_message){NOTICE_LEFT, .group = id}, NULL);
+    overlay_flood(job,
+                  (struct control_message){CONTROL_FAILED, .subject = NO_RANK, .group = id, .value = status},
+                  gsync_last_error());
+    overlay_flood(job, (struct control_message){CONTROL_LEFT, .group = id}, NULL);
     pthread_mutex_unlock(&job->lock);
     return status;
 }
 
 gsync_status health_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
-                           struct health *twin, struct health **health) {
-    size_t numbers = (size_t)size + (size_t)job->plan.size;
-    struct block *block =
-        calloc(1, sizeof *block + (size_t)size * sizeof(struct standing) + numbers * sizeof(int));
-    if (!block) return stay_out(job, id, twin, FAIL_MEMORY("a group"));
-    int *copy = (int *)(block->standings + size), *ranks = copy + size;
+                           struct health *sibling, struct health **health) {
+    size_t numbers = (size_t)size + (size_t)job->config.size;
+    struct health_block *block =
+        calloc(1, sizeof *block + (size_t)size * sizeof(struct rank_record) + numbers * sizeof(int));
+    if (!block) return report_create_failure(job, id, sibling, FAIL_MEMORY("a group"));
+    int *copy = (int *)(block->records + size), *ranks = copy + size;
     memcpy(copy, members, (size_t)size * sizeof *copy);
-    for (int member = 0; member < job->plan.size; member++) ranks[member] = NO_RANK;
+    for (int member = 0; member < job->config.size; member++) ranks[member] = NO_RANK;
     for (int rank = 0; rank < size; rank++) ranks[members[rank]] = rank;
     block->state.ranks = ranks;
-    block->state.standings = block->standings;
-    block->state.family = twin ? twin->state->family : id;
-    block->state.whole = twin ? twin->state->whole : size == job->plan.size;
+    block->state.records = block->records;
+    block->state.domain = sibling ? sibling->state->domain : id;
+    block->state.whole = sibling ? sibling->state->whole : size == job->config.size;
     block->health = (struct health){.job = job,
                                     .id = id,
-                                    .rank = ranks[job->plan.rank],
+                                    .rank = ranks[job->config.rank],
                                     .size = size,
                                     .members = copy,
                                     .timeout_ns = timeout_ms * NS_PER_MS,
                                     .state = &block->state};
     job_retain(job);
     pthread_mutex_lock(&job->lock);
-    catch_up(&block->health, twin);
+    register_health(&block->health, sibling);
     pthread_mutex_unlock(&job->lock);
     *health = &block->health;
     return GSYNC_OK;
@@ -222,9 +225,9 @@ gsync_status health_create(struct job *job, uint64_t id, const int *members, int
 void health_withdraw(struct health *health) {
     if (health->state->withdrawn || health->size == 1) return;
     health->state->withdrawn = true;
-    gossip_flood(
+    overlay_flood(
         health->job,
-        (struct control_message){NOTICE_LEFT, .group = health->id, .value = atomic_load(&health->finished)},
+        (struct control_message){CONTROL_LEFT, .group = health->id, .value = atomic_load(&health->finished)},
         NULL);
 }
 
@@ -233,13 +236,13 @@ void health_destroy(struct health *health) {
     if (!health) return;
     struct job *job = health->job;
     pthread_mutex_lock(&job->lock);
-    struct health **place = &job->healths;
-    while (*place != health) place = &(*place)->state->next;
-    *place = health->state->next;
+    struct health **entry = &job->healths;
+    while (*entry != health) entry = &(*entry)->state->next;
+    *entry = health->state->next;
     if (!health_find(job, health->id)) {
         health_withdraw(health);
-        keep_early(job, (struct early){health->id, 0, job->plan.rank, NOTICE_LEFT});
-        connection_close_parked(job, &health->id);
+        remember_event(job, (struct group_event){health->id, 0, job->config.rank, CONTROL_LEFT});
+        accept_queue_close(job, &health->id);
     }
     pthread_mutex_unlock(&job->lock);
     free(health);

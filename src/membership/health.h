@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 
 #include "base/call.h"
-#include "base/error.h"
+#include "base/deadline.h"
 #include "membership/job.h"
 
 struct health_state;
@@ -29,7 +29,7 @@ struct health {
  * If `twin` is not NULL, a failure of the new watch, of the twin or of any twin of theirs fails all.
  * If this call fails, the group fails on the other ranks. */
 gsync_status health_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
-                           struct health *twin, struct health **health);
+                           struct health *sibling, struct health **health);
 
 /* Tells the other ranks that this one left after `finished`, and closes connections never taken.
  * Leaving fails only those who wait for something that this rank did not do. */
@@ -52,12 +52,13 @@ gsync_status health_broken(struct health *health, const struct call_signature *c
 
 /* A wait that has stopped spinning. Zero it whenever the call makes progress. */
 struct watchdog {
-    int64_t last, look, waited, next_note;
+    struct deadline waited; /* has no limit, because the group's timeout may change during the wait */
+    int64_t step;           /* what the last check added to the three grace timers */
     int64_t since_failure, since_absence, since_shortage;
-    int64_t excused; /* the part of `waited` that the timeout does not count */
-    bool unhurried;  /* the waiter's to set: the program is not waiting for this yet */
-    bool answered; /* the waiter's to set: the awaited rank has answered this message, so may leave with data
-                      on its way */
+    int64_t next_compare; /* when to send the call's signature to the next rank again */
+    int64_t uncounted;    /* the part of the wait that does not count towards the timeout */
+    bool unhurried;       /* the waiter sets it while the program is not yet blocked on this operation */
+    bool answered; /* the waiter sets it once the peer has matched the message, so data may be in flight */
 };
 
 /* Called before each sleep, so at least every CHECK_INTERVAL_NS, by a thread that waits in `call` for

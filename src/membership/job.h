@@ -34,11 +34,11 @@ enum route { ROUTE_TCP, ROUTE_UNIX }; /* a Unix socket reaches only this host; T
 
 /* Connects to `rank`. Its job thread admits the connection, so that rank need not be in a call, nor watch
  * the group yet. A failure fails the watch. */
-gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t lane, int *fd);
+gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t channel, int *fd);
 
 /* Takes a connection that `*rank` dialled on `lane`, waiting at most `wait_ns` for it; -1 if none came.
  * If `*rank` is NO_RANK it takes anybody's, and sets `*rank`. With no wait and nothing there, this takes
  * no lock. */
-int job_take(struct health *health, uint32_t lane, int64_t wait_ns, int *rank);
+int job_take(struct health *health, uint32_t channel, int64_t wait_ns, int *rank);
 
 #endif

@@ -9,91 +9,91 @@
 enum { HOPS_MAX = 64, WINDOW = 64 };
 
 /* Members mostly go together, so links are mended only after a pause. */
-static const int64_t MEND_PAUSE_NS = 30 * NS_PER_MS;
+static const int64_t REPAIR_DELAY_NS = 30 * NS_PER_MS;
 
-static bool is_heeded(const struct job *job, const struct control_connection *link) {
-    return job->contacts[link->member].fate == FATE_ALIVE;
+static bool is_trusted(const struct job *job, const struct control_connection *control) {
+    return job->liveness[control->member].state == PEER_ALIVE;
 }
 
 /* Notices may be sent by any thread, and what a socket did not take is left to the job thread. */
-static void send_over(struct job *job, struct control_connection *link, const struct control_message *notice,
-                      const char *text) {
-    bool was_clear = link->queued == 0;
-    link_send(link, notice, text);
-    if (was_clear && link->queued) job_wake(job);
+static void send_over(struct job *job, struct control_connection *control,
+                      const struct control_message *message, const char *text) {
+    bool was_clear = control->queued == 0;
+    control_send(control, message, text);
+    if (was_clear && control->queued) job_wake(job);
 }
 
 /* At a job's end everybody hears of everybody's leaving, so the job thread sends those in batches. */
-static void pass_on(struct job *job, const struct control_connection *from,
-                    const struct control_message *notice, const char *text) {
-    bool can_wait =
-        notice->kind == NOTICE_FATE ? notice->value == FATE_LEFT : from && notice->kind == NOTICE_LEFT;
-    for (int i = 0; i < job->link_count; i++) {
-        if (job->links[i] == from || !is_heeded(job, job->links[i])) continue;
-        if (can_wait) link_queue(job->links[i], notice, text);
-        else send_over(job, job->links[i], notice, text);
+static void forward(struct job *job, const struct control_connection *from,
+                    const struct control_message *message, const char *text) {
+    bool can_wait = message->kind == CONTROL_PEER_STATE ? message->value == PEER_LEFT
+                                                        : from && message->kind == CONTROL_LEFT;
+    for (int i = 0; i < job->control_count; i++) {
+        if (job->controls[i] == from || !is_trusted(job, job->controls[i])) continue;
+        if (can_wait) control_queue(job->controls[i], message, text);
+        else send_over(job, job->controls[i], message, text);
     }
 }
 
-void gossip_flood(struct job *job, struct control_message notice, const char *text) {
-    notice.origin = job->plan.rank;
-    notice.to = TO_ALL;
-    notice.number = ++job->floods;
-    notice.text_bytes = (uint16_t)(text ? strlen(text) : 0);
-    pass_on(job, NULL, &notice, text);
+void overlay_flood(struct job *job, struct control_message message, const char *text) {
+    message.origin = job->config.rank;
+    message.to = TO_ALL;
+    message.number = ++job->floods;
+    message.text_bytes = (uint16_t)(text ? strlen(text) : 0);
+    forward(job, NULL, &message, text);
 }
 
 static int distance(const struct job *job, int a, int b) {
     int apart = abs(a - b);
-    return apart < job->plan.size - apart ? apart : job->plan.size - apart;
+    return apart < job->config.size - apart ? apart : job->config.size - apart;
 }
 
-static void pass_towards(struct job *job, struct control_message notice) {
+static void route_towards(struct job *job, struct control_message message) {
     struct control_connection *best = NULL;
-    for (int i = 0; i < job->link_count; i++) {
-        struct control_connection *link = job->links[i];
-        if (!is_heeded(job, link)) continue;
-        if (!best || distance(job, link->member, notice.to) < distance(job, best->member, notice.to))
-            best = link;
+    for (int i = 0; i < job->control_count; i++) {
+        struct control_connection *control = job->controls[i];
+        if (!is_trusted(job, control)) continue;
+        if (!best || distance(job, control->member, message.to) < distance(job, best->member, message.to))
+            best = control;
     }
-    notice.text_bytes = 0;
-    if (best && ++notice.number < HOPS_MAX) send_over(job, best, &notice, NULL);
+    message.text_bytes = 0;
+    if (best && ++message.number < HOPS_MAX) send_over(job, best, &message, NULL);
 }
 
-void gossip_send(struct job *job, int member, struct control_message notice) {
-    notice.origin = job->plan.rank;
-    notice.to = member;
-    if (job->contacts[member].fate == FATE_ALIVE) pass_towards(job, notice);
+void overlay_send(struct job *job, int member, struct control_message message) {
+    message.origin = job->config.rank;
+    message.to = member;
+    if (job->liveness[member].state == PEER_ALIVE) route_towards(job, message);
 }
 
-static struct control_message fate_notice(const struct job *job, int member, enum fate fate) {
-    return (struct control_message){NOTICE_FATE, .origin = job->plan.rank, .to = TO_ALL, .subject = member,
-                                    .value = fate};
+static struct control_message state_message(const struct job *job, int member, enum peer_state state) {
+    return (struct control_message){CONTROL_PEER_STATE, .origin = job->config.rank, .to = TO_ALL,
+                                    .subject = member, .value = state};
 }
 
 /* A new link may join members that have missed each other's news. */
-void gossip_greet(struct job *job, struct control_connection *link) {
-    send_over(job, link, &(struct control_message){NOTICE_HEARTBEAT, .to = TO_ALL}, NULL);
-    for (int member = 0; member < job->plan.size; member++) {
-        struct control_message notice = fate_notice(job, member, job->contacts[member].fate);
-        if (notice.value != FATE_ALIVE) send_over(job, link, &notice, NULL);
+void overlay_send_states(struct job *job, struct control_connection *control) {
+    send_over(job, control, &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL}, NULL);
+    for (int member = 0; member < job->config.size; member++) {
+        struct control_message message = state_message(job, member, job->liveness[member].state);
+        if (message.value != PEER_ALIVE) send_over(job, control, &message, NULL);
     }
 }
 
 /* The member itself is told too: if it was only stopped, it must not go on as if the others had died. */
-void gossip_declare(struct job *job, int member, enum fate fate) {
-    struct contact *contact = &job->contacts[member];
-    if (contact->fate != FATE_ALIVE) return;
-    struct control_message notice = fate_notice(job, member, fate);
-    pass_on(job, NULL, &notice, NULL);
-    contact->fate = fate;
-    contact->sought = false;
-    if (!job->mend_at) job->mend_at = job->clock + MEND_PAUSE_NS;
-    if (fate != FATE_LEFT) log_line(LOG_INFO, "rank %d has lost rank %d", job->plan.rank, member);
-    health_hear_fate(job, member);
+void overlay_declare(struct job *job, int member, enum peer_state state) {
+    struct peer_liveness *peer = &job->liveness[member];
+    if (peer->state != PEER_ALIVE) return;
+    struct control_message message = state_message(job, member, state);
+    forward(job, NULL, &message, NULL);
+    peer->state = state;
+    peer->wanted = false;
+    if (!job->repair_at) job->repair_at = job->clock + REPAIR_DELAY_NS;
+    if (state != PEER_LEFT) log_line(LOG_INFO, "rank %d has lost rank %d", job->config.rank, member);
+    health_peer_changed(job, member);
 }
 
-static bool is_news(struct contact *origin, uint64_t number) {
+static bool is_first_copy(struct peer_liveness *origin, uint64_t number) {
     if (number > origin->newest) {
         uint64_t ahead = number - origin->newest;
         origin->seen = (ahead < WINDOW ? origin->seen << ahead : 0) | 1;
@@ -106,30 +106,31 @@ static bool is_news(struct contact *origin, uint64_t number) {
     return true;
 }
 
-static void hear_fate(struct job *job, int member, enum fate fate) {
-    if (member != job->plan.rank) {
-        gossip_declare(job, member, fate);
+static void receive_state(struct job *job, int member, enum peer_state state) {
+    if (member != job->config.rank) {
+        overlay_declare(job, member, state);
     } else if (!job->leaving && !job->expelled) {
         job->expelled = true;
-        health_hear_fate(job, member);
+        health_peer_changed(job, member);
     }
 }
 
 /* Nothing is believed from a member that was given up: across a cut that heals, it blames the healthy. One
  * that left is heard out, since a new link may have brought the news ahead of its own last words. */
-void gossip_receive(struct job *job, struct control_connection *link, const struct control_message *notice,
-                    const char *text) {
-    bool has_left = job->contacts[link->member].fate == FATE_LEFT;
-    if (notice->kind == NOTICE_HEARTBEAT || !(has_left || is_heeded(job, link))) return;
-    if (notice->kind == NOTICE_FATE) {
-        link->ended |= notice->subject == link->member;
-        hear_fate(job, notice->subject, (enum fate)notice->value);
-    } else if (notice->to == job->plan.rank) {
-        health_hear(job, notice, text);
-    } else if (notice->to != TO_ALL) {
-        pass_towards(job, *notice);
-    } else if (notice->origin != job->plan.rank && is_news(&job->contacts[notice->origin], notice->number)) {
-        pass_on(job, link, notice, text);
-        health_hear(job, notice, text);
+void overlay_receive(struct job *job, struct control_connection *control,
+                     const struct control_message *message, const char *text) {
+    bool has_left = job->liveness[control->member].state == PEER_LEFT;
+    if (message->kind == CONTROL_HEARTBEAT || !(has_left || is_trusted(job, control))) return;
+    if (message->kind == CONTROL_PEER_STATE) {
+        control->ended |= message->subject == control->member;
+        receive_state(job, message->subject, (enum peer_state)message->value);
+    } else if (message->to == job->config.rank) {
+        health_receive(job, message, text);
+    } else if (message->to != TO_ALL) {
+        route_towards(job, *message);
+    } else if (message->origin != job->config.rank &&
+               is_first_copy(&job->liveness[message->origin], message->number)) {
+        forward(job, control, message, text);
+        health_receive(job, message, text);
     }
 }

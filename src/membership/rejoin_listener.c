@@ -1,7 +1,6 @@
 #include "membership/rejoin_listener.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/thread.h"
 #include "net/acceptor.h"
@@ -9,216 +8,206 @@
 #include "os/fd.h"
 
 /* Both sides may get through at once. The survivor keeps one connection, so the rank must keep them all. */
-enum { RETURNING_SLOTS = 4 };
+enum { RESTARTED_SLOTS = 4 };
 
-static const int64_t KNOCK_INTERVAL_NS = 100 * NS_PER_MS, KNOCK_LIMIT_NS = 500 * NS_PER_MS,
-                     LOOKUP_INTERVAL_NS = 2 * NS_PER_S;
+static const int64_t PROBE_INTERVAL_NS = 100 * NS_PER_MS, PROBE_LIMIT_NS = 500 * NS_PER_MS,
+                     RESOLVE_INTERVAL_NS = 2 * NS_PER_S;
 
-struct door {
-    const struct bootstrap_config *plan;
-    const struct address *homes;   /* of a survivor */
-    _Atomic gsync_status *invited; /* of a restarted rank */
+/* A survivor has one slot for each launch rank. A restarted rank fills its few slots in order. */
+struct rejoin_slot {
+    int fd;
+    int lent;     /* see rejoin_listener_lend */
+    bool missing; /* the survivor's group lacks this launch rank */
+};
+
+struct rejoin_listener {
+    const struct bootstrap_config *config;
+    const struct address *addresses; /* NULL on a restarted rank */
+    _Atomic gsync_status *invited;   /* NULL on a survivor */
     pthread_t thread;
     bool running;
 
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* guards the rest */
     bool closing;
-    struct lobby lobby;
-    uint8_t *lacking; /* by seat */
-    int slots, *fds;  /* a survivor's are by seat */
-    int *lent;        /* by slot; see door_lend */
-    int written;      /* the slot that holds the invitation */
-    int next_seat;    /* with more seats than dials, they take turns */
-    struct addresses master;
-    struct lookup lookup;
-    struct pollfd *polled;
+    struct acceptor acceptor;
+    struct address_list master;
+    struct resolver resolver;
+    struct pollfd polled[ACCEPTOR_POLLS_MAX];
+    int invitation_slot; /* the slot on which the invitation arrived */
+    int next_probed;     /* launch ranks take turns when more are missing than can be dialled at once */
+    int count;
+    struct rejoin_slot slots[];
 };
 
-static bool is_expected(void *context, const struct connect_request *intent) {
-    const struct door *door = context;
-    if (intent->group != bootstrap_launch_id(door->plan) || intent->to != door->plan->launch_rank)
+static bool is_expected(void *context, const struct connect_request *request) {
+    const struct rejoin_listener *listener = context;
+    if (request->group != bootstrap_launch_id(listener->config) ||
+        request->to != listener->config->launch_rank)
         return false;
-    if (door->invited) return intent->purpose == PURPOSE_KNOCK;
-    return intent->purpose == PURPOSE_RETURN && intent->from >= 0 && intent->from < door->slots &&
-           door->lacking[intent->from];
+    if (listener->invited) return request->purpose == CONNECT_FROM_SURVIVOR;
+    return request->purpose == CONNECT_FROM_RESTARTED && request->from >= 0 &&
+           request->from < listener->count && listener->slots[request->from].missing;
 }
 
-static void keep_connection(void *context, struct visit *visit) {
-    struct door *door = context;
-    struct handshake *handshake = &visit->handshake;
-    if (handshake->outcome != OUTCOME_ADMITTED) return;
+static void keep_connection(void *context, struct pending_connection *pending) {
+    struct rejoin_listener *listener = context;
+    struct handshake *handshake = &pending->handshake;
+    if (handshake->result != HANDSHAKE_ADMITTED) return;
     /* With no secret anybody can show the key, and would be handed the trainer's state. */
-    if (door->plan->secrecy == SECRET_MISSING && !socket_peer_is_own(handshake->fd)) return;
-    int slot = door->invited        ? 0
-               : handshake->dialled ? handshake->hello.intent.to
-                                    : handshake->hello.intent.from;
-    while (door->invited && slot < door->slots - 1 && door->fds[slot] >= 0) slot++;
-    if (door->fds[slot] >= 0) return;
-    door->fds[slot] = handshake->fd;
+    if (listener->config->secrecy == SECRET_MISSING && !socket_peer_is_own(handshake->fd)) return;
+    const struct connect_request *request = &handshake->hello.request;
+    int slot = listener->invited ? 0 : handshake->dialled ? request->to : request->from;
+    while (listener->invited && slot < listener->count - 1 && listener->slots[slot].fd >= 0) slot++;
+    if (listener->slots[slot].fd >= 0) return;
+    listener->slots[slot].fd = handshake->fd;
     handshake->fd = -1;
 }
 
 /* With no secret to prove, a door is neither opened nor looked for off loopback. */
-static bool stays_on_host(const struct bootstrap_config *plan) {
-    return plan->one_host || plan->secrecy == SECRET_MISSING;
+static bool stays_on_host(const struct bootstrap_config *config) {
+    return config->one_host || config->secrecy == SECRET_MISSING;
 }
 
-static void knock(struct door *door, struct address address, int launch_rank) {
-    const struct bootstrap_config *plan = door->plan;
-    if (address_is_loopback(&address) || stays_on_host(plan)) address = address_loopback(FAMILY_IPV4, 0);
-    struct connect_request intent = {door->invited ? PURPOSE_RETURN : PURPOSE_KNOCK, plan->launch_rank,
-                                     launch_rank, .group = bootstrap_launch_id(plan)};
+static void probe(struct rejoin_listener *listener, struct address address, int launch_rank) {
+    const struct bootstrap_config *config = listener->config;
+    if (address_is_loopback(&address) || stays_on_host(config)) address = address_loopback(FAMILY_IPV4, 0);
+    struct connect_request request = {listener->invited ? CONNECT_FROM_RESTARTED : CONNECT_FROM_SURVIVOR,
+                                      config->launch_rank, launch_rank, .group = bootstrap_launch_id(config)};
     for (int choice = 0; choice < PORT_CHOICES; choice++) {
-        address = address_with_port(address, bootstrap_derived_port(plan, launch_rank, choice));
-        lobby_dial(&door->lobby, &address, intent);
+        address = address_with_port(address, bootstrap_derived_port(config, launch_rank, choice));
+        acceptor_dial(&listener->acceptor, &address, request);
     }
 }
 
-static bool seeks_master(const struct door *door) {
-    return *door->plan->master && door->plan->launch_rank != 0 && door->fds[0] < 0 &&
-           (door->invited || door->lacking[0]);
+static bool should_probe_master(const struct rejoin_listener *listener) {
+    return *listener->config->master && listener->config->launch_rank != 0 && listener->slots[0].fd < 0 &&
+           (listener->invited || listener->slots[0].missing);
 }
 
-static void knock_everywhere(struct door *door) {
-    lobby_hang_up(&door->lobby, NULL, KNOCK_LIMIT_NS);
-    for (int i = 0; seeks_master(door) && i < door->master.count; i++) knock(door, door->master.at[i], 0);
-    for (int i = 0; door->homes && i < door->slots && door->lobby.dials + PORT_CHOICES <= LOBBY_DIALS_MAX;
-         i++) {
-        int launch_rank = door->next_seat = (door->next_seat + 1) % door->slots;
-        if (door->lacking[launch_rank] && door->fds[launch_rank] < 0)
-            knock(door, door->homes[launch_rank], launch_rank);
+static void probe_all(struct rejoin_listener *listener) {
+    acceptor_cancel_dials(&listener->acceptor, NULL, PROBE_LIMIT_NS);
+    for (int i = 0; should_probe_master(listener) && i < listener->master.count; i++)
+        probe(listener, listener->master.at[i], 0);
+    for (int i = 0; listener->addresses && i < listener->count; i++) {
+        if (listener->acceptor.dials + PORT_CHOICES > ACCEPTOR_DIALS_MAX) return;
+        int next = listener->next_probed = (listener->next_probed + 1) % listener->count;
+        if (listener->slots[next].missing && listener->slots[next].fd < 0)
+            probe(listener, listener->addresses[next], next);
     }
 }
 
-static void look_up_master(struct door *door) {
-    struct addresses found;
-    pthread_mutex_unlock(&door->lock);
+static void resolve_master(struct rejoin_listener *listener) {
+    struct address_list found;
+    pthread_mutex_unlock(&listener->lock);
     gsync_status status =
-        lookup_try(&door->lookup, stays_on_host(door->plan) ? "localhost" : door->plan->master, 0, &found);
-    pthread_mutex_lock(&door->lock);
-    if (status == GSYNC_OK) door->master = found;
+        resolver_try(&listener->resolver,
+                     stays_on_host(listener->config) ? "localhost" : listener->config->master, 0, &found);
+    pthread_mutex_lock(&listener->lock);
+    if (status == GSYNC_OK) listener->master = found;
 }
 
-static void check_connection(struct door *door, int slot) {
+static void check_connection(struct rejoin_listener *listener, int slot) {
     char first;
-    ssize_t got = stream_peek(door->fds[slot], &first, 1);
-    if (got > 0 && door->invited) {
-        door->written = slot;
-        door->closing = true;
-        atomic_store(door->invited, GSYNC_ERR_ABORTED);
+    ssize_t got = stream_peek(listener->slots[slot].fd, &first, 1);
+    if (got > 0 && listener->invited) {
+        listener->invitation_slot = slot;
+        listener->closing = true;
+        atomic_store(listener->invited, GSYNC_ERR_ABORTED);
     } else if (got >= 0 || !stream_would_block()) {
-        fd_close(&door->fds[slot]);
+        fd_close(&listener->slots[slot].fd);
     }
 }
 
 /* Connections are looked at rather than polled, since another thread may take one at any time. */
-static void *keep_door(void *argument) {
-    struct door *door = argument;
+static void *run_listener(void *argument) {
+    struct rejoin_listener *listener = argument;
     struct timespec slice = clock_timespec(CHECK_INTERVAL_NS / 2);
-    pthread_mutex_lock(&door->lock);
-    for (int64_t next_knock = 0, next_lookup = 0; !door->closing;) {
+    pthread_mutex_lock(&listener->lock);
+    for (int64_t next_probe = 0, next_resolve = 0; !listener->closing;) {
         int64_t now = clock_ns();
-        if ((now >= next_lookup || door->lookup.query) && seeks_master(door))
-            look_up_master(door), next_lookup = now + LOOKUP_INTERVAL_NS;
-        if (now >= next_knock) knock_everywhere(door), next_knock = now + KNOCK_INTERVAL_NS;
-        size_t count = lobby_list(&door->lobby, door->polled);
-        pthread_mutex_unlock(&door->lock);
-        ppoll(door->polled, count, &slice, NULL);
-        pthread_mutex_lock(&door->lock);
-        lobby_serve(&door->lobby, door->polled);
-        for (int slot = 0; slot < door->slots; slot++)
-            if (door->fds[slot] >= 0) check_connection(door, slot);
+        if ((now >= next_resolve || listener->resolver.query) && should_probe_master(listener))
+            resolve_master(listener), next_resolve = now + RESOLVE_INTERVAL_NS;
+        if (now >= next_probe) probe_all(listener), next_probe = now + PROBE_INTERVAL_NS;
+        size_t count = acceptor_poll_fds(&listener->acceptor, listener->polled);
+        pthread_mutex_unlock(&listener->lock);
+        ppoll(listener->polled, count, &slice, NULL);
+        pthread_mutex_lock(&listener->lock);
+        acceptor_serve(&listener->acceptor, listener->polled);
+        for (int slot = 0; slot < listener->count; slot++)
+            if (listener->slots[slot].fd >= 0) check_connection(listener, slot);
     }
-    pthread_mutex_unlock(&door->lock);
+    pthread_mutex_unlock(&listener->lock);
     return NULL;
 }
 
 /* If every choice is taken the rank can still knock, and a job that is only starting needs no door. */
-static void listen_at_door(struct door *door) {
-    const struct bootstrap_config *plan = door->plan;
-    for (int choice = 0; choice < PORT_CHOICES && door->lobby.listeners[0] < 0; choice++) {
-        int port = bootstrap_derived_port(plan, plan->launch_rank, choice);
+static void open_port(struct rejoin_listener *listener) {
+    const struct bootstrap_config *config = listener->config;
+    for (int choice = 0; choice < PORT_CHOICES && listener->acceptor.listeners[0] < 0; choice++) {
+        int port = bootstrap_derived_port(config, config->launch_rank, choice);
         struct address address =
-            stays_on_host(plan) ? address_loopback(FAMILY_IPV4, port) : address_any(port);
-        door->lobby.listeners[0] = socket_listen(&address);
+            stays_on_host(config) ? address_loopback(FAMILY_IPV4, port) : address_any(port);
+        listener->acceptor.listeners[0] = socket_listen(&address);
     }
 }
 
-static gsync_status start(struct door *door) {
-    TRY(lobby_open(&door->lobby, &door->plan->pass, is_expected, keep_connection, door));
-    door->fds = malloc((size_t)door->slots * sizeof *door->fds);
-    for (int slot = 0; door->fds && slot < door->slots; slot++) door->fds[slot] = -1;
-    door->lent = malloc((size_t)door->slots * sizeof *door->lent);
-    for (int slot = 0; door->lent && slot < door->slots; slot++) door->lent[slot] = -1;
-    door->lacking = calloc((size_t)door->slots, 1);
-    door->polled = malloc(LOBBY_POLLS_MAX * sizeof *door->polled);
-    if (!door->fds || !door->lent || !door->lacking || !door->polled) return FAIL_MEMORY("rejoining");
-    if (door->invited || door->plan->launch_rank == 0) listen_at_door(door);
-    TRY(thread_start("gsync-door", keep_door, door, &door->thread));
-    door->running = true;
+static gsync_status start(struct rejoin_listener *listener) {
+    TRY(acceptor_open(&listener->acceptor, &listener->config->key, is_expected, keep_connection, listener));
+    if (listener->invited || listener->config->launch_rank == 0) open_port(listener);
+    TRY(thread_start("gsync-rejoin", run_listener, listener, &listener->thread));
+    listener->running = true;
     return GSYNC_OK;
 }
 
-static gsync_status open_door(struct door wanted, struct door **door) {
-    struct door *made = malloc(sizeof *made);
+gsync_status rejoin_listener_open(const struct bootstrap_config *config, const struct address *addresses,
+                                  _Atomic gsync_status *invited, struct rejoin_listener **listener) {
+    int count = invited ? RESTARTED_SLOTS : config->launch_size;
+    struct rejoin_listener *made = malloc(sizeof *made + (size_t)count * sizeof *made->slots);
     if (!made) return FAIL_MEMORY("rejoining");
-    *made = wanted;
+    *made = (struct rejoin_listener){config, addresses, invited, .count = count};
+    for (int slot = 0; slot < count; slot++) made->slots[slot] = (struct rejoin_slot){.fd = -1, .lent = -1};
     pthread_mutex_init(&made->lock, NULL);
     gsync_status status = start(made);
-    if (status == GSYNC_OK) *door = made;
-    else door_close(made);
+    if (status == GSYNC_OK) *listener = made;
+    else rejoin_listener_close(made);
     return status;
 }
 
-gsync_status door_open_returning(const struct bootstrap_config *plan, _Atomic gsync_status *invited,
-                                 struct door **door) {
-    return open_door((struct door){plan, .invited = invited, .slots = RETURNING_SLOTS}, door);
+void rejoin_listener_close(struct rejoin_listener *listener) {
+    if (!listener) return;
+    pthread_mutex_lock(&listener->lock);
+    listener->closing = true;
+    pthread_mutex_unlock(&listener->lock);
+    if (listener->running) pthread_join(listener->thread, NULL);
+    resolver_close(&listener->resolver);
+    acceptor_close(&listener->acceptor);
+    for (int slot = 0; slot < listener->count; slot++)
+        fd_close(&listener->slots[slot].fd), fd_close(&listener->slots[slot].lent);
+    pthread_mutex_destroy(&listener->lock);
+    free(listener);
 }
 
-gsync_status door_open_surviving(const struct bootstrap_config *plan, const struct address *homes,
-                                 struct door **door) {
-    return open_door((struct door){plan, homes, .slots = plan->launch_size}, door);
-}
-
-void door_close(struct door *door) {
-    if (!door) return;
-    pthread_mutex_lock(&door->lock);
-    door->closing = true;
-    pthread_mutex_unlock(&door->lock);
-    if (door->running) pthread_join(door->thread, NULL);
-    lookup_close(&door->lookup);
-    lobby_close(&door->lobby);
-    for (int slot = 0; door->fds && slot < door->slots; slot++) fd_close(&door->fds[slot]);
-    for (int slot = 0; door->lent && slot < door->slots; slot++) fd_close(&door->lent[slot]);
-    pthread_mutex_destroy(&door->lock);
-    free(door->polled);
-    free(door->lacking);
-    free(door->lent);
-    free(door->fds);
-    free(door);
-}
-
-bool door_find(struct door *door, uint8_t *launch_size) {
+bool rejoin_listener_find(struct rejoin_listener *listener, uint8_t *launch_ranks) {
     bool any = false;
-    pthread_mutex_lock(&door->lock);
-    memcpy(door->lacking, launch_size, (size_t)door->slots);
-    for (int launch_rank = 0; launch_rank < door->slots; launch_rank++) {
-        fd_close(&door->lent[launch_rank]);
-        launch_size[launch_rank] = launch_size[launch_rank] && door->fds[launch_rank] >= 0;
-        any |= launch_size[launch_rank];
+    pthread_mutex_lock(&listener->lock);
+    for (int launch_rank = 0; launch_rank < listener->count; launch_rank++) {
+        struct rejoin_slot *slot = &listener->slots[launch_rank];
+        fd_close(&slot->lent);
+        slot->missing = launch_ranks[launch_rank];
+        any |= launch_ranks[launch_rank] = slot->missing && slot->fd >= 0;
     }
-    pthread_mutex_unlock(&door->lock);
+    pthread_mutex_unlock(&listener->lock);
     return any;
 }
 
-int door_take(struct door *door, int launch_rank) {
-    pthread_mutex_lock(&door->lock);
-    int slot = door->invited ? door->written : launch_rank, fd = door->fds[slot];
-    door->fds[slot] = -1;
-    pthread_mutex_unlock(&door->lock);
+int rejoin_listener_take(struct rejoin_listener *listener, int launch_rank) {
+    pthread_mutex_lock(&listener->lock);
+    int slot = listener->invited ? listener->invitation_slot : launch_rank, fd = listener->slots[slot].fd;
+    listener->slots[slot].fd = -1;
+    pthread_mutex_unlock(&listener->lock);
     return fd;
 }
 
-int door_lend(struct door *door, int launch_rank) {
-    return door->lent[launch_rank] = door_take(door, launch_rank);
+int rejoin_listener_lend(struct rejoin_listener *listener, int launch_rank) {
+    return listener->slots[launch_rank].lent = rejoin_listener_take(listener, launch_rank);
 }

@@ -10,26 +10,23 @@
 
 #include "bootstrap/config.h"
 
-struct door;
+struct rejoin_listener;
 
-/* For a restarted rank. Once a survivor writes to it, `*invited` becomes GSYNC_ERR_ABORTED. */
-gsync_status door_open_returning(const struct bootstrap_config *plan, _Atomic gsync_status *invited,
-                                 struct door **door);
-
-/* For a survivor. `homes` is by seat; both it and `plan` must outlive the door. */
-gsync_status door_open_surviving(const struct bootstrap_config *plan, const struct address *homes,
-                                 struct door **door);
-
-void door_close(struct door *door);
+/* A survivor passes `addresses`, the last known address of each launch rank. A restarted rank passes
+ * `invited` instead, which becomes GSYNC_ERR_ABORTED when an invitation arrives, and so can cancel a
+ * rendezvous. The other of the two is NULL. All the arguments must outlive the listener. */
+gsync_status rejoin_listener_open(const struct bootstrap_config *config, const struct address *addresses,
+                                  _Atomic gsync_status *invited, struct rejoin_listener **listener);
+void rejoin_listener_close(struct rejoin_listener *listener);
 
 /* A survivor says which seats it lacks. Those not found yet are cleared. Returns whether any remain. */
-bool door_find(struct door *door, uint8_t *launch_size);
+bool rejoin_listener_find(struct rejoin_listener *listener, uint8_t *launch_ranks);
 
 /* The connection to `seat`, or for a restarted rank the one that was written to; -1 if there is none. */
-int door_take(struct door *door, int launch_rank);
+int rejoin_listener_take(struct rejoin_listener *listener, int launch_rank);
 
-/* The same for a survivor, but the door keeps it open until the next door_find. With no secret, the other
- * rank asks the kernel whose it is, and a closed one is nobody's. */
-int door_lend(struct door *door, int launch_rank);
+/* The same for a survivor, but the door keeps it open until the next rejoin_listener_find. With no secret,
+ * the other rank asks the kernel whose it is, and a closed one is nobody's. */
+int rejoin_listener_lend(struct rejoin_listener *listener, int launch_rank);
 
 #endif

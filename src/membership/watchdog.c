@@ -6,16 +6,16 @@
 #include "base/thread.h"
 #include "membership/state.h"
 
-enum { PREFIX_MAX = 48, LAGGARDS_SHOWN = 8 };
+enum { PREFIX_MAX = 48, STRAGGLERS_SHOWN = 8 };
 
 /* For what a rank sent before it ended to arrive, and for its kernel to resend that if it left in order. */
 static const int64_t GRACE_NS = 500 * NS_PER_MS, RESEND_NS = 5 * NS_PER_S;
 
 /* While this rank is kept from running, its peers likely are too; so that uses up little of a grace. */
-static const int64_t LONGEST_LOOK_NS = 100 * NS_PER_MS;
+static const int64_t LONGEST_STEP_NS = 100 * NS_PER_MS;
 
-static const int64_t FIRST_NOTE_NS = 100 * NS_PER_MS, NOTE_INTERVAL_NS = 300 * NS_PER_MS;
-static const int64_t ROLL_CALL_NS = 500 * NS_PER_MS; /* for the ranks to say where they are */
+static const int64_t FIRST_COMPARE_NS = 100 * NS_PER_MS, COMPARE_INTERVAL_NS = 300 * NS_PER_MS;
+static const int64_t QUERY_LIMIT_NS = 500 * NS_PER_MS; /* for the ranks to say where they are */
 
 static bool is_collective(const struct call_signature *call) { return call->number != 0; }
 
@@ -43,35 +43,35 @@ gsync_status health_mismatch(struct health *health, const struct call_signature 
     return health_fail(health, explain_mismatch(health, call, rank, theirs));
 }
 
-void watchdog_hear(struct health *health, int rank, const struct control_message *notice) {
-    struct standing *standing = &health->state->standings[rank];
+void watchdog_receive(struct health *health, int rank, const struct control_message *message) {
+    struct rank_record *record = &health->state->records[rank];
     const struct call_signature *own = &health->state->stalled;
-    if (notice->kind == NOTICE_WHERE) {
-        struct control_message here = {NOTICE_HERE, .group = health->id,
-                                       .value = atomic_load(&health->finished),
-                                       .call.number = atomic_load(&health->started)};
-        gossip_send(health->job, notice->origin, here);
-    } else if (notice->kind == NOTICE_HERE && !standing->left) {
-        standing->answered = true;
-        standing->started = notice->call.number;
-        standing->finished = notice->value;
-    } else if (notice->kind == NOTICE_STALLED && is_collective(own) && own->number == notice->call.number &&
-               !call_equal(own, &notice->call)) {
-        health_fail_locked(health, explain_mismatch(health, own, rank, &notice->call));
+    if (message->kind == CONTROL_QUERY) {
+        struct control_message reply = {CONTROL_PROGRESS, .group = health->id,
+                                        .value = atomic_load(&health->finished),
+                                        .call.number = atomic_load(&health->started)};
+        overlay_send(health->job, message->origin, reply);
+    } else if (message->kind == CONTROL_PROGRESS && !record->left) {
+        record->answered = true;
+        record->started = message->call.number;
+        record->finished = message->value;
+    } else if (message->kind == CONTROL_STALLED && is_collective(own) &&
+               own->number == message->call.number && !call_equal(own, &message->call)) {
+        health_fail_locked(health, explain_mismatch(health, own, rank, &message->call));
     }
 }
 
 static gsync_status explain_absence(const struct health *health, const struct call_signature *call,
                                     int rank) {
     char start[PREFIX_MAX], who[RANK_TEXT_MAX];
-    const struct standing *standing = &health->state->standings[rank];
+    const struct rank_record *record = &health->state->records[rank];
     prefix(call, start);
     health_describe(health, rank, who);
-    if (standing->left)
+    if (record->left)
         return FAIL_RANK(GSYNC_ERR_PEER, rank, "%s: %s left the group after #%" PRIu64, start, who,
-                         standing->finished);
+                         record->finished);
     return FAIL_RANK(GSYNC_ERR_PEER, rank, "%s: %s %s", start, who,
-                     fate_of(health, rank) == FATE_UNREACHABLE ? "cannot be reached" : "has ended");
+                     peer_state_of(health, rank) == PEER_UNREACHABLE ? "cannot be reached" : "has ended");
 }
 
 gsync_status health_broken(struct health *health, const struct call_signature *call, int rank, int cause) {
@@ -94,12 +94,9 @@ gsync_status health_broken(struct health *health, const struct call_signature *c
 
 /* A long gap between two looks means that this process was stopped, and does not count as waiting. */
 static void advance(struct watchdog *watchdog) {
-    int64_t now = clock_ns();
-    if (!watchdog->last) watchdog->last = now;
-    watchdog->waited += min_ns(now - watchdog->last, LONGEST_GAP_NS);
-    if (watchdog->unhurried) watchdog->excused = watchdog->waited;
-    watchdog->look = min_ns(now - watchdog->last, LONGEST_LOOK_NS);
-    watchdog->last = now;
+    int64_t before = watchdog->waited.spent;
+    watchdog->step = min_ns(deadline_advance(&watchdog->waited) - before, LONGEST_STEP_NS);
+    if (watchdog->unhurried) watchdog->uncounted = watchdog->waited.spent;
 }
 
 /* A quick rank may form the group, and fail it, while this one is still forming it. */
@@ -107,10 +104,10 @@ static gsync_status check_failure(struct health *health, const struct call_signa
                                   struct watchdog *watchdog) {
     if (atomic_load(&health->status) == GSYNC_OK) return GSYNC_OK;
     const struct health_state *state = health->state;
-    bool graced = is_collective(call) ? call->number <= state->graced
-                                      : call->kind == CALL_OPEN || state->graced == GRACE_FOR_ALL;
-    watchdog->since_failure += watchdog->look;
-    return graced && watchdog->since_failure < GRACE_NS ? GSYNC_OK : health_error(health);
+    bool grace_until = is_collective(call) ? call->number <= state->grace_until
+                                           : call->kind == CALL_OPEN || state->grace_until == GRACE_FOR_ALL;
+    watchdog->since_failure += watchdog->step;
+    return grace_until && watchdog->since_failure < GRACE_NS ? GSYNC_OK : health_error(health);
 }
 
 gsync_status watchdog_check_failure(struct health *health, struct watchdog *watchdog) {
@@ -127,108 +124,109 @@ gsync_status watchdog_check_failure(struct health *health, struct watchdog *watc
 /* While many ranks leave, word of how far one came can be lost, and it may be found only by its closed port.
  * Whether it finished a collective is then for the rank that waits for it to tell. */
 static bool may_have_finished(const struct health *health, int rank, int awaited) {
-    enum fate fate = fate_of(health, rank);
-    return health->state->standings[rank].left ||
-           (rank != awaited && (fate == FATE_LEFT || fate == FATE_UNREACHABLE));
+    enum peer_state state = peer_state_of(health, rank);
+    return health->state->records[rank].left ||
+           (rank != awaited && (state == PEER_LEFT || state == PEER_UNREACHABLE));
 }
 
 /* The rank whose absence this call cannot outlast, or NO_RANK. Data may still come unless it is `certain`. */
-static int find_absentee(const struct health *health, const struct call_signature *call, int awaited,
-                         bool *certain) {
-    int absentee = NO_RANK;
+static int find_absent_rank(const struct health *health, const struct call_signature *call, int awaited,
+                            bool *certain) {
+    int absent = NO_RANK;
     *certain = false;
     if (!is_collective(call) && awaited != NO_RANK) return is_absent(health, awaited) ? awaited : NO_RANK;
     for (int rank = 0; rank < health->size; rank++) {
-        const struct standing *standing = &health->state->standings[rank];
+        const struct rank_record *record = &health->state->records[rank];
         if (rank == health->rank) continue;
         if (!is_collective(call) && !is_absent(health, rank)) return NO_RANK;
-        *certain = is_collective(call) && standing->left && standing->finished < call->number;
+        *certain = is_collective(call) && record->left && record->finished < call->number;
         if (*certain) return rank;
         if (is_absent(health, rank) && !(is_collective(call) && may_have_finished(health, rank, awaited)))
-            absentee = rank;
+            absent = rank;
     }
-    return absentee;
+    return absent;
 }
 
 static gsync_status check_absence(struct health *health, const struct call_signature *call, int awaited,
                                   struct watchdog *watchdog) {
     bool certain;
-    int absentee = find_absentee(health, call, awaited, &certain);
-    if (absentee == NO_RANK) return GSYNC_OK;
-    watchdog->since_absence += watchdog->look;
-    bool left = health->state->standings[absentee].left || fate_of(health, absentee) == FATE_LEFT;
+    int absent = find_absent_rank(health, call, awaited, &certain);
+    if (absent == NO_RANK) return GSYNC_OK;
+    watchdog->since_absence += watchdog->step;
+    bool left = health->state->records[absent].left || peer_state_of(health, absent) == PEER_LEFT;
     bool may_have_sent = left && (is_collective(call) || watchdog->answered);
     if (!certain && watchdog->since_absence < (may_have_sent ? RESEND_NS : GRACE_NS)) return GSYNC_OK;
-    return health_fail_locked(health, explain_absence(health, call, absentee));
+    return health_fail_locked(health, explain_absence(health, call, absent));
 }
 
 /* The dialler sees only that nobody answers. A shortage that passes, as the program closes files, is none. */
 static gsync_status check_descriptors(struct health *health, const struct call_signature *call,
                                       struct watchdog *watchdog) {
-    errno = health->job->lobby.starved;
+    errno = health->job->acceptor.shortage;
     if (!errno) watchdog->since_shortage = 0;
     if (!errno || !atomic_exchange(&health->state->awaits_connection, false)) return GSYNC_OK;
-    if ((watchdog->since_shortage += watchdog->look) < GRACE_NS) return GSYNC_OK;
+    if ((watchdog->since_shortage += watchdog->step) < GRACE_NS) return GSYNC_OK;
     char start[PREFIX_MAX];
     return health_fail_locked(health, FAIL_ERRNO("%s: cannot accept a connection", prefix(call, start)));
 }
 
 /* If any two ranks wait in different calls, so do two that are next to each other. */
-static void compare_notes(struct health *health, const struct call_signature *call,
-                          struct watchdog *watchdog) {
-    if (!is_collective(call) || health->size == 1 || watchdog->waited < FIRST_NOTE_NS ||
-        watchdog->last < watchdog->next_note)
+static void send_signature(struct health *health, const struct call_signature *call,
+                           struct watchdog *watchdog) {
+    int64_t waited = watchdog->waited.spent;
+    if (!is_collective(call) || health->size == 1 || waited < FIRST_COMPARE_NS ||
+        waited < watchdog->next_compare)
         return;
-    watchdog->next_note = watchdog->last + NOTE_INTERVAL_NS;
+    watchdog->next_compare = waited + COMPARE_INTERVAL_NS;
     health->state->stalled = *call;
-    gossip_send(health->job, health->members[(health->rank + 1) % health->size],
-                (struct control_message){NOTICE_STALLED, .group = health->id, .call = *call});
+    overlay_send(health->job, health->members[(health->rank + 1) % health->size],
+                 (struct control_message){CONTROL_STALLED, .group = health->id, .call = *call});
 }
 
-static void call_roll(struct health *health) {
-    struct standing *standings = health->state->standings;
-    for (int rank = 0; rank < health->size; rank++) standings[rank].answered = rank == health->rank;
-    gossip_flood(health->job, (struct control_message){NOTICE_WHERE, .group = health->id}, NULL);
-    int64_t end = clock_ns() + ROLL_CALL_NS, left;
+static void query_progress(struct health *health) {
+    struct rank_record *records = health->state->records;
+    for (int rank = 0; rank < health->size; rank++) records[rank].answered = rank == health->rank;
+    overlay_flood(health->job, (struct control_message){CONTROL_QUERY, .group = health->id}, NULL);
+    int64_t end = clock_ns() + QUERY_LIMIT_NS, left;
     for (int rank = 0; rank < health->size; rank++)
-        while (!standings[rank].answered && !is_absent(health, rank) && health_error(health) == GSYNC_OK &&
+        while (!records[rank].answered && !is_absent(health, rank) && health_error(health) == GSYNC_OK &&
                (left = end - clock_ns()) > 0)
             thread_wait(&health->job->changed, &health->job->lock, left);
 }
 
-static bool is_laggard(const struct health *health, const struct call_signature *call, int rank) {
-    const struct standing *standing = &health->state->standings[rank];
+static bool is_straggler(const struct health *health, const struct call_signature *call, int rank) {
+    const struct rank_record *record = &health->state->records[rank];
     if (rank == health->rank || !is_collective(call)) return false;
-    return standing->left ? standing->finished < call->number
-                          : !standing->answered || standing->started < call->number;
+    return record->left ? record->finished < call->number
+                        : !record->answered || record->started < call->number;
 }
 
-static size_t describe_laggard(const struct health *health, int rank, const char *before, char *text,
-                               size_t capacity) {
-    const struct standing *standing = &health->state->standings[rank];
+static size_t describe_straggler(const struct health *health, int rank, const char *before, char *text,
+                                 size_t capacity) {
+    const struct rank_record *record = &health->state->records[rank];
     char who[RANK_TEXT_MAX], where[64] = "does not answer";
-    if (standing->answered && standing->finished)
-        snprintf(where, sizeof where, "is alive and last finished #%" PRIu64, standing->finished);
-    else if (standing->answered) snprintf(where, sizeof where, "is alive and has finished no call");
+    if (record->answered && record->finished)
+        snprintf(where, sizeof where, "is alive and last finished #%" PRIu64, record->finished);
+    else if (record->answered) snprintf(where, sizeof where, "is alive and has finished no call");
     return (size_t)snprintf(text, capacity, "%s%s, which %s", before, health_describe(health, rank, who),
                             where);
 }
 
 static gsync_status time_out(struct health *health, const struct call_signature *call, int awaited) {
-    call_roll(health);
-    char start[PREFIX_MAX], list[(LAGGARDS_SHOWN + 1) * (RANK_TEXT_MAX + 80)] = "";
+    query_progress(health);
+    char start[PREFIX_MAX], list[(STRAGGLERS_SHOWN + 1) * (RANK_TEXT_MAX + 80)] = "";
     int first = NO_RANK, count = 0;
     size_t length = 0;
     for (int rank = 0; rank < health->size; rank++) {
-        if (!is_laggard(health, call, rank) || ++count > LAGGARDS_SHOWN) continue;
+        if (!is_straggler(health, call, rank) || ++count > STRAGGLERS_SHOWN) continue;
         if (count == 1) first = rank;
         length +=
-            describe_laggard(health, rank, count > 1 ? "; and " : "", list + length, sizeof list - length);
+            describe_straggler(health, rank, count > 1 ? "; and " : "", list + length, sizeof list - length);
     }
-    if (count > LAGGARDS_SHOWN)
-        snprintf(list + length, sizeof list - length, "; and %d more", count - LAGGARDS_SHOWN);
+    if (count > STRAGGLERS_SHOWN)
+        snprintf(list + length, sizeof list - length, "; and %d more", count - STRAGGLERS_SHOWN);
     if (count == 0) first = awaited;
-    if (count == 0 && awaited != NO_RANK) describe_laggard(health, awaited, "", list, sizeof list);
+    if (count == 0 && awaited != NO_RANK) describe_straggler(health, awaited, "", list, sizeof list);
     if (first == NO_RANK)
         snprintf(list, sizeof list,
                  is_collective(call) ? "data, though every rank has made the call" : "any rank");
@@ -237,14 +235,14 @@ static gsync_status time_out(struct health *health, const struct call_signature 
                                         prefix(call, start), seconds_of(health->timeout_ns), list));
 }
 
-static gsync_status examine(struct health *health, const struct call_signature *call, int rank,
-                            struct watchdog *watchdog) {
+static gsync_status run_checks(struct health *health, const struct call_signature *call, int rank,
+                               struct watchdog *watchdog) {
     if (atomic_load(&health->status) != GSYNC_OK) return check_failure(health, call, watchdog);
     TRY(check_absence(health, call, rank, watchdog));
     TRY(check_descriptors(health, call, watchdog));
-    compare_notes(health, call, watchdog);
-    return watchdog->waited - watchdog->excused < health->timeout_ns ? GSYNC_OK
-                                                                     : time_out(health, call, rank);
+    send_signature(health, call, watchdog);
+    bool overdue = watchdog->waited.spent - watchdog->uncounted >= health->timeout_ns;
+    return overdue ? time_out(health, call, rank) : GSYNC_OK;
 }
 
 gsync_status watchdog_check(struct health *health, const struct call_signature *call, int rank,
@@ -254,9 +252,9 @@ gsync_status watchdog_check(struct health *health, const struct call_signature *
     if (thread_interrupted())
         return health_fail(health, FAIL(GSYNC_ERR_ABORTED, "%s: interrupted", prefix(call, start)));
     /* Most waits are over in moments, and should not meet the job thread at its lock. */
-    if (watchdog->waited < NS_PER_MS && atomic_load(&health->status) == GSYNC_OK) return GSYNC_OK;
+    if (watchdog->waited.spent < NS_PER_MS && atomic_load(&health->status) == GSYNC_OK) return GSYNC_OK;
     pthread_mutex_lock(&health->job->lock);
-    gsync_status status = examine(health, call, rank, watchdog);
+    gsync_status status = run_checks(health, call, rank, watchdog);
     pthread_mutex_unlock(&health->job->lock);
     return status;
 }

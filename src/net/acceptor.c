@@ -7,109 +7,111 @@
 #include "os/fd.h"
 
 enum { ACCEPTS_AT_ONCE = 16 };
-static const int64_t CALLER_LIMIT_NS = 10 * NS_PER_S, STARVED_PAUSE_NS = 50 * NS_PER_MS;
+static const int64_t INBOUND_LIMIT_NS = 10 * NS_PER_S, SHORTAGE_PAUSE_NS = 50 * NS_PER_MS;
 
-gsync_status lobby_open(struct lobby *lobby, const struct job_key *pass, handshake_judge *judge,
-                        void (*finish)(void *context, struct visit *visit), void *context) {
-    *lobby = (struct lobby){{-1, -1}, *pass, judge, finish, context, .visits = NULL};
-    lobby->visits = malloc((LOBBY_CALLERS_MAX + LOBBY_DIALS_MAX) * sizeof *lobby->visits);
-    return lobby->visits ? GSYNC_OK : FAIL_MEMORY("handshakes");
+gsync_status acceptor_open(struct acceptor *acceptor, const struct job_key *key, handshake_filter *admit,
+                           void (*finish)(void *context, struct pending_connection *pending), void *context) {
+    *acceptor = (struct acceptor){{-1, -1}, *key, admit, finish, context, .pending = NULL};
+    acceptor->pending = malloc((ACCEPTOR_INBOUND_MAX + ACCEPTOR_DIALS_MAX) * sizeof *acceptor->pending);
+    return acceptor->pending ? GSYNC_OK : FAIL_MEMORY("handshakes");
 }
 
-static void drop(struct lobby *lobby, int index) {
-    struct visit *visit = &lobby->visits[index];
-    fd_close(&visit->handshake.fd);
-    lobby->dials -= visit->handshake.dialled;
-    memmove(visit, visit + 1, (size_t)(--lobby->count - index) * sizeof *visit);
+static void drop(struct acceptor *acceptor, int index) {
+    struct pending_connection *pending = &acceptor->pending[index];
+    fd_close(&pending->handshake.fd);
+    acceptor->dials -= pending->handshake.dialled;
+    memmove(pending, pending + 1, (size_t)(--acceptor->count - index) * sizeof *pending);
 }
 
-void lobby_close(struct lobby *lobby) {
-    for (int i = 0; i < LOBBY_LISTENERS; i++) fd_close(&lobby->listeners[i]);
-    while (lobby->count) drop(lobby, lobby->count - 1);
-    free(lobby->visits);
-    lobby->visits = NULL;
+void acceptor_close(struct acceptor *acceptor) {
+    for (int i = 0; i < ACCEPTOR_LISTENERS; i++) fd_close(&acceptor->listeners[i]);
+    while (acceptor->count) drop(acceptor, acceptor->count - 1);
+    free(acceptor->pending);
+    acceptor->pending = NULL;
 }
 
-static bool is_dial_to(const struct visit *visit, const struct address *address) {
-    return visit->handshake.dialled && memcmp(&visit->address, address, sizeof *address) == 0;
+static bool is_dial_to(const struct pending_connection *pending, const struct address *address) {
+    return pending->handshake.dialled && memcmp(&pending->address, address, sizeof *address) == 0;
 }
 
-void lobby_dial(struct lobby *lobby, const struct address *address, struct connect_request intent) {
-    if (lobby->dials == LOBBY_DIALS_MAX) return;
-    for (int i = 0; i < lobby->count; i++)
-        if (is_dial_to(&lobby->visits[i], address)) return;
-    struct visit visit = {.address = *address, .since = clock_ns()};
-    handshake_dial(&visit.handshake, socket_connect(address), &lobby->pass, intent);
-    if (visit.handshake.outcome != OUTCOME_PENDING) {
-        lobby->finish(lobby->context, &visit);
+void acceptor_dial(struct acceptor *acceptor, const struct address *address, struct connect_request request) {
+    if (acceptor->dials == ACCEPTOR_DIALS_MAX) return;
+    for (int i = 0; i < acceptor->count; i++)
+        if (is_dial_to(&acceptor->pending[i], address)) return;
+    struct pending_connection pending = {.address = *address, .since = clock_ns()};
+    handshake_dial(&pending.handshake, socket_connect(address), &acceptor->key, request);
+    if (pending.handshake.result != HANDSHAKE_PENDING) {
+        acceptor->finish(acceptor->context, &pending);
         return;
     }
-    lobby->visits[lobby->count++] = visit;
-    lobby->dials++;
+    acceptor->pending[acceptor->count++] = pending;
+    acceptor->dials++;
 }
 
-void lobby_hang_up(struct lobby *lobby, const struct address *address, int64_t age_ns) {
+void acceptor_cancel_dials(struct acceptor *acceptor, const struct address *address, int64_t age_ns) {
     int64_t now = clock_ns();
-    for (int i = lobby->count - 1; i >= 0; i--) {
-        struct visit *visit = &lobby->visits[i];
-        bool old = visit->handshake.dialled && now - visit->since >= age_ns;
-        if (old) lobby->finish(lobby->context, visit);
-        if (old || (address && is_dial_to(visit, address))) drop(lobby, i);
+    for (int i = acceptor->count - 1; i >= 0; i--) {
+        struct pending_connection *pending = &acceptor->pending[i];
+        bool old = pending->handshake.dialled && now - pending->since >= age_ns;
+        if (old) acceptor->finish(acceptor->context, pending);
+        if (old || (address && is_dial_to(pending, address))) drop(acceptor, i);
     }
 }
 
-size_t lobby_list(const struct lobby *lobby, struct pollfd *fds) {
-    bool resting = lobby->starved && clock_ns() < lobby->resume;
-    for (int i = 0; i < LOBBY_LISTENERS; i++)
-        fds[i] = (struct pollfd){resting ? -1 : lobby->listeners[i], POLLIN, 0};
-    for (int i = 0; i < lobby->count; i++)
-        fds[LOBBY_LISTENERS + i] = (struct pollfd){lobby->visits[i].handshake.fd, POLLIN, 0};
-    return (size_t)LOBBY_LISTENERS + (size_t)lobby->count;
+size_t acceptor_poll_fds(const struct acceptor *acceptor, struct pollfd *fds) {
+    bool paused = acceptor->shortage && clock_ns() < acceptor->resume_at;
+    for (int i = 0; i < ACCEPTOR_LISTENERS; i++)
+        fds[i] = (struct pollfd){paused ? -1 : acceptor->listeners[i], POLLIN, 0};
+    for (int i = 0; i < acceptor->count; i++)
+        fds[ACCEPTOR_LISTENERS + i] = (struct pollfd){acceptor->pending[i].handshake.fd, POLLIN, 0};
+    return (size_t)ACCEPTOR_LISTENERS + (size_t)acceptor->count;
 }
 
-static bool drop_oldest_caller(struct lobby *lobby) {
-    for (int i = 0; i < lobby->count; i++) {
-        if (lobby->visits[i].handshake.dialled) continue;
-        drop(lobby, i);
+static bool drop_oldest_inbound(struct acceptor *acceptor) {
+    for (int i = 0; i < acceptor->count; i++) {
+        if (acceptor->pending[i].handshake.dialled) continue;
+        drop(acceptor, i);
         return true;
     }
     return false;
 }
 
 /* Out of descriptors, the listener stays readable, and would keep the thread spinning if it were polled. */
-static void accept_callers(struct lobby *lobby, int listener) {
+static void accept_inbound(struct acceptor *acceptor, int listener) {
     for (int i = 0; i < ACCEPTS_AT_ONCE; i++) {
         int fd = socket_accept(listener);
         if (fd < 0 && socket_is_shortage(errno)) {
             int cause = errno;
-            if (i == 0 && !drop_oldest_caller(lobby)) lobby->starved = cause;
-            lobby->resume = clock_ns() + STARVED_PAUSE_NS;
+            if (i == 0 && !drop_oldest_inbound(acceptor)) acceptor->shortage = cause;
+            acceptor->resume_at = clock_ns() + SHORTAGE_PAUSE_NS;
         }
         if (fd < 0) return;
-        lobby->starved = 0;
-        if (lobby->count - lobby->dials == LOBBY_CALLERS_MAX) drop_oldest_caller(lobby);
-        struct visit *visit = &lobby->visits[lobby->count++];
-        *visit = (struct visit){.address = socket_peer(fd), .since = clock_ns()};
-        handshake_accept(&visit->handshake, fd, &lobby->pass);
+        acceptor->shortage = 0;
+        if (acceptor->count - acceptor->dials == ACCEPTOR_INBOUND_MAX) drop_oldest_inbound(acceptor);
+        struct pending_connection *pending = &acceptor->pending[acceptor->count++];
+        *pending = (struct pending_connection){.address = socket_peer(fd), .since = clock_ns()};
+        handshake_accept(&pending->handshake, fd, &acceptor->key);
     }
 }
 
-void lobby_serve(struct lobby *lobby, const struct pollfd *fds) {
+void acceptor_serve(struct acceptor *acceptor, const struct pollfd *fds) {
     int64_t now = clock_ns();
-    for (int i = lobby->count - 1; i >= 0; i--) {
-        struct visit *visit = &lobby->visits[i];
-        if (fds[LOBBY_LISTENERS + i].revents) handshake_step(&visit->handshake, lobby->judge, lobby->context);
-        bool ended = visit->handshake.outcome != OUTCOME_PENDING;
-        if (ended) lobby->finish(lobby->context, visit);
-        if (ended || (!visit->handshake.dialled && now - visit->since > CALLER_LIMIT_NS)) drop(lobby, i);
+    for (int i = acceptor->count - 1; i >= 0; i--) {
+        struct pending_connection *pending = &acceptor->pending[i];
+        if (fds[ACCEPTOR_LISTENERS + i].revents)
+            handshake_step(&pending->handshake, acceptor->admit, acceptor->context);
+        bool ended = pending->handshake.result != HANDSHAKE_PENDING;
+        if (ended) acceptor->finish(acceptor->context, pending);
+        if (ended || (!pending->handshake.dialled && now - pending->since > INBOUND_LIMIT_NS))
+            drop(acceptor, i);
     }
-    for (int i = 0; i < LOBBY_LISTENERS; i++)
-        if (fds[i].revents) accept_callers(lobby, lobby->listeners[i]);
+    for (int i = 0; i < ACCEPTOR_LISTENERS; i++)
+        if (fds[i].revents) accept_inbound(acceptor, acceptor->listeners[i]);
 }
 
-gsync_status lobby_wait(struct lobby *lobby, struct deadline *deadline, int64_t ns) {
-    struct pollfd fds[LOBBY_POLLS_MAX];
-    TRY(deadline_poll(deadline, fds, lobby_list(lobby, fds), ns));
-    lobby_serve(lobby, fds);
+gsync_status acceptor_wait(struct acceptor *acceptor, struct deadline *deadline, int64_t ns) {
+    struct pollfd fds[ACCEPTOR_POLLS_MAX];
+    TRY(deadline_poll(deadline, fds, acceptor_poll_fds(acceptor, fds), ns));
+    acceptor_serve(acceptor, fds);
     return GSYNC_OK;
 }

@@ -12,7 +12,7 @@
 
 enum { IPV4_BYTES = 4, LOOPBACK_NET = 127 };
 
-struct address address_loopback(enum family family, int port) {
+struct address address_loopback(enum address_family family, int port) {
     if (family == FAMILY_IPV6) return (struct address){FAMILY_IPV6, (uint16_t)port, 0, {[15] = 1}};
     return (struct address){FAMILY_IPV4, (uint16_t)port, 0, {LOOPBACK_NET, 0, 0, 1}};
 }
@@ -95,18 +95,18 @@ bool address_is_literal(const char *host) {
     return is_localhost(host) || strchr(host, ':') || inet_pton(AF_INET, host, &four) == 1;
 }
 
-static void add_in_order(struct addresses *list, struct address address) {
+static void add_in_order(struct address_list *list, struct address address) {
     if (address.family != FAMILY_IPV4 && address.family != FAMILY_IPV6) return;
     if (list->count == ADDRESSES_MAX) return;
     for (int i = 0; i < list->count; i++)
         if (address_same_ip(&list->at[i], &address)) return;
-    int place = list->count++;
-    for (; place > 0 && list->at[place - 1].family > address.family; place--)
-        list->at[place] = list->at[place - 1];
-    list->at[place] = address;
+    int index = list->count++;
+    for (; index > 0 && list->at[index - 1].family > address.family; index--)
+        list->at[index] = list->at[index - 1];
+    list->at[index] = address;
 }
 
-int address_ask(const char *host, int flags, struct addresses *found) {
+int address_resolve(const char *host, int flags, struct address_list *found) {
     struct addrinfo hints = {.ai_flags = flags, .ai_socktype = SOCK_STREAM}, *answers;
     found->count = 0;
     int failure = getaddrinfo(host, NULL, &hints, &answers);
@@ -118,16 +118,16 @@ int address_ask(const char *host, int flags, struct addresses *found) {
 }
 
 /* A bare container may have no /etc/hosts to say what localhost is. */
-gsync_status address_parse(const char *host, int port, struct addresses *found) {
-    *found = (struct addresses){2, {address_loopback(FAMILY_IPV4, 0), address_loopback(FAMILY_IPV6, 0)}};
-    int failure = is_localhost(host) ? 0 : address_ask(host, AI_NUMERICHOST, found);
+gsync_status address_parse(const char *host, int port, struct address_list *found) {
+    *found = (struct address_list){2, {address_loopback(FAMILY_IPV4, 0), address_loopback(FAMILY_IPV6, 0)}};
+    int failure = is_localhost(host) ? 0 : address_resolve(host, AI_NUMERICHOST, found);
     if (failure == EAI_MEMORY) return FAIL_MEMORY("an address");
     if (failure) return FAIL(GSYNC_ERR_ARGUMENT, "MASTER_ADDR=\"%s\": not an address", host);
     for (int i = 0; i < found->count; i++) found->at[i] = address_with_port(found->at[i], port);
     return GSYNC_OK;
 }
 
-gsync_status address_list_interfaces(const char *name, struct addresses *found) {
+gsync_status address_list_interfaces(const char *name, struct address_list *found) {
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0) return FAIL_ERRNO("cannot list the network interfaces");
     char others[256] = "";

@@ -5,7 +5,7 @@
 #include <gradsync/core.h>
 #include <sys/socket.h>
 
-enum family { FAMILY_NONE, FAMILY_IPV4, FAMILY_IPV6, FAMILY_UNIX };
+enum address_family { FAMILY_NONE, FAMILY_IPV4, FAMILY_IPV6, FAMILY_UNIX };
 
 /* Travels as it is. */
 struct address {
@@ -16,12 +16,12 @@ struct address {
 
 enum { ADDRESSES_MAX = 32, ADDRESS_TEXT_MAX = 64, HOST_TEXT_MAX = 256 };
 
-struct addresses {
+struct address_list {
     int count;
     struct address at[ADDRESSES_MAX];
 };
 
-struct address address_loopback(enum family family, int port);
+struct address address_loopback(enum address_family family, int port);
 struct address address_any(int port); /* of both families, where the host has both */
 
 bool address_is_loopback(const struct address *address);
@@ -39,12 +39,12 @@ const char *address_format(const struct address *address, char text[ADDRESS_TEXT
 bool address_is_literal(const char *host);
 
 /* For a literal `host`; see lookup.h for any other. In every list of addresses IPv4 comes first. */
-gsync_status address_parse(const char *host, int port, struct addresses *found);
+gsync_status address_parse(const char *host, int port, struct address_list *found);
 
 /* getaddrinfo, with its flags, its result and its wait. */
-int address_ask(const char *host, int flags, struct addresses *found);
+int address_resolve(const char *host, int flags, struct address_list *found);
 
 /* The addresses of the interface `name`; or if that is "", of all that are up but loopback. */
-gsync_status address_list_interfaces(const char *name, struct addresses *found);
+gsync_status address_list_interfaces(const char *name, struct address_list *found);
 
 #endif

@@ -15,67 +15,67 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as the
 enum { MAGIC_BYTES = 8, NONCE_BYTES = 16 };
 
 enum connect_purpose {
-    PURPOSE_MEET,    /* a rank comes to the meeting */
-    PURPOSE_CONTROL, /* a control link */
-    PURPOSE_DATA,    /* a connection for job_take */
-    PURPOSE_KNOCK,   /* a survivor looks for a restarted rank */
-    PURPOSE_RETURN   /* a restarted rank looks for a survivor */
+    CONNECT_RENDEZVOUS,    /* a rank comes to the meeting */
+    CONNECT_CONTROL,       /* a control link */
+    CONNECT_DATA,          /* a connection for job_take */
+    CONNECT_FROM_SURVIVOR, /* a survivor looks for a restarted rank */
+    CONNECT_FROM_RESTARTED /* a restarted rank looks for a survivor */
 };
 
 struct connect_request {
     uint32_t purpose;
     int32_t from, to; /* members */
-    uint32_t lane;
+    uint32_t channel;
     uint64_t group;
 };
 
-struct challenge {
+struct handshake_challenge {
     uint8_t magic[MAGIC_BYTES], nonce[NONCE_BYTES];
 };
 
-struct hello {
+struct handshake_hello {
     uint8_t magic[MAGIC_BYTES], nonce[NONCE_BYTES];
     uint64_t tag;
-    struct connect_request intent;
-    uint8_t proof[KEY_BYTES];
+    struct connect_request request;
+    uint8_t mac[KEY_BYTES];
 };
 
-struct answer {
-    uint8_t outcome, proof[KEY_BYTES];
+struct handshake_reply {
+    uint8_t result, mac[KEY_BYTES];
 };
 
-enum outcome {
-    OUTCOME_PENDING,
-    OUTCOME_ADMITTED,
-    OUTCOME_OTHER_JOB,
-    OUTCOME_WRONG_SECRET,
-    OUTCOME_DECLINED, /* the right job, but not what this listener is for */
-    OUTCOME_FOREIGN,  /* the other side is not gradsync */
-    OUTCOME_BROKEN
+enum handshake_result {
+    HANDSHAKE_PENDING,
+    HANDSHAKE_ADMITTED,
+    HANDSHAKE_OTHER_JOB,
+    HANDSHAKE_WRONG_SECRET,
+    HANDSHAKE_DECLINED, /* the right job, but not what this listener is for */
+    HANDSHAKE_FOREIGN,  /* the other side is not gradsync */
+    HANDSHAKE_BROKEN
 };
 
 struct handshake {
     int fd;
     bool dialled, challenged;
-    enum outcome outcome;
+    enum handshake_result result;
     int cause;  /* if broken: an errno, or 0 for end of file */
     size_t got; /* of the message that is due */
-    struct job_key pass;
-    struct challenge challenge;
-    struct hello hello;
-    struct answer answer;
+    struct job_key key;
+    struct handshake_challenge challenge;
+    struct handshake_hello hello;
+    struct handshake_reply reply;
 };
 
 /* Whether to admit a dialler that has proved the key. */
-typedef bool handshake_judge(void *context, const struct connect_request *intent);
+typedef bool handshake_filter(void *context, const struct connect_request *request);
 
 /* Both take over `fd`. If it is -1, the handshake is broken with errno. */
-void handshake_dial(struct handshake *handshake, int fd, const struct job_key *pass,
-                    struct connect_request intent);
-void handshake_accept(struct handshake *handshake, int fd, const struct job_key *pass);
+void handshake_dial(struct handshake *handshake, int fd, const struct job_key *key,
+                    struct connect_request request);
+void handshake_accept(struct handshake *handshake, int fd, const struct job_key *key);
 
 /* Goes on with what has arrived, and never blocks nor reads past the handshake. A dialler needs no judge. */
-enum outcome handshake_step(struct handshake *handshake, handshake_judge *judge, void *context);
+enum handshake_result handshake_step(struct handshake *handshake, handshake_filter *admit, void *context);
 
 /* Why a dial has not succeeded. */
 const char *handshake_explain(const struct handshake *handshake, char *text);

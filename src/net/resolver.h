@@ -5,18 +5,18 @@
 
 #include "net/address.h"
 
-struct query;
+struct resolver_query;
 
 /* Start from zeroes, and use it for one host. */
-struct lookup {
-    struct query *query; /* NULL unless an answer is due */
-    int failure;         /* of the last query that was answered */
+struct resolver {
+    struct resolver_query *query; /* NULL unless an answer is due */
+    int failure;                  /* of the last query that was answered */
 };
 
 /* Asks, unless an answer is due already, and waits for it at most half of CHECK_INTERVAL_NS.
  * GSYNC_ERR_PEER means that there is no address yet, and that the caller should try again. */
-gsync_status lookup_try(struct lookup *lookup, const char *host, int port, struct addresses *found);
+gsync_status resolver_try(struct resolver *resolver, const char *host, int port, struct address_list *found);
 
-void lookup_close(struct lookup *lookup);
+void resolver_close(struct resolver *resolver);
 
 #endif

@@ -22,7 +22,7 @@ uint64_t secret_digest(const void *bytes, size_t count) {
 
 struct job_key secret_derive(const struct job_key *base, const uint8_t token[KEY_BYTES]) {
     struct job_key derived = {.tag = secret_digest(token, KEY_BYTES)};
-    crypto_generichash(derived.key, KEY_BYTES, token, KEY_BYTES, base->key, KEY_BYTES);
+    crypto_generichash(derived.bytes, KEY_BYTES, token, KEY_BYTES, base->bytes, KEY_BYTES);
     return derived;
 }
 
@@ -76,8 +76,7 @@ static gsync_status read_environment(char text[SETTING_TEXT_MAX], size_t *length
     return *length ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "GRADSYNC_SECRET_FILE: %s is empty", path);
 }
 
-gsync_status secret_load(const char *secret, const char *job_id, struct job_key *pass,
-                         enum secrecy *secrecy) {
+gsync_status secret_load(const char *secret, const char *job_id, struct job_key *key, enum secrecy *secrecy) {
     if (sodium_init() < 0) return FAIL(GSYNC_ERR_SYSTEM, "libsodium cannot start");
     char text[SETTING_TEXT_MAX];
     size_t length = secret ? strlen(secret) : 0;
@@ -87,8 +86,8 @@ gsync_status secret_load(const char *secret, const char *job_id, struct job_key 
     }
     bool waived = length == strlen("none") && strncasecmp(secret, "none", length) == 0;
     *secrecy = waived ? SECRET_WAIVED : length ? SECRET_GIVEN : SECRET_MISSING;
-    pass->tag = secret_digest(job_id, strlen(job_id));
-    crypto_generichash(pass->key, KEY_BYTES, (const uint8_t *)secret, waived ? 0 : length, NULL, 0);
+    key->tag = secret_digest(job_id, strlen(job_id));
+    crypto_generichash(key->bytes, KEY_BYTES, (const uint8_t *)secret, waived ? 0 : length, NULL, 0);
     sodium_memzero(text, sizeof text);
     return GSYNC_OK;
 }

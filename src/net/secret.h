@@ -9,14 +9,14 @@ enum { KEY_BYTES = 32 };
 /* What a connection must show. */
 struct job_key {
     uint64_t tag; /* public: tells a rank of another job from one with the wrong secret */
-    uint8_t key[KEY_BYTES];
+    uint8_t bytes[KEY_BYTES];
 };
 
 enum secrecy { SECRET_MISSING, SECRET_WAIVED, SECRET_GIVEN };
 
 /* The pass of the job `job_id`, from `secret` (may be NULL), GRADSYNC_SECRET or GRADSYNC_SECRET_FILE.
  * With no secret the key is one that anybody can compute. Call it before the others here. */
-gsync_status secret_load(const char *secret, const char *job_id, struct job_key *pass, enum secrecy *secrecy);
+gsync_status secret_load(const char *secret, const char *job_id, struct job_key *key, enum secrecy *secrecy);
 
 /* Only those who know both `base` and `token` can show the result. */
 struct job_key secret_derive(const struct job_key *base, const uint8_t token[KEY_BYTES]);
@@ -26,7 +26,7 @@ void secret_random(void *bytes, size_t count);
 /* A hash that is the same on every host. */
 uint64_t secret_digest(const void *bytes, size_t count);
 
-enum file_rule {
+enum secret_file_rule {
     FILE_PRIVATE = 1, /* only this user may be able to read or write it */
     FILE_OPTIONAL = 2 /* if there is none, it has 0 bytes */
 };

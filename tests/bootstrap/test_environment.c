@@ -7,12 +7,12 @@
 #include "support/test.h"
 
 /* Reads the plan in an environment of nothing but the NAME=VALUE strings given. */
-#define PLAN(plan, ...) read_plan(plan, (char *[]){__VA_ARGS__, NULL})
+#define READ_CONFIG(bootstrap, ...) read_config(bootstrap, (char *[]){__VA_ARGS__, NULL})
 
-static gsync_status read_plan(struct bootstrap_config *plan, char **variables) {
+static gsync_status read_config(struct bootstrap_config *bootstrap, char **variables) {
     char **real = environ;
     environ = variables;
-    gsync_status status = bootstrap_read(&GSYNC_INIT(gsync_group_config), plan);
+    gsync_status status = bootstrap_read(&GSYNC_INIT(gsync_group_config), bootstrap);
     environ = real;
     return status;
 }
@@ -22,38 +22,41 @@ static gsync_status read_plan(struct bootstrap_config *plan, char **variables) {
         "SLURM_JOB_ID=31"
 
 TEST(with_no_launcher_or_in_a_batch_script_the_group_is_of_one) {
-    struct bootstrap_config plan;
-    assert_ok(PLAN(&plan, "HOME=/"));
-    assert_int_equal(plan.size, 1);
-    assert_ok(PLAN(&plan, "SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=31"));
-    assert_int_equal(plan.size, 1);
+    struct bootstrap_config bootstrap;
+    assert_ok(READ_CONFIG(&bootstrap, "HOME=/"));
+    assert_int_equal(bootstrap.size, 1);
+    assert_ok(READ_CONFIG(&bootstrap, "SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_JOB_ID=31"));
+    assert_int_equal(bootstrap.size, 1);
 }
 
 TEST(values_may_have_spaces_quotes_and_carriage_returns) {
-    struct bootstrap_config plan;
-    assert_ok(PLAN(&plan, "RANK= 1\r", "WORLD_SIZE=\"2\"", "MASTER_ADDR='[::1]' ", "MASTER_PORT=29500\r",
-                   "GRADSYNC_SECRET=None"));
-    assert_true(plan.rank == 1 && plan.size == 2 && plan.port == 29500 && plan.one_host &&
-                plan.secrecy == SECRET_WAIVED);
-    assert_string_equal(plan.master, "::1");
+    struct bootstrap_config bootstrap;
+    assert_ok(READ_CONFIG(&bootstrap, "RANK= 1\r", "WORLD_SIZE=\"2\"", "MASTER_ADDR='[::1]' ",
+                          "MASTER_PORT=29500\r", "GRADSYNC_SECRET=None"));
+    assert_true(bootstrap.rank == 1 && bootstrap.size == 2 && bootstrap.port == 29500 && bootstrap.one_host &&
+                bootstrap.secrecy == SECRET_WAIVED);
+    assert_string_equal(bootstrap.master, "::1");
 }
 
 TEST(bad_or_missing_values_are_named) {
-    struct bootstrap_config plan;
-    assert_error(PLAN(&plan, "RANK=2", "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT,
+    struct bootstrap_config bootstrap;
+    assert_error(READ_CONFIG(&bootstrap, "RANK=2", "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT,
                  "RANK=\"2\": expected a whole number from 0 to 1");
-    assert_error(PLAN(&plan, "RANK=0", "WORLD_SIZE=70000"), GSYNC_ERR_ARGUMENT, "from 1 to 65536");
-    assert_error(PLAN(&plan, "RANK=1"), GSYNC_ERR_ARGUMENT, "WORLD_SIZE is not");
-    assert_error(PLAN(&plan, "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT, "RANK is not");
-    assert_error(PLAN(&plan, "RANK=1", "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT, "MASTER_ADDR is not set");
-    assert_error(PLAN(&plan, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a"), GSYNC_ERR_ARGUMENT,
+    assert_error(READ_CONFIG(&bootstrap, "RANK=0", "WORLD_SIZE=70000"), GSYNC_ERR_ARGUMENT,
+                 "from 1 to 65536");
+    assert_error(READ_CONFIG(&bootstrap, "RANK=1"), GSYNC_ERR_ARGUMENT, "WORLD_SIZE is not");
+    assert_error(READ_CONFIG(&bootstrap, "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT, "RANK is not");
+    assert_error(READ_CONFIG(&bootstrap, "RANK=1", "WORLD_SIZE=2"), GSYNC_ERR_ARGUMENT,
+                 "MASTER_ADDR is not set");
+    assert_error(READ_CONFIG(&bootstrap, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a"), GSYNC_ERR_ARGUMENT,
                  "MASTER_PORT is not set");
-    assert_error(PLAN(&plan, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a:80"), GSYNC_ERR_ARGUMENT,
+    assert_error(READ_CONFIG(&bootstrap, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a:80"), GSYNC_ERR_ARGUMENT,
                  "goes in MASTER_PORT");
-    assert_error(PLAN(&plan, SLURM_STEP, "MASTER_PORT=70000"), GSYNC_ERR_ARGUMENT, "MASTER_PORT=\"70000\"");
-    assert_error(PLAN(&plan, SLURM_STEP, "GRADSYNC_LISTEN_PORTS=9-1"), GSYNC_ERR_ARGUMENT,
+    assert_error(READ_CONFIG(&bootstrap, SLURM_STEP, "MASTER_PORT=70000"), GSYNC_ERR_ARGUMENT,
+                 "MASTER_PORT=\"70000\"");
+    assert_error(READ_CONFIG(&bootstrap, SLURM_STEP, "GRADSYNC_LISTEN_PORTS=9-1"), GSYNC_ERR_ARGUMENT,
                  "expected a range");
-    assert_error(PLAN(&plan, SLURM_STEP, "GRADSYNC_INTERFACE=nope0"), GSYNC_ERR_ARGUMENT,
+    assert_error(READ_CONFIG(&bootstrap, SLURM_STEP, "GRADSYNC_INTERFACE=nope0"), GSYNC_ERR_ARGUMENT,
                  "with an address: lo");
 }
 
@@ -65,36 +68,38 @@ TEST(names_and_secrets_past_their_limits_are_refused) {
                   {"GRADSYNC_JOB_ID", 4095},
                   {"GRADSYNC_SECRET", 4095},
                   {"GRADSYNC_STORE_FILE", 4095}};
-    struct bootstrap_config plan;
+    struct bootstrap_config bootstrap;
     for (size_t i = 0; i < sizeof LIMITS / sizeof *LIMITS; i++) {
         char entry[4200], words[64];
         snprintf(entry, sizeof entry, "%s=%0*d", LIMITS[i].name, LIMITS[i].longest, 0);
-        assert_ok(PLAN(&plan, SLURM_STEP, entry));
+        assert_ok(READ_CONFIG(&bootstrap, SLURM_STEP, entry));
         snprintf(entry, sizeof entry, "%s=%0*d", LIMITS[i].name, LIMITS[i].longest + 1, 0);
         snprintf(words, sizeof words, "%s is longer than %d characters", LIMITS[i].name, LIMITS[i].longest);
-        assert_error(PLAN(&plan, SLURM_STEP, entry), GSYNC_ERR_ARGUMENT, words);
+        assert_error(READ_CONFIG(&bootstrap, SLURM_STEP, entry), GSYNC_ERR_ARGUMENT, words);
     }
 }
 
 TEST(slurm_steps_get_the_first_node_and_ports_of_their_own) {
     struct bootstrap_config first, second;
-    assert_ok(PLAN(&first, SLURM_STEP, "SLURM_STEP_ID=0", "WORLD_SIZE=8"));
-    assert_ok(PLAN(&second, SLURM_STEP, "SLURM_STEP_ID=1"));
-    assert_true(first.rank == 5 && first.size == 8 && first.way == WAY_ADDRESS && !first.one_host);
+    assert_ok(READ_CONFIG(&first, SLURM_STEP, "SLURM_STEP_ID=0", "WORLD_SIZE=8"));
+    assert_ok(READ_CONFIG(&second, SLURM_STEP, "SLURM_STEP_ID=1"));
+    assert_true(first.rank == 5 && first.size == 8 && first.method == VIA_ADDRESS && !first.one_host);
     assert_string_equal(first.master, "gpu07");
-    assert_true(first.pass.tag != second.pass.tag &&
+    assert_true(first.key.tag != second.key.tag &&
                 bootstrap_derived_port(&first, 0, 0) != bootstrap_derived_port(&second, 0, 0));
 }
 
 TEST(the_innermost_launcher_counts) {
-    struct bootstrap_config plan;
-    assert_ok(PLAN(&plan, SLURM_STEP, "OMPI_COMM_WORLD_RANK=2", "OMPI_COMM_WORLD_SIZE=3"));
-    assert_true(plan.rank == 2 && plan.way == WAY_LAUNCHER_STORE && plan.launcher_store == STORE_PMIX);
-    assert_ok(PLAN(&plan, SLURM_STEP, "RANK=1", "WORLD_SIZE=4", "MASTER_ADDR=a", "MASTER_PORT=1",
-                   "TORCHELASTIC_USE_AGENT_STORE=True"));
-    assert_true(plan.rank == 1 && plan.way == WAY_LAUNCHER_STORE && plan.launcher_store == STORE_TORCHRUN);
-    assert_ok(PLAN(&plan, SLURM_STEP, "PMI_RANK=5", "PMI_SIZE=8", "PMI_FD=9"));
-    assert_true(plan.rank == 5 && plan.way == WAY_ADDRESS);
+    struct bootstrap_config bootstrap;
+    assert_ok(READ_CONFIG(&bootstrap, SLURM_STEP, "OMPI_COMM_WORLD_RANK=2", "OMPI_COMM_WORLD_SIZE=3"));
+    assert_true(bootstrap.rank == 2 && bootstrap.method == VIA_LAUNCHER_STORE &&
+                bootstrap.launcher_store == STORE_PMIX);
+    assert_ok(READ_CONFIG(&bootstrap, SLURM_STEP, "RANK=1", "WORLD_SIZE=4", "MASTER_ADDR=a", "MASTER_PORT=1",
+                          "TORCHELASTIC_USE_AGENT_STORE=True"));
+    assert_true(bootstrap.rank == 1 && bootstrap.method == VIA_LAUNCHER_STORE &&
+                bootstrap.launcher_store == STORE_TORCHRUN);
+    assert_ok(READ_CONFIG(&bootstrap, SLURM_STEP, "PMI_RANK=5", "PMI_SIZE=8", "PMI_FD=9"));
+    assert_true(bootstrap.rank == 5 && bootstrap.method == VIA_ADDRESS);
 }
 
 TEST(node_lists_give_their_first_name) {
@@ -117,10 +122,10 @@ TEST(node_lists_give_their_first_name) {
 
 static uint64_t launch_with_store(const char *folder, const char *rest) {
     char setting[SETTING_TEXT_MAX];
-    struct bootstrap_config plan;
+    struct bootstrap_config bootstrap;
     snprintf(setting, sizeof setting, "GRADSYNC_STORE_FILE=%s%s", folder, rest);
-    assert_ok(PLAN(&plan, "RANK=1", "WORLD_SIZE=2", setting));
-    return bootstrap_launch_id(&plan);
+    assert_ok(READ_CONFIG(&bootstrap, "RANK=1", "WORLD_SIZE=2", setting));
+    return bootstrap_launch_id(&bootstrap);
 }
 
 TEST(a_store_file_names_the_same_launch_before_and_after_its_folder_is_made) {

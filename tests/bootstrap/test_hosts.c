@@ -70,23 +70,23 @@ static int own_hosts_file(void) {
     return replace_file("/etc/hosts", "");
 }
 
-static void resolve_to_loopback_at_home(struct rank *self) {
+static void resolve_to_loopback_on_own_host(struct rank *self) {
     dprintf(own_hosts_file(), "%s master\n", HOST_OF[self->rank] == 0 ? "127.0.1.1" : "10.77.0.1");
     form_and_work(self);
 }
 
 TEST(a_name_may_mean_loopback_on_its_own_host) {
-    run_uneven((gsync_group_config){.master_addr = "master"}, resolve_to_loopback_at_home);
+    run_uneven((gsync_group_config){.master_addr = "master"}, resolve_to_loopback_on_own_host);
 }
 
-static void call_home_localhost(struct rank *self) {
+static void call_own_host_localhost(struct rank *self) {
     setenv("RANK", "0", 1), setenv("WORLD_SIZE", "6", 1), setenv("LOCAL_WORLD_SIZE", "2", 1);
     if (HOST_OF[self->rank] == 0) self->config.master_addr = "localhost";
     form_and_work(self);
 }
 
 TEST(the_first_of_several_nodes_may_call_itself_localhost) {
-    run_uneven((gsync_group_config){0}, call_home_localhost);
+    run_uneven((gsync_group_config){0}, call_own_host_localhost);
 }
 
 static void find_derived_port_taken(struct rank *self) {
@@ -95,9 +95,9 @@ static void find_derived_port_taken(struct rank *self) {
     setenv("SLURM_PROCID", rank, 1), setenv("SLURM_STEP_NUM_TASKS", "6", 1),
         setenv("SLURM_STEP_NODELIST", "10.77.0.[1-3]", 1);
     self->config = (gsync_group_config){sizeof self->config, .secret = "shared", .timeout_ms = 60000};
-    struct bootstrap_config plan;
-    CHECK_OK(bootstrap_read(&self->config, &plan));
-    struct address first = address_any(bootstrap_derived_port(&plan, USE_MEETING, 0));
+    struct bootstrap_config bootstrap;
+    CHECK_OK(bootstrap_read(&self->config, &bootstrap));
+    struct address first = address_any(bootstrap_derived_port(&bootstrap, USE_RENDEZVOUS, 0));
     CHECK(self->rank > 0 || socket_listen(&first) >= 0);
     form_and_work(self);
 }
@@ -181,7 +181,7 @@ TEST(off_loopback_a_secret_is_required_unless_waived) {
     run_uneven((gsync_group_config){0}, lack_the_secret);
 }
 
-static void meet_by_file(struct rank *self) {
+static void rendezvous_by_file(struct rank *self) {
     self->config.master_addr = self->config.secret = NULL;
     form_and_work(self);
 }
@@ -197,7 +197,7 @@ TEST(a_store_finds_the_network_behind_other_interfaces) {
                     80 + host, host + 1);
     char path[] = "/tmp/gradsync-XXXXXX";
     close(mkstemp(path));
-    run_uneven((gsync_group_config){.store_file = path}, meet_by_file);
+    run_uneven((gsync_group_config){.store_file = path}, rendezvous_by_file);
     assert_int_not_equal(access(path, F_OK), 0);
 }
 
@@ -213,7 +213,7 @@ TEST(the_interface_can_be_chosen) {
     run_uneven((gsync_group_config){.interface_name = "eth0:fast"}, use_second_network);
 }
 
-static void meet_a_firewall(struct rank *self) {
+static void hit_a_firewall(struct rank *self) {
     gsync_group_config impatient = self->config;
     impatient.timeout_ms = 2000;
     CHECK_NO_GROUP(&impatient, GSYNC_ERR_PEER, "cannot be reached at 10.77.0.2:");
@@ -232,7 +232,7 @@ TEST(a_blocked_port_is_reported_and_a_range_gets_through) {
                     "input priority 0; };"
                     "add rule inet wall in tcp flags == syn tcp dport != 7000-7009 %s'",
                     VERDICTS[i]);
-        run_uneven((gsync_group_config){0}, meet_a_firewall);
+        run_uneven((gsync_group_config){0}, hit_a_firewall);
     }
 }
 

@@ -13,10 +13,10 @@ static void come_in_reverse(struct rank *self) {
     sum_ranks(&self->config);
 }
 
-TEST(ranks_meet_with_rank_0_last) { run_ungrouped((struct ranks){.size = 4}, come_in_reverse); }
+TEST(the_rendezvous_works_with_rank_0_last) { run_ungrouped((struct ranks){.size = 4}, come_in_reverse); }
 
 static void listen_on_loopback(struct rank *self) {
-    struct addresses listeners = own_listeners();
+    struct address_list listeners = own_listeners();
     CHECK(listeners.count == 1 && address_is_loopback(&listeners.at[0]) &&
           listeners.at[0].port != self->config.master_port);
 }
@@ -29,7 +29,7 @@ TEST(one_host_listens_only_on_loopback_and_frees_the_master_port) {
     run_ranks((struct ranks){.size = 3, .config.master_addr = "[::1]"}, listen_on_loopback);
 }
 
-static void meet_again_and_again(struct rank *self) {
+static void form_again_and_again(struct rank *self) {
     int descriptors = count_entries("/proc/self/fd");
     gsync_group *first;
     CHECK_OK(gsync_group_create(&self->config, &first));
@@ -41,7 +41,7 @@ static void meet_again_and_again(struct rank *self) {
 }
 
 TEST(the_port_serves_again_at_once_and_nothing_leaks) {
-    run_ungrouped((struct ranks){.size = 3}, meet_again_and_again);
+    run_ungrouped((struct ranks){.size = 3}, form_again_and_again);
 }
 
 static void miss_some(struct rank *self) {
@@ -91,11 +91,11 @@ static void differ_in_setting(struct rank *self) {
 }
 
 static void differ_in_version(struct rank *self) {
-    struct bootstrap_config plan;
+    struct bootstrap_config bootstrap;
     struct job *job;
-    CHECK_OK(bootstrap_read(&self->config, &plan));
-    if (self->rank == 1) plan.version = 0x090807;
-    CHECK_ERROR(job_form(&plan, NULL, NULL, &job), GSYNC_ERR_MISMATCH,
+    CHECK_OK(bootstrap_read(&self->config, &bootstrap));
+    if (self->rank == 1) bootstrap.version = 0x090807;
+    CHECK_ERROR(job_form(&bootstrap, NULL, NULL, &job), GSYNC_ERR_MISMATCH,
                 "rank 1 runs gradsync version 9.8.7, but rank 0 runs");
 }
 
@@ -187,33 +187,33 @@ TEST(too_few_descriptors_are_reported_with_the_cure) {
     run_ungrouped((struct ranks){.size = 8}, run_out_of_descriptors);
 }
 
-static void run_out_while_linking(struct rank *self) {
+static void run_out_while_connecting(struct rank *self) {
     rlim_t limit = (rlim_t)count_entries("/proc/self/fd") + 5;
     if (self->rank == 3) CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit, limit}) == 0);
     CHECK_NO_GROUP(&self->config, GSYNC_ERR_SYSTEM, "ulimit -n");
 }
 
-TEST(too_few_descriptors_for_the_links_are_reported_on_all) {
-    run_ungrouped((struct ranks){.size = 8}, run_out_while_linking);
+TEST(too_few_descriptors_for_the_overlay_are_reported_on_all) {
+    run_ungrouped((struct ranks){.size = 8}, run_out_while_connecting);
 }
 
-static void count_links(struct rank *self) {
+static void count_connections(struct rank *self) {
     struct health *health = open_world(self);
     meet_outside(self);
     pthread_mutex_lock(&health->job->lock);
-    CHECK(health->job->link_count >= 6 && health->job->link_count <= 12);
+    CHECK(health->job->control_count >= 6 && health->job->control_count <= 12);
     pthread_mutex_unlock(&health->job->lock);
     meet_outside(self);
     health_destroy(health);
 }
 
-TEST(control_links_grow_with_the_logarithm_of_the_size) {
-    run_ungrouped((struct ranks){.size = 64}, count_links);
+TEST(control_connections_grow_with_the_logarithm_of_the_size) {
+    run_ungrouped((struct ranks){.size = 64}, count_connections);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(ranks_meet_with_rank_0_last),
+        cmocka_unit_test(the_rendezvous_works_with_rank_0_last),
         cmocka_unit_test(one_host_listens_only_on_loopback_and_frees_the_master_port),
         cmocka_unit_test(the_port_serves_again_at_once_and_nothing_leaks),
         cmocka_unit_test(ranks_that_never_come_are_named_on_all_at_the_first_timeout),
@@ -225,8 +225,8 @@ int main(void) {
         cmocka_unit_test(a_port_that_another_program_holds_is_reported),
         cmocka_unit_test(ranks_listen_within_the_range_that_is_set),
         cmocka_unit_test(too_few_descriptors_are_reported_with_the_cure),
-        cmocka_unit_test(too_few_descriptors_for_the_links_are_reported_on_all),
-        cmocka_unit_test(control_links_grow_with_the_logarithm_of_the_size),
+        cmocka_unit_test(too_few_descriptors_for_the_overlay_are_reported_on_all),
+        cmocka_unit_test(control_connections_grow_with_the_logarithm_of_the_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

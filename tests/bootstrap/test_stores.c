@@ -51,7 +51,7 @@ static gsync_group_config unaddressed(const struct rank *self) {
     return config;
 }
 
-static void meet_through_table(struct rank *self) {
+static void rendezvous_through_table(struct rank *self) {
     gsync_group_config config = unaddressed(self);
     config.store = &(gsync_store){sizeof(gsync_store), self->context, set_row, get_row};
     for (int i = 0; i < 5; i++) sum_ranks(&config);
@@ -59,7 +59,7 @@ static void meet_through_table(struct rank *self) {
 
 TEST(a_store_serves_several_groups_with_no_address_or_secret) {
     static struct table table = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    run_ungrouped((struct ranks){.size = 4, .threads = true, .context = &table}, meet_through_table);
+    run_ungrouped((struct ranks){.size = 4, .threads = true, .context = &table}, rendezvous_through_table);
 }
 
 static gsync_status fail_to_get(void *context, const char *key, void *value, size_t capacity, size_t *bytes) {
@@ -80,25 +80,25 @@ static void use_bad_stores(struct rank *self) {
 
 TEST(a_store_that_fails_is_reported) { run_ungrouped((struct ranks){.size = 2}, use_bad_stores); }
 
-struct place {
+struct store_path {
     char folder[32], file[48];
 };
 
-static struct place make_place(void) {
-    struct place place = {"/tmp/gradsync-XXXXXX", ""};
-    assert_non_null(mkdtemp(place.folder));
-    snprintf(place.file, sizeof place.file, "%s/meet", place.folder);
-    return place;
+static struct store_path make_path(void) {
+    struct store_path path = {"/tmp/gradsync-XXXXXX", ""};
+    assert_non_null(mkdtemp(path.folder));
+    snprintf(path.file, sizeof path.file, "%s/meet", path.folder);
+    return path;
 }
 
-static void meet_through_file(struct rank *self) {
+static void rendezvous_through_file(struct rank *self) {
     gsync_group_config config = unaddressed(self);
     setenv("GRADSYNC_STORE_FILE", self->context, 1);
     if (self->rank == 0) clock_sleep(50 * NS_PER_MS);
     for (int i = 0; i < 3; i++) sum_ranks(&config);
 }
 
-static bool crash_once_posted(void *path) {
+static bool crash_once_published(void *path) {
     struct stat file;
     if (stat(path, &file) != 0) return false;
     CHECK((file.st_mode & 0777) == 0600);
@@ -107,16 +107,16 @@ static bool crash_once_posted(void *path) {
 
 static void leave_stale_file(struct rank *self) {
     self->config.store_file = self->context;
-    gsync_set_interrupt_check(crash_once_posted, self->context);
+    gsync_set_interrupt_check(crash_once_published, self->context);
     if (self->rank == 0) CHECK_OK(gsync_group_create(&self->config, &self->group));
 }
 
 TEST(a_file_is_private_outlasts_a_crash_and_is_removed) {
-    struct place place = make_place();
-    run_ungrouped((struct ranks){.size = 2, .context = place.file}, leave_stale_file);
-    assert_int_equal(access(place.file, F_OK), 0);
-    run_ungrouped((struct ranks){.size = 3, .context = place.file}, meet_through_file);
-    assert_int_equal(rmdir(place.folder), 0);
+    struct store_path path = make_path();
+    run_ungrouped((struct ranks){.size = 2, .context = path.file}, leave_stale_file);
+    assert_int_equal(access(path.file, F_OK), 0);
+    run_ungrouped((struct ranks){.size = 3, .context = path.file}, rendezvous_through_file);
+    assert_int_equal(rmdir(path.folder), 0);
 }
 
 static void refuse_file(struct rank *self) {
@@ -127,13 +127,13 @@ static void refuse_file(struct rank *self) {
 }
 
 TEST(a_file_of_the_users_is_never_replaced) {
-    struct place place = make_place();
-    int fd = open(place.file, O_RDWR | O_CREAT, 0600);
+    struct store_path path = make_path();
+    int fd = open(path.file, O_RDWR | O_CREAT, 0600);
     assert_int_equal(write(fd, "notes", 5), 5);
-    run_ungrouped((struct ranks){.size = 2, .context = place.file}, refuse_file);
+    run_ungrouped((struct ranks){.size = 2, .context = path.file}, refuse_file);
     struct stat file;
-    assert_true(stat(place.file, &file) == 0 && file.st_size == 5);
-    close(fd), unlink(place.file), rmdir(place.folder);
+    assert_true(stat(path.file, &file) == 0 && file.st_size == 5);
+    close(fd), unlink(path.file), rmdir(path.folder);
 }
 
 int main(void) {

@@ -3,8 +3,8 @@
 if(GRADSYNC_SANITIZE OR CMAKE_CROSSCOMPILING)
   return()
 endif()
-set(targets    handshake meeting notices frames state)
-set(run_counts 10000     10000   5000    30000  800)
+set(targets    handshake rendezvous control frames state)
+set(run_counts 10000     10000      5000    30000  800)
 
 find_program(CLANG clang)
 if(CLANG)

@@ -1,7 +1,7 @@
 /* libFuzzer targets for what is read from peers and from files. They are one program, in which FUZZ_TARGET
  * picks one:
  *
- *     FUZZ_TARGET=notices build/release/tests/fuzz/fuzz -max_total_time=600 */
+ *     FUZZ_TARGET=control build/release/tests/fuzz/fuzz -max_total_time=600 */
 #ifndef FUZZ_FUZZ_H
 #define FUZZ_FUZZ_H
 
@@ -31,8 +31,8 @@ void apply_edits(struct input input, void *bytes, size_t count);
 void open_pair(int ends[2]);
 
 void fuzz_handshake(struct input input);
-void fuzz_meeting(struct input input);
-void fuzz_notices(struct input input);
+void fuzz_rendezvous(struct input input);
+void fuzz_control(struct input input);
 void fuzz_frames(struct input input);
 void fuzz_state(struct input input);
 

@@ -10,8 +10,8 @@ static const struct {
     const char *name;
     void (*run)(struct input input);
 } TARGETS[] = {{"handshake", fuzz_handshake},
-               {"meeting", fuzz_meeting},
-               {"notices", fuzz_notices},
+               {"rendezvous", fuzz_rendezvous},
+               {"control", fuzz_control},
                {"frames", fuzz_frames},
                {"state", fuzz_state}};
 

@@ -35,7 +35,7 @@ static void dial_everybody(struct rank *self) {
     health_destroy(health);
 }
 
-TEST(connections_reach_the_rank_and_lane_that_were_dialled) {
+TEST(connections_reach_the_rank_and_channel_that_were_dialled) {
     run_ungrouped((struct ranks){.size = 1}, dial_everybody);
     run_ungrouped((struct ranks){.size = 8}, dial_everybody);
     run_ungrouped((struct ranks){.size = 5, .threads = true}, dial_everybody);
@@ -70,20 +70,20 @@ TEST(a_death_is_named_by_the_groups_that_hold_the_rank_and_no_others) {
 static void fail_early(struct rank *self) {
     struct health *world = open_world(self);
     if (self->rank != 1) CHECK_ERROR(wait_in(world, barrier_call(1), 1), GSYNC_ERR_ABORTED, "second");
-    struct health *late = watch_all(world->job, 2, 60000, NULL),
-                  *twin = watch_all(world->job, 3, 60000, late);
+    struct health *late = create_health(world->job, 2, 60000, NULL),
+                  *sibling = create_health(world->job, 3, 60000, late);
     if (self->rank == 1) {
-        CHECK(health_fail(twin, FAIL(GSYNC_ERR_MEMORY, "first")) == GSYNC_ERR_MEMORY);
+        CHECK(health_fail(sibling, FAIL(GSYNC_ERR_MEMORY, "first")) == GSYNC_ERR_MEMORY);
         CHECK_OK(health_error(world));
         health_fail(world, FAIL(GSYNC_ERR_ABORTED, "second"));
     }
     CHECK_ERROR(health_fail(late, FAIL(GSYNC_ERR_SYSTEM, "third")), GSYNC_ERR_MEMORY, "first");
     CHECK(self->rank == 1 || gsync_last_error_rank() == 1);
-    CHECK_ERROR(health_error(twin), GSYNC_ERR_MEMORY, "first");
-    health_destroy(twin), health_destroy(late), health_destroy(world);
+    CHECK_ERROR(health_error(sibling), GSYNC_ERR_MEMORY, "first");
+    health_destroy(sibling), health_destroy(late), health_destroy(world);
 }
 
-TEST(the_first_failure_sticks_and_reaches_twins_not_yet_watched) {
+TEST(the_first_failure_sticks_and_reaches_siblings_created_later) {
     run_ungrouped((struct ranks){.size = 4, .threads = true}, fail_early);
 }
 
@@ -95,9 +95,9 @@ static void fail_after_finishing(struct rank *self) {
     while (health_error(health) == GSYNC_OK) clock_sleep(NS_PER_MS);
     if (self->rank == 1) CHECK_OK(watchdog_check(health, &finished, 0, &(struct watchdog){0}));
     CHECK_ERROR(watchdog_check(health, &next, 0, &(struct watchdog){0}), GSYNC_ERR_ABORTED, "enough");
-    struct watchdog starved = {.last =
-                                   clock_ns() - NS_PER_S}; /* as if kept from running since its last look */
-    if (self->rank == 1) CHECK_OK(watchdog_check(health, &finished, 0, &starved));
+    /* This is as if the rank had been kept from running since its last check. */
+    struct watchdog descheduled = {.waited.last = clock_ns() - NS_PER_S};
+    if (self->rank == 1) CHECK_OK(watchdog_check(health, &finished, 0, &descheduled));
     CHECK_ERROR(wait_in(health, finished, 0), GSYNC_ERR_ABORTED, "enough");
     health_destroy(health);
 }
@@ -119,7 +119,7 @@ static void leave_early(struct rank *self) {
     if (self->rank != 2) {
         while (!health_is_gone(health, 2)) clock_sleep(NS_PER_MS);
         keep_waiting(health, barrier_call(5), 2, (struct watchdog){0});
-        meet_some(self, self->size - 1);
+        barrier_of_some(self, self->size - 1);
         CHECK_ERROR(wait_in(health, barrier_call(6), NO_RANK), GSYNC_ERR_PEER, "left the group after #5");
     }
     health_destroy(health);
@@ -131,20 +131,20 @@ TEST(leaving_fails_only_calls_that_the_rank_did_not_make) {
 
 /* Member 0 of a job with no thread finds member 2 gone by its closed port, with no word of how far it came.
  */
-static void miss_a_farewell(struct rank *self) {
-    enum fate fate = self->rank == 0 ? FATE_LEFT : FATE_UNREACHABLE;
+static void miss_a_leave_message(struct rank *self) {
+    enum peer_state state = self->rank == 0 ? PEER_LEFT : PEER_UNREACHABLE;
     struct job *job;
     CHECK_OK(job_allocate(&(struct bootstrap_config){.size = 3, .launch_size = 3}, &job));
-    struct health *health = watch_all(job, WORLD_ID, 60000, NULL);
-    gossip_declare(job, 2, fate);
+    struct health *health = create_health(job, WORLD_ID, 60000, NULL);
+    overlay_declare(job, 2, state);
     keep_waiting(health, barrier_call(1), 1, (struct watchdog){0});
-    if (fate == FATE_UNREACHABLE)
+    if (state == PEER_UNREACHABLE)
         CHECK_ERROR(wait_in(health, barrier_call(1), 2), GSYNC_ERR_PEER, "cannot be reached");
     health_destroy(health), job_release(job);
 }
 
 TEST(a_rank_found_gone_is_blamed_only_by_those_who_wait_for_it) {
-    run_ungrouped((struct ranks){.size = 2}, miss_a_farewell);
+    run_ungrouped((struct ranks){.size = 2}, miss_a_leave_message);
 }
 
 static void await_last_data(struct rank *self) {
@@ -181,7 +181,7 @@ static void leave_beside_a_slow_rank(struct rank *self) {
     int slow = job_member(health->job, 1)->pid;
     pthread_t thread;
     kill(slow, SIGSTOP);
-    for (int id = 2; id < 5000; id++) health_destroy(watch_all(health->job, id, 60000, NULL));
+    for (int id = 2; id < 5000; id++) health_destroy(create_health(health->job, id, 60000, NULL));
     pthread_create(&thread, NULL, resume_later, &slow);
     health_destroy(health);
     pthread_join(thread, NULL);
@@ -212,14 +212,14 @@ static void disagree(struct rank *self) {
     health_destroy(health);
 }
 
-TEST(calls_that_never_meet_are_compared) {
+TEST(the_watchdog_compares_calls_that_exchange_no_data) {
     run_ungrouped((struct ranks){.size = 6, .threads = true}, disagree);
 }
 
 static void stay_away(struct rank *self) {
     struct job *job;
     CHECK_OK(create_job(self, &job));
-    struct health *health = watch_all(job, WORLD_ID, 300, NULL);
+    struct health *health = create_health(job, WORLD_ID, 300, NULL);
     atomic_store(&health->started, 96), atomic_store(&health->finished, 96);
     if (self->rank != 11) atomic_store(&health->started, 97);
     meet_outside(self);
@@ -252,7 +252,7 @@ static void stop_one(struct rank *self) {
     health_destroy(health);
 }
 
-TEST(a_silent_rank_is_named_and_learns_that_it_was_given_up) {
+TEST(a_silent_rank_is_named_and_learns_that_it_was_expelled) {
     run_ungrouped((struct ranks){.size = 4, .config.silence_ms = 800}, stop_one);
 }
 
@@ -276,7 +276,7 @@ static void outlast_the_rest(struct rank *self) {
             while (rank != 3 && rank != 14 && !health_is_gone(health, rank)) clock_sleep(NS_PER_MS);
         clock_sleep(NS_PER_S / 2);
         CHECK_OK(health_error(health));
-        meet_some(self, 2);
+        barrier_of_some(self, 2);
         if (self->rank == 14) raise(SIGKILL);
         CHECK(wait_in(health, (struct call_signature){.kind = CALL_RECV}, 14) == GSYNC_ERR_PEER &&
               gsync_last_error_rank() == 14);
@@ -284,11 +284,11 @@ static void outlast_the_rest(struct rank *self) {
     health_destroy(health);
 }
 
-TEST(links_are_mended_when_every_neighbour_has_left) {
+TEST(the_overlay_is_repaired_when_every_neighbour_has_left) {
     run_ungrouped((struct ranks){.size = 24, .killed = 1 << 14}, outlast_the_rest);
 }
 
-static enum fate fate_after_link_closes(bool leaving, int64_t unheard_ns) {
+static enum peer_state state_after_close(bool leaving, int64_t unheard_ns) {
     struct job *job;
     int ends[2];
     assert_ok(
@@ -297,56 +297,57 @@ static enum fate fate_after_link_closes(bool leaving, int64_t unheard_ns) {
     job->leaving = leaving;
     job->peers[1].member.host = 1;
     job->real_clock = unheard_ns;
-    link_add(job, 1, &ends[0]);
-    job->links[0]->confirmed = true;
+    control_add(job, 1, &ends[0]);
+    job->controls[0]->confirmed = true;
     close(ends[1]);
-    link_read(job, job->links[0]);
-    enum fate fate = job->contacts[1].fate;
+    control_read(job, job->controls[0]);
+    enum peer_state state = job->liveness[1].state;
     job_release(job);
-    return fate;
+    return state;
 }
 
 TEST(a_member_that_is_leaving_takes_nobody_for_dead) {
-    assert_int_equal(fate_after_link_closes(false, 0), FATE_DEAD);
-    assert_int_equal(fate_after_link_closes(true, 0), FATE_ALIVE);
+    assert_int_equal(state_after_close(false, 0), PEER_DEAD);
+    assert_int_equal(state_after_close(true, 0), PEER_ALIVE);
 }
 
-TEST(a_link_that_closes_after_a_long_gap_proves_no_death) {
-    assert_int_equal(fate_after_link_closes(false, 2 * NS_PER_S), FATE_SILENT);
+TEST(a_connection_that_closes_after_a_long_gap_proves_no_death) {
+    assert_int_equal(state_after_close(false, 2 * NS_PER_S), PEER_SILENT);
 }
 
-TEST(last_words_count_even_if_news_of_the_leaving_came_first) {
+TEST(final_messages_count_even_if_news_of_the_leaving_came_first) {
     struct job *job;
     struct health *health;
     int ends[2];
     assert_ok(job_allocate(&(struct bootstrap_config){.size = 2, .launch_size = 2}, &job));
     assert_ok(health_create(job, WORLD_ID, (int[]){0, 1}, 2, 60000, NULL, &health));
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
-    link_add(job, 1, &ends[0]);
-    gossip_declare(job, 1, FATE_LEFT);
-    struct control_message last = {NOTICE_LEFT, .origin = 1,       .to = TO_ALL,
-                                   .number = 1, .group = WORLD_ID, .value = 5};
+    control_add(job, 1, &ends[0]);
+    overlay_declare(job, 1, PEER_LEFT);
+    struct control_message last = {CONTROL_LEFT, .origin = 1,       .to = TO_ALL,
+                                   .number = 1,  .group = WORLD_ID, .value = 5};
     assert_int_equal(write(ends[1], &last, sizeof last), sizeof last);
-    link_read(job, job->links[0]);
+    control_read(job, job->controls[0]);
     assert_error(watchdog_check(health, &(struct call_signature){.number = 6}, 1,
-                                &(struct watchdog){.waited = NS_PER_MS}),
+                                &(struct watchdog){.waited.spent = NS_PER_MS}),
                  GSYNC_ERR_PEER, "left the group after #5");
     health_destroy(health), job_release(job), close(ends[1]);
 }
 
-static void count_links_by_member(struct rank *self) {
+static void count_connections_by_member(struct rank *self) {
     struct health *health = open_world(self);
     pthread_mutex_lock(&health->job->lock);
     for (int member = 0; member < self->size; member++)
-        CHECK(health->job->contacts[member].links == (member != self->rank));
-    CHECK(health->job->lobby.dials == 0);
+        CHECK(health->job->liveness[member].controls == (member != self->rank));
+    CHECK(health->job->acceptor.dials == 0);
     pthread_mutex_unlock(&health->job->lock);
     meet_outside(self);
     health_destroy(health);
 }
 
-TEST(a_job_has_all_its_links_once_it_has_formed_and_none_twice) {
-    for (int size = 2; size <= 5; size++) run_ungrouped((struct ranks){.size = size}, count_links_by_member);
+TEST(a_job_has_all_its_control_connections_once_it_has_formed_and_none_twice) {
+    for (int size = 2; size <= 5; size++)
+        run_ungrouped((struct ranks){.size = size}, count_connections_by_member);
 }
 
 static bool always(__attribute__((unused)) void *context) { return true; }
@@ -364,24 +365,24 @@ TEST(an_interrupt_ends_the_wait_on_every_rank) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(connections_reach_the_rank_and_lane_that_were_dialled),
+        cmocka_unit_test(connections_reach_the_rank_and_channel_that_were_dialled),
         cmocka_unit_test(a_death_is_named_by_the_groups_that_hold_the_rank_and_no_others),
-        cmocka_unit_test(the_first_failure_sticks_and_reaches_twins_not_yet_watched),
+        cmocka_unit_test(the_first_failure_sticks_and_reaches_siblings_created_later),
         cmocka_unit_test(a_call_that_the_failing_rank_had_finished_gets_time_to_end),
         cmocka_unit_test(leaving_fails_only_calls_that_the_rank_did_not_make),
         cmocka_unit_test(a_rank_found_gone_is_blamed_only_by_those_who_wait_for_it),
         cmocka_unit_test(a_sender_that_has_left_gets_time_to_resend_its_data),
         cmocka_unit_test(a_rank_that_leaves_is_not_taken_for_dead_by_one_that_is_slow_to_listen),
         cmocka_unit_test(a_receive_fails_when_no_sender_is_left),
-        cmocka_unit_test(calls_that_never_meet_are_compared),
+        cmocka_unit_test(the_watchdog_compares_calls_that_exchange_no_data),
         cmocka_unit_test(a_timeout_names_the_rank_that_did_not_call),
-        cmocka_unit_test(a_silent_rank_is_named_and_learns_that_it_was_given_up),
+        cmocka_unit_test(a_silent_rank_is_named_and_learns_that_it_was_expelled),
         cmocka_unit_test(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on),
-        cmocka_unit_test(links_are_mended_when_every_neighbour_has_left),
+        cmocka_unit_test(the_overlay_is_repaired_when_every_neighbour_has_left),
         cmocka_unit_test(a_member_that_is_leaving_takes_nobody_for_dead),
-        cmocka_unit_test(a_link_that_closes_after_a_long_gap_proves_no_death),
-        cmocka_unit_test(last_words_count_even_if_news_of_the_leaving_came_first),
-        cmocka_unit_test(a_job_has_all_its_links_once_it_has_formed_and_none_twice),
+        cmocka_unit_test(a_connection_that_closes_after_a_long_gap_proves_no_death),
+        cmocka_unit_test(final_messages_count_even_if_news_of_the_leaving_came_first),
+        cmocka_unit_test(a_job_has_all_its_control_connections_once_it_has_formed_and_none_twice),
         cmocka_unit_test(an_interrupt_ends_the_wait_on_every_rank),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

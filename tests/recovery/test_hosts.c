@@ -81,7 +81,7 @@ struct outage {
     bool new_address;
 };
 
-struct board {
+struct shared_counters {
     atomic_int shrunk;
 };
 
@@ -96,11 +96,11 @@ static void train_until_cut_off(struct rank *self) {
 
 static void reboot_and_rejoin(struct rank *self) {
     const struct outage *outage = self->context;
-    struct board *board = self->shared;
+    struct shared_counters *counters = self->shared;
     int lost = __builtin_popcount(outage->lost), later = __builtin_popcount(outage->lost >> (self->rank + 1));
     if (outage->lost >> self->rank & 1) {
         live_once(self, train_until_cut_off);
-        await_count(&board->shrunk, self->size - lost + later);
+        await_count(&counters->shrunk, self->size - lost + later);
         if (outage->new_address)
             hosts_shell(hosts, self->rank,
                         "ip address flush dev eth0; ip address add 10.77.0.99/24 dev eth0");
@@ -109,7 +109,7 @@ static void reboot_and_rejoin(struct rank *self) {
     start_trainer(&trainer, &self->config);
     CHECK(trainer.rejoined == (outage->lost >> self->rank & 1));
     if (!trainer.rejoined) train_until_size(&trainer, self->size - lost);
-    atomic_fetch_add(&board->shrunk, 1);
+    atomic_fetch_add(&counters->shrunk, 1);
     train_until_size(&trainer, self->size);
     finish_trainer(&trainer, self->rank);
 }

@@ -7,7 +7,7 @@
 #include "support/hosts.h"
 #include "trainer.h"
 
-struct board {
+struct shared_counters {
     atomic_int shrunk; /* survivors that have gone on without the lost */
 };
 
@@ -31,16 +31,16 @@ static void train_and_die(struct rank *self) {
 
 static void die_and_come_back(struct rank *self) {
     uint64_t lost = *(uint64_t *)self->context;
-    struct board *board = self->shared;
+    struct shared_counters *counters = self->shared;
     int survivors = self->size - __builtin_popcountll(lost);
     if (lost >> self->rank & 1) {
         live_once(self, train_and_die);
-        await_count(&board->shrunk, survivors);
+        await_count(&counters->shrunk, survivors);
     }
     start_trainer(&trainer, &self->config);
     CHECK(trainer.rejoined == (lost >> self->rank & 1));
     if (!trainer.rejoined) train_until_size(&trainer, survivors);
-    atomic_fetch_add(&board->shrunk, 1);
+    atomic_fetch_add(&counters->shrunk, 1);
     train_until_size(&trainer, self->size);
     finish_trainer(&trainer, self->rank);
 }
@@ -107,12 +107,12 @@ TEST(ranks_may_die_at_any_point_of_rejoining) {
 }
 
 static void come_back_wrong(struct rank *self) {
-    struct board *board = self->shared;
+    struct shared_counters *counters = self->shared;
     if (self->rank == 0) {
         start_trainer(&trainer, &self->config);
         train_until_size(&trainer, 1);
         train_until_size(&trainer, 2);
-        CHECK(atomic_load(&board->shrunk));
+        CHECK(atomic_load(&counters->shrunk));
     } else {
         live_once(self, train_and_die);
         gsync_group_config wrong = self->config;
@@ -122,7 +122,7 @@ static void come_back_wrong(struct rank *self) {
         wrong.timeout_ms = 400;
         CHECK_ERROR(gsync_group_join(&wrong, &self->group), GSYNC_ERR_TIMEOUT,
                     "no running job has admitted this rank");
-        atomic_store(&board->shrunk, 1);
+        atomic_store(&counters->shrunk, 1);
         start_trainer(&trainer, &self->config);
     }
     finish_trainer(&trainer, self->rank);
@@ -174,22 +174,22 @@ TEST(survivors_that_are_a_step_apart_do_not_miss_each_other) {
 /* Two jobs of two, alike but for MASTER_PORT, whose doors all lie in four ports. Rank 1 of the first dies,
  * while rank 1 of the second waits for a rank 0 that never comes. */
 static void wait_beside_another_job(struct rank *self) {
-    struct board *board = self->shared;
+    struct shared_counters *counters = self->shared;
     setenv("GRADSYNC_LISTEN_PORTS", "7000-7003", 1);
 
     if (self->rank == 1) {
         live_once(self, train_and_die);
-        await_count(&board->shrunk, 1);
+        await_count(&counters->shrunk, 1);
         self->config.master_port++, self->config.timeout_ms = 700;
         CHECK_ERROR(gsync_group_join(&self->config, &self->group), GSYNC_ERR_TIMEOUT,
                     "no running job has admitted");
-        atomic_fetch_add(&board->shrunk, 1);
+        atomic_fetch_add(&counters->shrunk, 1);
         return;
     }
     start_trainer(&trainer, &self->config);
     train_until_size(&trainer, 1);
-    atomic_fetch_add(&board->shrunk, 1);
-    while (atomic_load(&board->shrunk) < 2)
+    atomic_fetch_add(&counters->shrunk, 1);
+    while (atomic_load(&counters->shrunk) < 2)
         CHECK(train_once(&trainer) == GSYNC_OK && gsync_world_size(trainer.group) == 1);
     gsync_group_destroy(trainer.group);
 }

@@ -14,12 +14,12 @@ static inline gsync_status create_job(const struct rank *self, struct job **job)
     return job_create(&config, job);
 }
 
-static inline struct health *watch_all(struct job *job, uint64_t id, int64_t timeout_ms,
-                                       struct health *twin) {
+static inline struct health *create_health(struct job *job, uint64_t id, int64_t timeout_ms,
+                                           struct health *sibling) {
     int members[TEST_RANKS_MAX];
     for (int member = 0; member < job_size(job); member++) members[member] = member;
     struct health *health;
-    CHECK_OK(health_create(job, id, members, job_size(job), timeout_ms, twin, &health));
+    CHECK_OK(health_create(job, id, members, job_size(job), timeout_ms, sibling, &health));
     return health;
 }
 
@@ -27,7 +27,7 @@ static inline struct health *watch_all(struct job *job, uint64_t id, int64_t tim
 static inline struct health *open_world(const struct rank *self) {
     struct job *job;
     CHECK_OK(create_job(self, &job));
-    struct health *health = watch_all(job, WORLD_ID, self->config.timeout_ms, NULL);
+    struct health *health = create_health(job, WORLD_ID, self->config.timeout_ms, NULL);
     job_release(job);
     return health;
 }
@@ -44,7 +44,7 @@ static inline struct call_signature barrier_call(uint64_t number) {
 }
 
 /* meet_outside for `count` of the ranks, once in a run. It uses the start of `shared`. */
-static inline void meet_some(const struct rank *self, int count) {
+static inline void barrier_of_some(const struct rank *self, int count) {
     atomic_int *arrived = self->shared;
     atomic_fetch_add(arrived, 1);
     while (atomic_load(arrived) < count) clock_sleep(NS_PER_MS);

@@ -31,8 +31,8 @@ static inline bool is_tcp_listener(int fd) {
 }
 
 /* The TCP listeners of this process. */
-static inline struct addresses own_listeners(void) {
-    struct addresses found = {0};
+static inline struct address_list own_listeners(void) {
+    struct address_list found = {0};
     for (int fd = 0; fd < 1024 && found.count < ADDRESSES_MAX; fd++)
         if (is_tcp_listener(fd)) found.at[found.count++] = socket_local(fd);
     return found;

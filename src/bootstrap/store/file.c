@@ -12,11 +12,11 @@
 #include "bootstrap/store/store.h"
 #include "os/fd.h"
 
-static const char SETTING[] = "GRADSYNC_STORE_FILE", HEADING[16] = "gradsync store\n";
+static const char SETTING[] = "GRADSYNC_STORE_FILE", FILE_MAGIC[16] = "gradsync store\n";
 
-struct contents {
-    char heading[sizeof HEADING];
-    struct unique_id sign;
+struct store_file_contents {
+    char magic[sizeof FILE_MAGIC];
+    struct unique_id unique_id;
 };
 
 /* A client of NFS remembers that a file was missing until it looks at the folder again. */
@@ -32,47 +32,48 @@ static gsync_status refuse(const char *path) {
                 path);
 }
 
-static gsync_status read_file(struct store *store, struct unique_id *sign) {
-    const char *path = store->plan->file;
+static gsync_status read_file(struct store *store, struct unique_id *unique_id) {
+    const char *path = store->config->file;
     struct stat file;
     refresh_folder(path);
-    struct contents contents;
+    struct store_file_contents contents;
     if (stat(path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size != sizeof contents)
         return file.st_size ? refuse(path) : GSYNC_OK; /* mktemp leaves it empty */
     size_t bytes;
     /* Some shared disks cannot keep a file private. They serve once the token is not the only secret. */
-    unsigned rules = FILE_OPTIONAL | (store->plan->secrecy == SECRET_MISSING ? FILE_PRIVATE : 0);
+    unsigned rules = FILE_OPTIONAL | (store->config->secrecy == SECRET_MISSING ? FILE_PRIVATE : 0);
     TRY(secret_read_file(SETTING, path, rules, &contents, sizeof contents, &bytes));
     if (bytes == 0) return GSYNC_OK;
-    if (bytes == sizeof contents && memcmp(contents.heading, HEADING, sizeof HEADING) == 0 &&
-        store_parse_sign(&contents.sign, sizeof contents.sign, sign))
+    if (bytes == sizeof contents && memcmp(contents.magic, FILE_MAGIC, sizeof FILE_MAGIC) == 0 &&
+        store_parse_id(&contents.unique_id, sizeof contents.unique_id, unique_id))
         return GSYNC_OK;
     return refuse(path);
 }
 
-static gsync_status post_file(struct store *store, const struct unique_id *sign) {
-    const char *path = store->plan->file;
-    struct contents contents = {.sign = *sign};
+static gsync_status publish_file(struct store *store, const struct unique_id *unique_id) {
+    const char *path = store->config->file;
+    struct store_file_contents contents = {.unique_id = *unique_id};
     struct unique_id stale;
     TRY(read_file(store, &stale)); /* never replace a file of the user's */
-    memcpy(contents.heading, HEADING, sizeof HEADING);
+    memcpy(contents.magic, FILE_MAGIC, sizeof FILE_MAGIC);
 
-    char draft[SETTING_TEXT_MAX + 32];
-    snprintf(draft, sizeof draft, "%s.%016" PRIx64, path, secret_digest(sign, sizeof *sign));
-    int fd = FD_OPEN(open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
+    char temporary[SETTING_TEXT_MAX + 32];
+    snprintf(temporary, sizeof temporary, "%s.%016" PRIx64, path,
+             secret_digest(unique_id, sizeof *unique_id));
+    int fd = FD_OPEN(open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
     if (fd < 0) return FAIL_ERRNO("%s: cannot create %s", SETTING, path);
     errno = ENOSPC; /* what a short write means */
     bool written = write(fd, &contents, sizeof contents) == sizeof contents;
     fd_close(&fd);
-    store->posted = written && rename(draft, path) == 0;
-    if (store->posted) return GSYNC_OK;
+    store->published = written && rename(temporary, path) == 0;
+    if (store->published) return GSYNC_OK;
     gsync_status status = FAIL_ERRNO("%s: cannot write %s", SETTING, path);
-    unlink(draft);
+    unlink(temporary);
     return status;
 }
 
 static void remove_file(struct store *store) {
-    if (store->posted) unlink(store->plan->file);
+    if (store->published) unlink(store->config->file);
 }
 
-const struct store_calls STORE_IN_FILE = {post_file, read_file, remove_file};
+const struct store_calls STORE_IN_FILE = {publish_file, read_file, remove_file};

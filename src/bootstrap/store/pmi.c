@@ -20,11 +20,11 @@ static struct {
     int fd;
     pid_t process; /* 0 until it is used */
     ino_t socket;
-} channel;
+} pmi;
 
 static gsync_status read_line(char line[LINE_MAX_BYTES], struct deadline *deadline) {
     for (size_t length = 0; length < LINE_MAX_BYTES; length++) {
-        TRY(stream_read(channel.fd, &line[length], 1, deadline));
+        TRY(stream_read(pmi.fd, &line[length], 1, deadline));
         if (line[length] != '\n') continue;
         line[length] = '\0';
         return GSYNC_OK;
@@ -33,9 +33,9 @@ static gsync_status read_line(char line[LINE_MAX_BYTES], struct deadline *deadli
 }
 
 /* The answer replaces the request. */
-static gsync_status converse(char line[LINE_MAX_BYTES], struct deadline *deadline) {
+static gsync_status exchange_line(char line[LINE_MAX_BYTES], struct deadline *deadline) {
     pthread_mutex_lock(&lock);
-    gsync_status status = stream_write(channel.fd, line, strlen(line), deadline);
+    gsync_status status = stream_write(pmi.fd, line, strlen(line), deadline);
     if (status == GSYNC_OK) status = read_line(line, deadline);
     pthread_mutex_unlock(&lock);
     return status;
@@ -52,7 +52,7 @@ static gsync_status publish(void *context, const char *key, const void *value, s
                        min_size(PIECE_BYTES, bytes - offset));
         snprintf(line, sizeof line, "cmd=publish_name service=%s/%zu port=%c%s\n", key, piece,
                  piece + 1 < pieces ? MORE : LAST, hex);
-        TRY(converse(line, store->deadline));
+        TRY(exchange_line(line, store->deadline));
         if (!strstr(line, "rc=0")) return FAIL(GSYNC_ERR_SYSTEM, "it answered \"%s\"", line);
     }
     return GSYNC_OK;
@@ -64,7 +64,7 @@ static gsync_status look_up(void *context, const char *key, void *value, size_t 
     for (size_t piece = 0; *bytes < capacity; piece++) {
         char line[LINE_MAX_BYTES];
         snprintf(line, sizeof line, "cmd=lookup_name service=%s/%zu\n", key, piece);
-        TRY(converse(line, store->deadline));
+        TRY(exchange_line(line, store->deadline));
         const char *text = strstr(line, " port="), *end;
         if (!text || !text[strlen(" port=")]) break;
         text += strlen(" port=");
@@ -84,12 +84,12 @@ static ino_t socket_behind(int fd) {
 
 /* mpirun takes a rank that has spoken, and ends without this, for crashed, and kills the others. Saying it
  * any sooner would close the descriptor on a later MPI_Init; after MPI_Finalize it is closed already. */
-__attribute__((destructor)) static void take_leave(void) {
-    if (channel.process != getpid() || socket_behind(channel.fd) != channel.socket) return;
+__attribute__((destructor)) static void finalize_at_exit(void) {
+    if (pmi.process != getpid() || socket_behind(pmi.fd) != pmi.socket) return;
     char line[LINE_MAX_BYTES] = "cmd=finalize\n";
     struct deadline deadline = deadline_in(NS_PER_S);
     gsync_set_interrupt_check(NULL, NULL); /* the program behind it is gone */
-    converse(line, &deadline);
+    exchange_line(line, &deadline);
 }
 
 gsync_status store_open_pmi(struct store *store) {
@@ -103,9 +103,9 @@ gsync_status store_open_pmi(struct store *store) {
             GSYNC_ERR_UNSUPPORTED,
             "mpirun's descriptor PMI_FD has been closed: set MASTER_ADDR, MASTER_PORT and GRADSYNC_SECRET");
     pthread_mutex_lock(&lock);
-    channel.fd = (int)fd;
-    channel.process = getpid();
-    channel.socket = socket;
+    pmi.fd = (int)fd;
+    pmi.process = getpid();
+    pmi.socket = socket;
     pthread_mutex_unlock(&lock);
     return GSYNC_OK;
 }

@@ -54,25 +54,25 @@ static struct library library = {LIBRARY_FIELDS("PMIx", PMIX_FUNCTIONS, pmix, "l
                                  .belongs_to_mpi = true};
 
 /* mpirun takes a rank that ends without this for crashed. */
-static void leave_at_exit(void) {
+static void finalize_at_exit(void) {
     if (pmix.holder == getpid()) pmix.finalize(NULL, 0);
 }
 
-static void leave(__attribute__((unused)) struct store *store) { pmix.finalize(NULL, 0); }
+static void finalize(__attribute__((unused)) struct store *store) { pmix.finalize(NULL, 0); }
 
 /* PMIx counts its users, and MPI may start later. Open MPI 4 fails then if PMIx has ever been finalized, and
  * Open MPI 5 if it is running. So the first has it until exit, and the second only while a store is open. */
-static bool must_stay(void) {
+static bool must_stay_initialized(void) {
     const char *version = getenv("OMPI_VERSION");
     return !version || strtol(version, NULL, 10) < 5;
 }
 
-static int enter(struct store *store) {
+static int initialize(struct store *store) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
     int failure = pmix.holder ? PMIX_OK : pmix.init(&(struct pmix_process){0}, NULL, 0);
-    if (!failure && !must_stay()) store->leave = leave;
-    else if (!failure && !pmix.holder) pmix.holder = getpid(), atexit(leave_at_exit);
+    if (!failure && !must_stay_initialized()) store->finalize = finalize;
+    else if (!failure && !pmix.holder) pmix.holder = getpid(), atexit(finalize_at_exit);
     pthread_mutex_unlock(&lock);
     return failure;
 }
@@ -104,7 +104,7 @@ gsync_status store_open_pmix(struct store *store) {
     store->keys = (gsync_store){sizeof store->keys, store, publish, look_up};
     store->name = "mpirun's name service";
     bool loaded = library_load(&library) == GSYNC_OK;
-    int failure = loaded ? enter(store) : PMIX_OK;
+    int failure = loaded ? initialize(store) : PMIX_OK;
     if (loaded && !failure) return GSYNC_OK;
     char cause[LOADER_TEXT_MAX];
     snprintf(cause, sizeof cause, "PMIx_Init returned %d", failure);

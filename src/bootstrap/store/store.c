@@ -8,17 +8,17 @@
 
 enum { KEY_TEXT_MAX = 64 };
 
-bool store_parse_sign(const void *data, size_t bytes, struct unique_id *sign) {
+bool store_parse_id(const void *data, size_t bytes, struct unique_id *unique_id) {
     struct unique_id parsed;
     if (bytes != sizeof parsed) return false;
     memcpy(&parsed, data, sizeof parsed);
     if (parsed.addresses.count < 1 || parsed.addresses.count > ADDRESSES_MAX) return false;
-    *sign = parsed;
+    *unique_id = parsed;
     return true;
 }
 
 static const char *next_key(const struct store *store, char key[KEY_TEXT_MAX]) {
-    snprintf(key, KEY_TEXT_MAX, "gradsync/%016" PRIx64 "/%d", store->plan->pass.tag, store->number);
+    snprintf(key, KEY_TEXT_MAX, "gradsync/%016" PRIx64 "/%d", store->config->key.tag, store->number);
     return key;
 }
 
@@ -32,41 +32,43 @@ static gsync_status explain(const struct store *store, gsync_status status, cons
 }
 
 /* A key is set only once, so each meeting through the same store takes the next number. */
-static gsync_status read_keys(struct store *store, struct unique_id *sign) {
+static gsync_status read_keys(struct store *store, struct unique_id *unique_id) {
     for (;; store->number++) {
-        char key[KEY_TEXT_MAX], value[sizeof *sign];
+        char key[KEY_TEXT_MAX], value[sizeof *unique_id];
         size_t bytes = 0;
         next_key(store, key);
         TRY(explain(store, store->keys.get(store->keys.context, key, value, sizeof value, &bytes), "get",
                     key));
         if (bytes == 0) return GSYNC_OK;
-        if (!store_parse_sign(value, bytes, sign))
+        if (!store_parse_id(value, bytes, unique_id))
             return FAIL(GSYNC_ERR_CORRUPT, "the store's key \"%s\" is damaged, or from another version", key);
     }
 }
 
-static gsync_status post_key(struct store *store, const struct unique_id *sign) {
+static gsync_status publish_key(struct store *store, const struct unique_id *unique_id) {
     struct unique_id earlier;
     char key[KEY_TEXT_MAX];
     TRY(read_keys(store, &earlier));
     next_key(store, key);
-    return explain(store, store->keys.set(store->keys.context, key, sign, sizeof *sign), "set", key);
+    return explain(store, store->keys.set(store->keys.context, key, unique_id, sizeof *unique_id), "set",
+                   key);
 }
 
-static void hang_up(struct store *store) {
+static void close_keys(struct store *store) {
     fd_close(&store->fd);
-    if (store->leave) store->leave(store);
+    if (store->finalize) store->finalize(store);
 }
 
-static const struct store_calls STORE_OF_KEYS = {post_key, read_keys, hang_up};
+static const struct store_calls STORE_OF_KEYS = {publish_key, read_keys, close_keys};
 
-gsync_status store_open(const struct bootstrap_config *plan, struct deadline *deadline, struct store *store) {
-    *store = (struct store){.plan = plan, .deadline = deadline, .keys = plan->store, .fd = -1};
-    if (plan->way == WAY_ADDRESS || plan->way == WAY_INVITED) return GSYNC_OK;
-    store->calls = plan->way == WAY_FILE ? &STORE_IN_FILE : &STORE_OF_KEYS;
-    if (plan->way != WAY_LAUNCHER_STORE) return GSYNC_OK;
-    if (plan->launcher_store == STORE_TORCHRUN) return store_open_torchrun(store);
-    return plan->launcher_store == STORE_PMI ? store_open_pmi(store) : store_open_pmix(store);
+gsync_status store_open(const struct bootstrap_config *config, struct deadline *deadline,
+                        struct store *store) {
+    *store = (struct store){.config = config, .deadline = deadline, .keys = config->store, .fd = -1};
+    if (config->method == VIA_ADDRESS || config->method == VIA_INVITATION) return GSYNC_OK;
+    store->calls = config->method == VIA_FILE ? &STORE_IN_FILE : &STORE_OF_KEYS;
+    if (config->method != VIA_LAUNCHER_STORE) return GSYNC_OK;
+    if (config->launcher_store == STORE_TORCHRUN) return store_open_torchrun(store);
+    return config->launcher_store == STORE_PMI ? store_open_pmi(store) : store_open_pmix(store);
 }
 
 void store_close(struct store *store) {

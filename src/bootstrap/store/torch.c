@@ -23,7 +23,7 @@ static gsync_status put_string(struct store *store, const void *data, uint64_t b
     return put(store, data, bytes);
 }
 
-static gsync_status ask(struct store *store, uint8_t query, const char *key) {
+static gsync_status send_query(struct store *store, uint8_t query, const char *key) {
     TRY(put(store, &query, sizeof query));
     if (query == QUERY_CHECK) TRY(put(store, &(uint64_t){1}, sizeof(uint64_t))); /* a list of one key */
     return put_string(store, key, strlen(key));
@@ -31,7 +31,7 @@ static gsync_status ask(struct store *store, uint8_t query, const char *key) {
 
 static gsync_status check_key(struct store *store, const char *key, bool *is_set) {
     uint8_t answer;
-    TRY(ask(store, QUERY_CHECK, key));
+    TRY(send_query(store, QUERY_CHECK, key));
     TRY(stream_read(store->fd, &answer, sizeof answer, store->deadline));
     *is_set = answer == KEY_IS_SET;
     return GSYNC_OK;
@@ -40,7 +40,7 @@ static gsync_status check_key(struct store *store, const char *key, bool *is_set
 /* Setting has no answer, so a check follows, lest the connection close before the store has read it. */
 static gsync_status set_key(void *context, const char *key, const void *value, size_t bytes) {
     bool is_set;
-    TRY(ask(context, QUERY_SET, key));
+    TRY(send_query(context, QUERY_SET, key));
     TRY(put_string(context, value, bytes));
     return check_key(context, key, &is_set);
 }
@@ -50,7 +50,7 @@ static gsync_status get_key(void *context, const char *key, void *value, size_t 
     bool is_set;
     uint64_t length = 0;
     TRY(check_key(store, key, &is_set));
-    if (is_set) TRY(ask(store, QUERY_GET, key));
+    if (is_set) TRY(send_query(store, QUERY_GET, key));
     if (is_set) TRY(stream_read(store->fd, &length, sizeof length, store->deadline));
     *bytes = length;
     return stream_read(store->fd, value, min_size(length, capacity), store->deadline);
@@ -67,28 +67,28 @@ static gsync_status try_address(struct store *store, const struct address *addre
     return status;
 }
 
-static gsync_status reach(struct store *store, struct lookup *lookup) {
-    const struct bootstrap_config *plan = store->plan;
+static gsync_status connect_with_retry(struct store *store, struct resolver *resolver) {
+    const struct bootstrap_config *config = store->config;
     for (;;) {
-        struct addresses found;
-        gsync_status status = lookup_try(lookup, plan->master, plan->port, &found);
+        struct address_list found;
+        gsync_status status = resolver_try(resolver, config->master, config->port, &found);
         if (status != GSYNC_OK && status != GSYNC_ERR_PEER) return status;
         for (int i = 0; i < found.count && store->fd < 0 && status != GSYNC_ERR_ABORTED; i++)
             status = try_address(store, &found.at[i]);
         if (status == GSYNC_OK || status == GSYNC_ERR_ABORTED) return status;
-        struct saved_error obstacle;
-        error_save(status, &obstacle);
+        struct saved_error cause;
+        error_save(status, &cause);
         status = deadline_poll(store->deadline, NULL, 0, NS_PER_S);
         if (status != GSYNC_OK)
-            return FAIL(status, "%s waiting for %s: %s", gsync_last_error(), store->name, obstacle.text);
+            return FAIL(status, "%s waiting for %s: %s", gsync_last_error(), store->name, cause.text);
     }
 }
 
 gsync_status store_open_torchrun(struct store *store) {
     store->keys = (gsync_store){sizeof store->keys, store, set_key, get_key};
     store->name = "torchrun's store at MASTER_ADDR and MASTER_PORT";
-    struct lookup lookup = {0};
-    gsync_status status = reach(store, &lookup);
-    lookup_close(&lookup);
+    struct resolver resolver = {0};
+    gsync_status status = connect_with_retry(store, &resolver);
+    resolver_close(&resolver);
     return status;
 }
