@@ -194,9 +194,9 @@ static gsync_status await_peers(struct rendezvous_server *server) {
         gsync_status status = serve_once(server, &server->rdzv->deadline);
         TRY(status == GSYNC_ERR_TIMEOUT ? fail_missing(server, gsync_last_error()) : status);
     }
-    if (server->error.status != GSYNC_ERR_MISMATCH) return error_restore(&server->error);
     struct deadline linger = deadline_in(LINGER_NS);
-    while (server->received < server->own->size && serve_once(server, &linger) == GSYNC_OK) continue;
+    while (server->error.status == GSYNC_ERR_MISMATCH && server->received < server->own->size)
+        if (serve_once(server, &linger) != GSYNC_OK) break;
     return error_restore(&server->error);
 }
 

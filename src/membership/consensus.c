@@ -9,7 +9,7 @@
 
 #include "base/hash.h"
 #include "base/thread.h"
-#include "membership/state.h"
+#include "membership/health_state.h"
 
 static const uint64_t MOVED = 1; /* a decision that is no group's id */
 
@@ -27,11 +27,6 @@ struct shrink_consensus {
 
 static bool in_view(const struct shrink_consensus *consensus, int rank) {
     return consensus->views[rank] == consensus->count;
-}
-
-static void announce(struct health *health, enum control_kind kind, uint64_t value) {
-    overlay_flood(health->job, (struct control_message){(uint16_t)kind, .group = health->id, .value = value},
-                  NULL);
 }
 
 /* Ranks that may still run elsewhere count against us. */
@@ -71,7 +66,7 @@ static gsync_status update_view(struct shrink_consensus *consensus) {
 
 static void send_vote(struct shrink_consensus *consensus) {
     if (consensus->deadline.spent < consensus->resend_at) return;
-    announce(consensus->health, CONTROL_VOTE, consensus->votes[consensus->count - 1]);
+    health_announce(consensus->health, CONTROL_VOTE, consensus->votes[consensus->count - 1]);
     consensus->resend_at = consensus->deadline.spent + consensus->resend_ns;
     consensus->resend_ns = min_ns(2 * consensus->resend_ns, LONGEST_RESEND_NS);
 }
@@ -111,7 +106,7 @@ static gsync_status decide(struct shrink_consensus *consensus, uint64_t *decisio
     for (;;) {
         pthread_mutex_lock(&job->lock);
         gsync_status status = try_decide(consensus, decision);
-        if (*decision) announce(consensus->health, CONTROL_DECISION, *decision);
+        if (*decision) health_announce(consensus->health, CONTROL_DECISION, *decision);
         else if (status == GSYNC_OK) thread_wait(&job->changed, &job->lock, CHECK_INTERVAL_NS);
         pthread_mutex_unlock(&job->lock);
         if (status != GSYNC_OK || *decision) return status;
@@ -158,7 +153,7 @@ gsync_status consensus_shrink(struct health *failed, struct health **survivors) 
 void consensus_announce_move(struct health *health) {
     atomic_store(&health->state->replaced, true);
     pthread_mutex_lock(&health->job->lock);
-    announce(health, CONTROL_DECISION, MOVED);
+    health_announce(health, CONTROL_DECISION, MOVED);
     pthread_mutex_unlock(&health->job->lock);
 }
 

@@ -56,20 +56,21 @@ void control_flush(struct control_connection *control) {
     memmove(control->queue, control->queue + gone, control->queued);
 }
 
-void control_queue(struct control_connection *control, const struct control_message *message,
-                   const char *text) {
-    size_t needed = control->queued + sizeof *message + message->text_bytes;
-    if (needed > QUEUE_BYTES_MAX || !ARRAY_RESERVE(control->queue, control->capacity, needed)) return;
-    memcpy(control->queue + control->queued, message, sizeof *message);
-    if (message->text_bytes)
-        memcpy(control->queue + control->queued + sizeof *message, text, message->text_bytes);
-    control->queued = needed;
+void control_queue(struct control_connection *to, const struct control_message *message, const char *text) {
+    size_t needed = to->queued + sizeof *message + message->text_bytes;
+    if (needed > QUEUE_BYTES_MAX || !ARRAY_RESERVE(to->queue, to->capacity, needed)) return;
+    memcpy(to->queue + to->queued, message, sizeof *message);
+    if (message->text_bytes) memcpy(to->queue + to->queued + sizeof *message, text, message->text_bytes);
+    to->queued = needed;
 }
 
-void control_send(struct control_connection *control, const struct control_message *message,
+/* The job thread polls for room only on connections that had a backlog when it went to sleep, so wake it. */
+void control_send(struct job *job, struct control_connection *to, const struct control_message *message,
                   const char *text) {
-    control_queue(control, message, text);
-    control_flush(control);
+    bool was_clear = to->queued == 0;
+    control_queue(to, message, text);
+    control_flush(to);
+    if (was_clear && to->queued) job_wake(job);
 }
 
 static bool is_member(const struct job *job, int member) { return member >= 0 && member < job->config.size; }
@@ -120,10 +121,10 @@ static void handle_close(struct job *job, struct control_connection *control, in
     control->ended = true;
     job->repair_at = job->repair_at ? job->repair_at : job->clock;
     if (!control->confirmed || job->leaving) return;
-    bool local = job->peers[control->member].member.host == job->peers[job->config.rank].member.host;
+    bool local = job_member(job, control->member)->host == job_member(job, job->config.rank)->host;
     bool closed = cause == 0 || cause == ECONNRESET || cause == EPIPE;
-    overlay_declare(job, control->member,
-                    closed && (local || was_heard_recently(job, control->member)) ? PEER_DEAD : PEER_SILENT);
+    bool proven = closed && (local || was_heard_recently(job, control->member));
+    overlay_declare(job, control->member, proven ? PEER_DEAD : PEER_SILENT);
 }
 
 void control_read(struct job *job, struct control_connection *control) {

@@ -4,15 +4,17 @@
 #include <stdlib.h>
 
 #include "base/thread.h"
-#include "membership/state.h"
+#include "membership/health_state.h"
 #include "os/fd.h"
 
 /* A port that refuses for this long, with no news of why, is blocked. */
 static const int64_t REFUSAL_LIMIT_NS = 700 * NS_PER_MS;
 
-bool accept_queue_wants(const struct job *job, const struct connect_request *request) {
-    return !job->leaving && !health_was_left(job, request->group);
-}
+struct accepted_connection {
+    struct accepted_connection *next;
+    struct connect_request request;
+    int fd;
+};
 
 int accept_queue_count(const struct job *job, uint64_t group) {
     int count = 0;

@@ -29,7 +29,7 @@ static bool admit_connection(void *context, const struct connect_request *reques
     if (request->to != job->config.rank || request->from < 0 || request->from >= job->config.size)
         return false;
     if (request->purpose == CONNECT_CONTROL) return request->from != job->config.rank;
-    return request->purpose == CONNECT_DATA && accept_queue_wants(job, request);
+    return request->purpose == CONNECT_DATA && !job->leaving && !health_was_left(job, request->group);
 }
 
 static void note_failed_dial(struct job *job, const struct pending_connection *pending) {
@@ -112,9 +112,8 @@ static bool check_members(struct job *job) {
         if (peer->state == PEER_ALIVE && (peer->controls || peer->wanted)) check_silence(job, member);
         if (!peer->wanted) continue;
         dialling = true;
-        acceptor_dial(
-            &job->acceptor, job_control_address(job, member),
-            (struct connect_request){.purpose = CONNECT_CONTROL, .from = job->config.rank, .to = member});
+        struct connect_request request = {CONNECT_CONTROL, .from = job->config.rank, .to = member};
+        acceptor_dial(&job->acceptor, job_control_address(job, member), request);
     }
     return dialling;
 }
@@ -125,7 +124,8 @@ static void send_heartbeats(struct failure_detector *detector) {
     detector->next_heartbeat = job->clock + job->heartbeat_ns;
     for (int i = 0; i < job->control_count; i++)
         if (job->liveness[job->controls[i]->member].state == PEER_ALIVE)
-            control_send(job->controls[i], &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL}, NULL);
+            control_send(job, job->controls[i], &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL},
+                         NULL);
 }
 
 /* This clock also runs while the machine is suspended. */

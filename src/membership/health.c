@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/types.h"
-#include "membership/state.h"
+#include "membership/health_state.h"
 
 const char *health_describe(const struct health *health, int rank, char text[RANK_TEXT_MAX]) {
     if (rank >= 0 && rank < health->size)
@@ -113,11 +113,9 @@ struct health *health_find(const struct job *job, uint64_t id) {
 }
 
 static void receive_failure(struct job *job, const struct control_message *message, const char *text) {
-    struct group_failure failure = {message->group,
-                                    message->call.digest,
-                                    message->call.number,
+    struct group_failure failure = {message->group, message->call.digest, message->call.number,
                                     message->origin,
-                                    {(gsync_status)message->value, message->subject, ""}};
+                                    .error = {(gsync_status)message->value, message->subject, ""}};
     snprintf(failure.error.text, sizeof failure.error.text, "%s", text);
     for (struct health *health = job->healths; health; health = health->state->next)
         apply_failure(health, &failure);
@@ -185,9 +183,8 @@ static gsync_status report_create_failure(struct job *job, uint64_t id, struct h
                                           gsync_status status) {
     if (sibling) return health_fail(sibling, status);
     pthread_mutex_lock(&job->lock);
-    overlay_flood(job,
-                  (struct control_message){CONTROL_FAILED, .subject = NO_RANK, .group = id, .value = status},
-                  gsync_last_error());
+    struct control_message failed = {CONTROL_FAILED, .subject = NO_RANK, .group = id, .value = status};
+    overlay_flood(job, failed, gsync_last_error());
     overlay_flood(job, (struct control_message){CONTROL_LEFT, .group = id}, NULL);
     pthread_mutex_unlock(&job->lock);
     return status;
@@ -222,13 +219,15 @@ gsync_status health_create(struct job *job, uint64_t id, const int *members, int
     return GSYNC_OK;
 }
 
+void health_announce(struct health *health, enum control_kind kind, uint64_t value) {
+    struct control_message message = {(uint16_t)kind, .group = health->id, .value = value};
+    overlay_flood(health->job, message, NULL);
+}
+
 void health_withdraw(struct health *health) {
     if (health->state->withdrawn || health->size == 1) return;
     health->state->withdrawn = true;
-    overlay_flood(
-        health->job,
-        (struct control_message){CONTROL_LEFT, .group = health->id, .value = atomic_load(&health->finished)},
-        NULL);
+    health_announce(health, CONTROL_LEFT, atomic_load(&health->finished));
 }
 
 /* A shrink holds a second watch of the group that it opens, and this rank has left only with the last. */

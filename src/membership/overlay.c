@@ -15,14 +15,6 @@ static bool is_trusted(const struct job *job, const struct control_connection *c
     return job->liveness[control->member].state == PEER_ALIVE;
 }
 
-/* Notices may be sent by any thread, and what a socket did not take is left to the job thread. */
-static void send_over(struct job *job, struct control_connection *control,
-                      const struct control_message *message, const char *text) {
-    bool was_clear = control->queued == 0;
-    control_send(control, message, text);
-    if (was_clear && control->queued) job_wake(job);
-}
-
 /* At a job's end everybody hears of everybody's leaving, so the job thread sends those in batches. */
 static void forward(struct job *job, const struct control_connection *from,
                     const struct control_message *message, const char *text) {
@@ -31,7 +23,7 @@ static void forward(struct job *job, const struct control_connection *from,
     for (int i = 0; i < job->control_count; i++) {
         if (job->controls[i] == from || !is_trusted(job, job->controls[i])) continue;
         if (can_wait) control_queue(job->controls[i], message, text);
-        else send_over(job, job->controls[i], message, text);
+        else control_send(job, job->controls[i], message, text);
     }
 }
 
@@ -57,7 +49,7 @@ static void route_towards(struct job *job, struct control_message message) {
             best = control;
     }
     message.text_bytes = 0;
-    if (best && ++message.number < HOPS_MAX) send_over(job, best, &message, NULL);
+    if (best && ++message.number < HOPS_MAX) control_send(job, best, &message, NULL);
 }
 
 void overlay_send(struct job *job, int member, struct control_message message) {
@@ -73,10 +65,10 @@ static struct control_message state_message(const struct job *job, int member, e
 
 /* A new link may join members that have missed each other's news. */
 void overlay_send_states(struct job *job, struct control_connection *control) {
-    send_over(job, control, &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL}, NULL);
+    control_send(job, control, &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL}, NULL);
     for (int member = 0; member < job->config.size; member++) {
         struct control_message message = state_message(job, member, job->liveness[member].state);
-        if (message.value != PEER_ALIVE) send_over(job, control, &message, NULL);
+        if (message.value != PEER_ALIVE) control_send(job, control, &message, NULL);
     }
 }
 
@@ -117,12 +109,12 @@ static void receive_state(struct job *job, int member, enum peer_state state) {
 
 /* Nothing is believed from a member that was given up: across a cut that heals, it blames the healthy. One
  * that left is heard out, since a new link may have brought the news ahead of its own last words. */
-void overlay_receive(struct job *job, struct control_connection *control,
-                     const struct control_message *message, const char *text) {
-    bool has_left = job->liveness[control->member].state == PEER_LEFT;
-    if (message->kind == CONTROL_HEARTBEAT || !(has_left || is_trusted(job, control))) return;
+void overlay_receive(struct job *job, struct control_connection *from, const struct control_message *message,
+                     const char *text) {
+    bool has_left = job->liveness[from->member].state == PEER_LEFT;
+    if (message->kind == CONTROL_HEARTBEAT || !(has_left || is_trusted(job, from))) return;
     if (message->kind == CONTROL_PEER_STATE) {
-        control->ended |= message->subject == control->member;
+        from->ended |= message->subject == from->member;
         receive_state(job, message->subject, (enum peer_state)message->value);
     } else if (message->to == job->config.rank) {
         health_receive(job, message, text);
@@ -130,7 +122,7 @@ void overlay_receive(struct job *job, struct control_connection *control,
         route_towards(job, *message);
     } else if (message->origin != job->config.rank &&
                is_first_copy(&job->liveness[message->origin], message->number)) {
-        forward(job, control, message, text);
+        forward(job, from, message, text);
         health_receive(job, message, text);
     }
 }

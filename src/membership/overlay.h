@@ -1,9 +1,23 @@
 /* What members tell each other over control links: a fixed header, and perhaps the text of an error. */
-#ifndef MEMBERSHIP_CONTROL_MESSAGE_H
-#define MEMBERSHIP_CONTROL_MESSAGE_H
+#ifndef MEMBERSHIP_OVERLAY_H
+#define MEMBERSHIP_OVERLAY_H
 
 #include "base/call.h"
 #include "base/error.h"
+
+struct job;
+
+/* A member's first fate is its last. */
+enum peer_state {
+    PEER_ALIVE,
+    PEER_LEFT,        /* in good order, or it was found gone with nobody there to see how */
+    PEER_DEAD,        /* its kernel closed a control link */
+    PEER_SILENT,      /* for the silence limit; it may still run */
+    PEER_UNREACHABLE, /* its port refuses, which a firewall can do too */
+    PEER_STATES
+};
+
+static inline bool is_proven(enum peer_state state) { return state == PEER_LEFT || state == PEER_DEAD; }
 
 enum control_kind {
     CONTROL_HEARTBEAT,
@@ -32,5 +46,44 @@ struct control_message {
 };
 
 enum { CONTROL_BYTES_MAX = sizeof(struct control_message) + ERROR_TEXT_MAX };
+
+struct control_connection {
+    int fd, member;
+    bool confirmed; /* something came over it, so the other side knows of it too */
+    bool ended;     /* closed, or its member has said farewell on it */
+    size_t got, queued, capacity;
+    char *queue;
+    char input[CONTROL_BYTES_MAX];
+};
+
+/* Makes `*fd`, whose handshake is complete, a control connection to `member`, and sets it to -1. If memory is
+ * short, it sets job->shortage instead. */
+void control_add(struct job *job, int member, int *fd);
+void control_free(struct control_connection *control);
+
+/* control_queue only buffers a message, which goes out when the job thread next polls. control_send also
+ * writes what the socket takes now, and any thread may call it. Neither blocks. */
+void control_queue(struct control_connection *to, const struct control_message *message, const char *text);
+void control_send(struct job *job, struct control_connection *to, const struct control_message *message,
+                  const char *text);
+
+/* The job thread calls these when the socket is writable or readable. */
+void control_flush(struct control_connection *control);
+void control_read(struct job *job, struct control_connection *control);
+
+/* These send a message to all members, or to one, and fill in its origin. `text` may be NULL. */
+void overlay_flood(struct job *job, struct control_message message, const char *text);
+void overlay_send(struct job *job, int member, struct control_message message);
+
+/* Forwards a message that has arrived, or acts on it, or both. */
+void overlay_receive(struct job *job, struct control_connection *from, const struct control_message *message,
+                     const char *text);
+
+/* Tells a new neighbour of every member that is no longer alive. */
+void overlay_send_states(struct job *job, struct control_connection *control);
+
+/* Declares `member` gone, unless it is already. This is the only place where a peer's state changes. It tells
+ * the neighbours, and then fails the groups that the change affects. */
+void overlay_declare(struct job *job, int member, enum peer_state state);
 
 #endif

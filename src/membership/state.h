@@ -6,21 +6,9 @@
 #include <pthread.h>
 
 #include "bootstrap/rendezvous.h"
-#include "membership/control_message.h"
+#include "membership/overlay.h"
 #include "membership/recovery.h"
 #include "net/acceptor.h"
-
-/* A member's first fate is its last. */
-enum peer_state {
-    PEER_ALIVE,
-    PEER_LEFT,        /* in good order, or it was found gone with nobody there to see how */
-    PEER_DEAD,        /* its kernel closed a control link */
-    PEER_SILENT,      /* for the silence limit; it may still run */
-    PEER_UNREACHABLE, /* its port refuses, which a firewall can do too */
-    PEER_STATES
-};
-
-static inline bool is_proven(enum peer_state state) { return state == PEER_LEFT || state == PEER_DEAD; }
 
 struct peer_liveness {
     enum peer_state state;
@@ -31,21 +19,6 @@ struct peer_liveness {
     bool suspect;          /* for half the silence limit */
     int64_t heard_real;    /* the same on the real clock */
     uint64_t newest, seen; /* of its flooded notices: the last number, and a bit for each before it */
-};
-
-struct control_connection {
-    int fd, member;
-    bool confirmed; /* something came over it, so the other side knows of it too */
-    bool ended;     /* closed, or its member has said farewell on it */
-    size_t got, queued, capacity;
-    char *queue;
-    char input[CONTROL_BYTES_MAX];
-};
-
-struct accepted_connection {
-    struct accepted_connection *next;
-    struct connect_request request;
-    int fd;
 };
 
 /* A notice about a group that is not watched here, and may be yet. */
@@ -83,8 +56,7 @@ struct job {
     bool running, leaving;
     int wake;
     struct acceptor acceptor; /* only the job thread drives it */
-    struct pollfd
-        *poll_fds; /* the job thread's; allocated before it starts, so that starting cannot fail later */
+    struct pollfd *poll_fds;  /* the job thread's too */
 
     int64_t clock;          /* stands still while this process does */
     int64_t real_clock;     /* does not */
@@ -105,43 +77,8 @@ struct job {
     struct group_failure failures[FAILURES_MAX];
 };
 
-/* What a watch has heard from one of its ranks. */
-struct rank_record {
-    bool left, answered;
-    uint64_t started, finished;
-    uint64_t vote, decision; /* of a shrink; 0 if none */
-};
-
-#define GRACE_FOR_ALL UINT64_MAX /* messages too */
-
-struct health_state {
-    struct health *next;
-    uint64_t domain;      /* the id of the first of its twins */
-    bool whole;           /* it holds every member that was not lost */
-    bool withdrawn;       /* the others have been told that this rank left */
-    atomic_bool replaced; /* by another group, or an attempt at one */
-    int *ranks;           /* by member; NO_RANK for those outside */
-    struct rank_record *records;
-    atomic_int accepted;
-    atomic_bool awaits_connection; /* job_take has found none since a waiter last looked */
-    struct call_signature stalled; /* the last collective that waited long */
-    uint64_t grace_until;          /* collectives up to this number outlast the failure a little */
-    struct saved_error error;
-};
-
-static inline enum peer_state peer_state_of(const struct health *health, int rank) {
-    return health->job->liveness[health->members[rank]].state;
-}
-
-static inline bool is_absent(const struct health *health, int rank) {
-    return health->state->records[rank].left || peer_state_of(health, rank) != PEER_ALIVE;
-}
-
-static inline bool is_proven_gone(const struct health *health, int rank) {
-    return health->state->records[rank].left || is_proven(peer_state_of(health, rank));
-}
-
-/* forming.c. No lock is held. The chair may bring a venue that is open already; either way it is closed. */
+/* Runs the rendezvous and starts the job thread (job_init.c). The root may pass an endpoint that is already
+ * open; this closes it either way. `endpoint` and `cancel` may be NULL. No lock is held. */
 gsync_status job_form(const struct bootstrap_config *config, struct rendezvous_endpoint *endpoint,
                       const _Atomic gsync_status *cancel, struct job **job);
 
@@ -151,48 +88,23 @@ const struct address *job_address(const struct job *job, int member, enum route 
 const struct address *job_control_address(const struct job *job, int member);
 void job_wake(struct job *job);
 
-/* sentry.c: the job thread. No lock is held. */
+/* These start and stop the job thread (failure_detector.c). No lock is held. detector_await_overlay waits for
+ * at most CHECK_INTERVAL_NS, so the caller repeats it until `*connected` is true. */
 gsync_status detector_start(struct job *job);
-gsync_status detector_await_overlay(struct job *job, struct deadline *deadline,
-                                    bool *connected); /* for a moment */
+gsync_status detector_await_overlay(struct job *job, struct deadline *deadline, bool *connected);
 void detector_stop(struct job *job);
 
-/* link.c */
-void control_add(struct job *job, int member, int *fd);
-void control_queue(struct control_connection *control, const struct control_message *message,
-                   const char *text); /* on the job thread */
-void control_send(struct control_connection *control, const struct control_message *message,
-                  const char *text);
-void control_flush(struct control_connection *control);
-void control_read(struct job *job, struct control_connection *control);
-void control_free(struct control_connection *control);
-
-/* gossip.c */
-void overlay_flood(struct job *job, struct control_message message, const char *text);
-void overlay_send(struct job *job, int member, struct control_message message);
-void overlay_receive(struct job *job, struct control_connection *control,
-                     const struct control_message *message, const char *text);
-void overlay_send_states(struct job *job, struct control_connection *control);
-void overlay_declare(struct job *job, int member, enum peer_state state);
-
 /* connection.c */
-bool accept_queue_wants(const struct job *job, const struct connect_request *request);
 void accept_queue_add(struct job *job, const struct connect_request *request, int *fd);
 int accept_queue_count(const struct job *job, uint64_t group);
 void accept_queue_close(struct job *job, const uint64_t *group); /* NULL: of every group */
 
-/* watch.c */
-struct health *health_find(const struct job *job, uint64_t id);
+/* These are in health.c. The overlay passes on each message about a group, and each change of a peer's state.
+ */
 void health_receive(struct job *job, const struct control_message *message, const char *text);
 void health_peer_changed(struct job *job, int member);
+
+/* Whether this rank has destroyed the group with this id. Only recent groups are remembered. */
 bool health_was_left(const struct job *job, uint64_t group);
-void health_withdraw(struct health *health);
-gsync_status health_fail_locked(struct health *health, gsync_status status);
-
-/* stall.c */
-void watchdog_receive(struct health *health, int rank, const struct control_message *message);
-
-/* As watchdog_check, for a wait that does not know its call. No lock is held. */
-gsync_status watchdog_check_failure(struct health *health, struct watchdog *watchdog);
 
 #endif

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "base/thread.h"
-#include "membership/state.h"
+#include "membership/health_state.h"
 
 enum { PREFIX_MAX = 48, STRAGGLERS_SHOWN = 8 };
 
@@ -186,7 +186,7 @@ static void send_signature(struct health *health, const struct call_signature *c
 static void query_progress(struct health *health) {
     struct rank_record *records = health->state->records;
     for (int rank = 0; rank < health->size; rank++) records[rank].answered = rank == health->rank;
-    overlay_flood(health->job, (struct control_message){CONTROL_QUERY, .group = health->id}, NULL);
+    health_announce(health, CONTROL_QUERY, 0);
     int64_t end = clock_ns() + QUERY_LIMIT_NS, left;
     for (int rank = 0; rank < health->size; rank++)
         while (!records[rank].answered && !is_absent(health, rank) && health_error(health) == GSYNC_OK &&

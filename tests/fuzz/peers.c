@@ -3,7 +3,7 @@
 
 #include "base/types.h"
 #include "fuzz.h"
-#include "membership/state.h"
+#include "membership/health_state.h"
 
 enum { MEMBERS = 4, GROUP = 0 };
 

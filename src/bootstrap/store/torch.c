@@ -1,6 +1,5 @@
 /* The store that torchrun keeps at MASTER_PORT, spoken to directly so that a program needs no PyTorch.
  * A request is a byte for its kind and then its arguments; a string is a 64-bit length and its bytes. */
-#include <stdio.h>
 #include <string.h>
 
 #include "base/types.h"

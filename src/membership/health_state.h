@@ -1,0 +1,62 @@
+/* The private side of struct health, which health.c, the watchdog and the shrink consensus share. The job's
+ * lock guards all that is not atomic, and the functions here need it held unless they say otherwise. */
+#ifndef MEMBERSHIP_HEALTH_STATE_H
+#define MEMBERSHIP_HEALTH_STATE_H
+
+#include "membership/state.h"
+
+/* What a watch has heard from one of its ranks. */
+struct rank_record {
+    bool left, answered;
+    uint64_t started, finished;
+    uint64_t vote, decision; /* of a shrink; 0 if none */
+};
+
+#define GRACE_FOR_ALL UINT64_MAX /* messages too */
+
+struct health_state {
+    struct health *next;
+    uint64_t domain;      /* the id of the first of its twins */
+    bool whole;           /* it holds every member that was not lost */
+    bool withdrawn;       /* the others have been told that this rank left */
+    atomic_bool replaced; /* by another group, or an attempt at one */
+    int *ranks;           /* by member; NO_RANK for those outside */
+    struct rank_record *records;
+    atomic_int accepted;
+    atomic_bool awaits_connection; /* job_take has found none since a waiter last looked */
+    struct call_signature stalled; /* the last collective that waited long */
+    uint64_t grace_until;          /* collectives up to this number outlast the failure a little */
+    struct saved_error error;
+};
+
+static inline enum peer_state peer_state_of(const struct health *health, int rank) {
+    return health->job->liveness[health->members[rank]].state;
+}
+
+static inline bool is_absent(const struct health *health, int rank) {
+    return health->state->records[rank].left || peer_state_of(health, rank) != PEER_ALIVE;
+}
+
+static inline bool is_proven_gone(const struct health *health, int rank) {
+    return health->state->records[rank].left || is_proven(peer_state_of(health, rank));
+}
+
+/* Returns NULL if this rank has no group with this id. */
+struct health *health_find(const struct job *job, uint64_t id);
+
+/* Floods a message about this group that has no other field than `value`. */
+void health_announce(struct health *health, enum control_kind kind, uint64_t value);
+
+/* Tells the other ranks, once, that this rank has left the group. */
+void health_withdraw(struct health *health);
+
+gsync_status health_fail_locked(struct health *health, gsync_status status);
+
+/* Handles a watchdog's message from `rank`, on the job thread. */
+void watchdog_receive(struct health *health, int rank, const struct control_message *message);
+
+/* This is the part of watchdog_check that looks for the group's failure, for a wait that does not know its
+ * call. No lock is held. */
+gsync_status watchdog_check_failure(struct health *health, struct watchdog *watchdog);
+
+#endif
