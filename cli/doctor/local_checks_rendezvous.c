@@ -1,4 +1,4 @@
-/* The settings by which ranks meet. */
+/* Checks the settings of the rendezvous. */
 #include "bootstrap/store/store.h"
 #include "doctor/local_checks.h"
 #include "os/fd.h"
@@ -15,8 +15,9 @@ static gsync_status check_bootstrap(const gsync_group_config *config, struct boo
     return check_store_file(bootstrap);
 }
 
-/* A group of one reads nothing about meeting, so plan for two. A file that is never opened stands in for the
- * address that their launcher would give. Real ranks try the ports as they meet. */
+/* A group of one reads no rendezvous settings, so we check them for a group of two. A file that is never
+ * opened stands in for the address that a launcher would give. We try the port range here, which real ranks
+ * do during their rendezvous. */
 static gsync_status check_future_bootstrap(gsync_group_config config) {
     struct bootstrap_config bootstrap;
     config.world_size = 2;

@@ -10,7 +10,7 @@
 
 enum { PORT_MAX = 65535 };
 
-/* Below the ports that Linux gives to outgoing connections, and PyTorch's customary ones. */
+/* This range lies below Linux's ephemeral ports, and below those that PyTorch customarily uses. */
 static const struct port_range DERIVED_PORTS = {20000, 28999};
 
 static const enum setting_id SHARED_SETTING_IDS[SHARED_SETTINGS] = {
@@ -59,7 +59,7 @@ static gsync_status copy_text(const char *name, const char *given, char *text, s
     return GSYNC_OK;
 }
 
-/* The config's field if it is set, and else the variable `name`. */
+/* Reads the config's field `given` if it is set, and otherwise the variable `name`. */
 static gsync_status read_text(const char *given, const char *name, char *text, size_t capacity) {
     char value[SETTING_TEXT_MAX];
     TRY(environment_text(name, value));
@@ -83,7 +83,9 @@ static gsync_status read_identity(const gsync_group_config *user, struct launche
     config->rank = user->rank;
     config->size = user->world_size;
 
-    /* The launcher speaks only for its own ranks, which these may be some of, or not be at all. */
+    /* The program chose its own rank and size. The launcher's variables describe the launcher's ranks, of
+     * which these may be a subset, or unrelated. So unless both agree, we keep only what it says about
+     * hosts. */
     bool one_host = status == GSYNC_OK && launch->one_host && launch->size >= config->size;
     if (status != GSYNC_OK || launch->rank != config->rank || launch->size != config->size)
         *launch = (struct launcher_info){.one_host = one_host, .many_hosts = launch->many_hosts};
@@ -138,7 +140,7 @@ static gsync_status read_store(const gsync_store *store, struct bootstrap_config
     return GSYNC_OK;
 }
 
-/* Adds each name in `path` to a digest. */
+/* Adds each component of `path` to a digest, skipping "." and repeated slashes. */
 static uint64_t digest_path(uint64_t digest, const char *path) {
     for (size_t length; *(path += strspn(path, "/")); path += length) {
         length = strcspn(path, "/");
@@ -149,8 +151,8 @@ static uint64_t digest_path(uint64_t digest, const char *path) {
     return digest;
 }
 
-/* The file is there only while ranks meet, and rank 0 may have yet to make its folder. So the nearest folder
- * that exists is resolved, and the rest taken as it is written. */
+/* The file exists only during the rendezvous, and rank 0 may not have made its folder yet. So we resolve the
+ * nearest folder that exists, and take the rest of the path as it is written. */
 static uint64_t identify_file(const char *path) {
     char folder[SETTING_TEXT_MAX + 1], resolved[PATH_MAX];
     for (size_t cut = strlen(path); cut-- > 0;) {
@@ -161,7 +163,8 @@ static uint64_t identify_file(const char *path) {
     return digest_path(0, path);
 }
 
-/* What the program says comes before what the user exported, and that before what the launcher offers. */
+/* The program's config takes precedence over the user's variables, and those over what the launcher
+ * offers. */
 static gsync_status choose_method(const gsync_group_config *user, const struct launcher_info *launch,
                                   struct bootstrap_config *config) {
     if (user->store) return read_store(user->store, config);
@@ -187,8 +190,8 @@ static gsync_status choose_method(const gsync_group_config *user, const struct l
                 *config->master ? "MASTER_PORT" : "MASTER_ADDR", config->size);
 }
 
-/* A launcher's id is left out where the user names the place, so that a rank started by hand, or by
- * another launch, can come there too. */
+/* The launcher's id is left out of the job id when the user says where the rendezvous is, so that a rank
+ * which was started by hand, or by another launch, can join there too. */
 static gsync_status read_key(const gsync_group_config *user, const struct launcher_info *launch,
                              struct bootstrap_config *config) {
     char id[SETTING_TEXT_MAX + HOST_TEXT_MAX];
@@ -198,9 +201,10 @@ static gsync_status read_key(const gsync_group_config *user, const struct launch
     return secret_load(user->secret, id, &config->key, &config->secrecy);
 }
 
-/* Rank 0's host may call itself localhost although the launcher knows of other hosts.
- * An address that somebody typed, with a secret to go with it, is meant; otherwise one host needs only
- * loopback, whatever it is called. */
+/* Decides whether the job can stay on loopback. A loopback MASTER_ADDR usually means so, but rank 0's host
+ * may call itself localhost although the launcher knows of other hosts. A numeric address that comes with a
+ * secret is used as given. Otherwise a launch on one host needs only loopback, whatever the host is
+ * called. */
 static bool stays_on_host(const struct launcher_info *launch, const struct bootstrap_config *config) {
     struct address_list found;
     bool literal = address_is_literal(config->master);

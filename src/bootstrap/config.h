@@ -1,5 +1,5 @@
-/* Everything that a rank knows before it has met the others: its user, the launcher's variables and
- * the settings, checked and merged. */
+/* Everything that a rank knows before the rendezvous: the program's config, the launcher's variables and the
+ * settings, checked and merged. */
 #ifndef BOOTSTRAP_CONFIG_H
 #define BOOTSTRAP_CONFIG_H
 
@@ -12,33 +12,34 @@
 #include "net/resolver.h"
 #include "net/socket.h"
 
+/* How the peers find the root. */
 enum rendezvous_method {
-    VIA_ADDRESS,        /* at `master` and `port` */
-    VIA_STORE,          /* by a sign in the program's store */
-    VIA_FILE,           /* by a sign in `file` */
-    VIA_LAUNCHER_STORE, /* by a sign in the launcher's store */
-    VIA_INVITATION      /* by `sign`: a running job takes ranks back */
+    VIA_ADDRESS,        /* it listens at `master` and `port` */
+    VIA_STORE,          /* its unique id is in the program's store */
+    VIA_FILE,           /* its unique id is in `file` */
+    VIA_LAUNCHER_STORE, /* its unique id is in the launcher's store */
+    VIA_INVITATION      /* a running job that takes ranks back has sent `unique_id` */
 };
 
 enum { SHARED_SETTINGS = 7, PORT_CHOICES = 4 };
 
 struct bootstrap_config {
     int rank, size;
-    int root;                     /* the rank that hosts the meeting */
-    int launch_rank, launch_size; /* rank and size at the launch */
+    int root;                     /* the rank that serves the rendezvous */
+    int launch_rank, launch_size; /* as launched; rejoining does not change them */
     uint32_t version;
-    int64_t settings[SHARED_SETTINGS]; /* the settings that all ranks must share */
+    int64_t settings[SHARED_SETTINGS]; /* those that all ranks must share */
     int64_t timeout_ns, silence_ns;
 
     enum rendezvous_method method;
     bool one_host;
-    bool may_rejoin; /* ranks may come to the meeting and go again */
+    bool may_rejoin; /* peers may leave the rendezvous and join it again */
     char master[HOST_TEXT_MAX];
     int port; /* 0: derived from the job's id */
     gsync_store store;
     enum launcher_store launcher_store;
     char file[SETTING_TEXT_MAX];
-    uint64_t file_id; /* the same however the path is spelt */
+    uint64_t file_id; /* a digest of the path, the same however it is spelt */
     struct unique_id unique_id;
 
     struct job_key key;
@@ -51,21 +52,22 @@ gsync_status bootstrap_read(const gsync_group_config *user, struct bootstrap_con
 
 static inline bool is_root(const struct bootstrap_config *config) { return config->rank == config->root; }
 
-/* The setting behind terms[term]. */
+/* Returns the setting whose value is in settings[index]. */
 const struct setting *bootstrap_setting(int index);
 
-/* The same for all ranks of a launch, restarted ones too. Jobs may share a secret and a job id, but hardly
- * their meeting place as well. */
+/* Returns an id that is the same for all ranks of a launch, restarted ones too. It covers where the
+ * rendezvous is, because two jobs may share a secret and a job id, but hardly that as well. */
 uint64_t bootstrap_launch_id(const struct bootstrap_config *config);
 
 enum { USE_RENDEZVOUS = -1 };
 
-/* A port that all ranks compute alike, for the meeting or for the door of the seat `use`. It may be taken,
- * so there are PORT_CHOICES of them. */
+/* Returns a port that all ranks compute alike. `use` is USE_RENDEZVOUS, or the launch rank whose rejoin
+ * listener is meant. Another program may hold the port, so `choice` selects one of PORT_CHOICES
+ * candidates. */
 int bootstrap_derived_port(const struct bootstrap_config *config, int use, int choice);
 
-/* For VIA_ADDRESS: the ports that the meeting may be at, and 0 past the last; and the chair's addresses,
- * by resolver_try. */
+/* These are for VIA_ADDRESS. The first returns each port at which the root may listen, and 0 after the last.
+ * The second finds the root's addresses; as with resolver_try, GSYNC_ERR_PEER means to try again. */
 int bootstrap_master_port(const struct bootstrap_config *config, int choice);
 gsync_status bootstrap_find_master(const struct bootstrap_config *config, struct resolver *resolver,
                                    struct address_list *found);

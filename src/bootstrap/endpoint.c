@@ -17,7 +17,8 @@ static gsync_status await_master(const struct bootstrap_config *config, struct d
     return status;
 }
 
-/* A name says little of where to listen: on its own host it often stands for loopback. */
+/* With a host name and a secret, the root listens on all interfaces, because on the host itself its name
+ * often resolves to loopback. */
 static gsync_status choose_listening_address(const struct bootstrap_config *config, struct deadline *deadline,
                                              struct address *address) {
     *address = address_any(0);
@@ -41,7 +42,7 @@ static gsync_status open_at_master(const struct bootstrap_config *config, struct
         address = address_with_port(address, bootstrap_master_port(config, choice));
         endpoint->listener = socket_listen(&address);
         if (endpoint->listener >= 0 || errno != EADDRNOTAVAIL || address_is_loopback(&address)) continue;
-        address = address_any(address.port); /* the address is a router's, which forwards the port */
+        address = address_any(address.port); /* the address may be that of a router that forwards the port */
         endpoint->listener = socket_listen(&address);
     }
     if (endpoint->listener >= 0) return GSYNC_OK;
@@ -62,7 +63,8 @@ gsync_status endpoint_open_with_id(const struct bootstrap_config *config,
     return socket_listen_in(config->ports, &unique_id->addresses.at[0], &endpoint->listener);
 }
 
-/* Nobody says which of this host's addresses the others can reach, so they are given all to try. */
+/* We cannot know which of this host's addresses the peers can reach, so the unique id lists them all.
+ * MASTER_ADDR goes first if it is among them. */
 static gsync_status list_own_addresses(const struct bootstrap_config *config, struct address_list *own) {
     int port = own->at[0].port;
     TRY(address_list_interfaces(config->interface, own));

@@ -1,4 +1,5 @@
-/* How the chair of a meeting makes itself found, and how a guest finds it. */
+/* The rendezvous endpoint: the socket on which the root listens, and the store in which it publishes the
+ * address. */
 #ifndef BOOTSTRAP_ENDPOINT_H
 #define BOOTSTRAP_ENDPOINT_H
 
@@ -6,21 +7,21 @@
 
 struct rendezvous_endpoint {
     int listener;
-    bool taken; /* it failed to open because somebody listens there already */
+    bool taken; /* opening failed because the port is in use */
     struct job_key key;
     struct store store;
 };
 
-/* Close the venue whether or not it opened. */
+/* Listens, and publishes the unique id if the method uses a store. Close the endpoint even if this fails. */
 gsync_status endpoint_open(const struct bootstrap_config *config, struct deadline *deadline,
                            struct rendezvous_endpoint *endpoint);
 void endpoint_close(struct rendezvous_endpoint *endpoint);
 
-/* Listens on a port that a sign will name. Sets the sign's token, and the port of its one address. */
+/* Listens on a free port, and fills in a unique id with a new token and one address, which has that port. */
 gsync_status endpoint_open_with_id(const struct bootstrap_config *config,
                                    struct rendezvous_endpoint *endpoint, struct unique_id *unique_id);
 
-/* Dials until the chair admits this rank. */
+/* A peer dials with this until the root admits it (rendezvous_client.c). `*key` is the key that it proved. */
 gsync_status endpoint_connect(const struct bootstrap_config *config, struct deadline *deadline, int *fd,
                               struct job_key *key);
 

@@ -24,7 +24,7 @@ static gsync_status add_to_id(struct launcher_info *launch, const char *name) {
     return GSYNC_OK;
 }
 
-/* torchrun's agent keeps MASTER_PORT for a store of its own. */
+/* torchrun's agent keeps MASTER_PORT for a store of its own, so rank 0 cannot listen there. */
 static gsync_status read_torchrun(struct launcher_info *launch) {
     char text[SETTING_TEXT_MAX];
     TRY(environment_text("TORCHELASTIC_USE_AGENT_STORE", text));
@@ -39,7 +39,8 @@ static gsync_status read_open_mpi(struct launcher_info *launch) {
     return add_to_id(launch, "PMIX_NAMESPACE");
 }
 
-/* Hydra gives a launch no name; but on one host, all ranks hold a socket to the same proxy. */
+/* Hydra, MPICH's launcher, gives a launch no name. On one host all ranks hold a socket to the same proxy,
+ * though, so the proxy's pid serves as one. */
 static gsync_status read_hydra(struct launcher_info *launch) {
     int64_t fd = -1;
     TRY(environment_integer("PMI_FD", 0, INT_MAX, &fd));
@@ -78,8 +79,9 @@ static gsync_status read_slurm(struct launcher_info *launch) {
     return add_to_id(launch, "SLURM_STEP_ID");
 }
 
-/* Innermost first: torchrun and mpirun are themselves started by srun, whose variables they pass on.
- * A batch script has SLURM_PROCID and SLURM_NTASKS as well, but is one process; only a step has tasks. */
+/* The first row whose `marker` variable is set wins. The innermost launcher comes first, because torchrun and
+ * mpirun may themselves be started by srun, whose variables they pass on. Slurm's marker belongs to a job
+ * step: a batch script has SLURM_PROCID and SLURM_NTASKS as well, but is only one process. */
 static const struct launcher {
     const char *name, *marker, *rank, *size, *local_size;
     gsync_status (*read)(struct launcher_info *launch);
@@ -102,7 +104,8 @@ static gsync_status read_launcher(const struct launcher *launcher, int64_t size,
     return launcher->read(launch);
 }
 
-/* Scripts often export WORLD_SIZE and leave the rank to srun or mpirun, so a size alone is passed over. */
+/* Scripts often export WORLD_SIZE and leave the rank to srun or mpirun, so a row with a size but no rank is
+ * skipped. */
 gsync_status launcher_read(struct launcher_info *launch) {
     *launch = (struct launcher_info){0};
     const struct launcher *rankless = NULL;

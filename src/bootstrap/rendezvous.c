@@ -7,7 +7,7 @@
 #include "net/stream.h"
 #include "os/fd.h"
 
-/* How long a guest that gives up waits to hear the chair's account, which names the ranks at fault. */
+/* A peer that gives up waits this long for the root's error, which names the ranks at fault. */
 static const int64_t ROOT_REPLY_LIMIT_NS = NS_PER_S;
 
 gsync_status rendezvous_send(int fd, const void *data, size_t bytes, struct deadline *deadline) {
@@ -16,7 +16,7 @@ gsync_status rendezvous_send(int fd, const void *data, size_t bytes, struct dead
     return stream_write(fd, data, bytes, deadline);
 }
 
-/* One try, which cannot block: whoever misses it still sees the connection close. */
+/* This makes one attempt and never blocks. A rank that misses the message still sees the connection close. */
 void rendezvous_send_error(int fd, const struct saved_error *error) {
     struct {
         struct rendezvous_header header;
@@ -55,7 +55,7 @@ static gsync_status blame(struct rendezvous *rdzv, int rank, gsync_status status
     return FAIL_RANK(status, rank, "%s was lost while the ranks met: %s", who, gsync_last_error());
 }
 
-/* An error that blames nobody is its sender's own. */
+/* An error that names no rank is attributed to its sender. */
 static gsync_status attribute(const struct rendezvous *rdzv, int sender,
                               const struct rendezvous_header *header) {
     char who[RANK_TEXT_MAX];

@@ -1,5 +1,16 @@
-/* The meeting at which a job forms: every guest holds a connection to the chair, through which the ranks
- * exchange what they must know of each other. An error on any rank reaches all. */
+/* The rendezvous, at which the ranks of a job first find each other. It is a star, in which every peer holds
+ * one TCP connection to the root (rank 0, except when ranks rejoin).
+ *
+ *   1. The root listens at MASTER_ADDR and MASTER_PORT, or on any port, which it publishes in a store as a
+ *      unique id (endpoint.c).
+ *   2. Each peer dials until the root admits it in the handshake (rendezvous_client.c), and sends a join
+ *      request.
+ *   3. The root checks each request's version, size, rank and shared settings against its own, and stops
+ *      listening once all ranks have joined (rendezvous_server.c).
+ *   4. The caller uses the star for gathers and broadcasts (see membership/job_init.c), and closes it.
+ *
+ * For n ranks, the root holds n - 1 connections, and a gather or broadcast is n - 1 messages. A peer sends
+ * any error to the root, which passes it on, so that all ranks report the same cause. */
 #ifndef BOOTSTRAP_RENDEZVOUS_H
 #define BOOTSTRAP_RENDEZVOUS_H
 
@@ -15,11 +26,11 @@ struct peer_info {
     int32_t launch_rank;
 };
 
-/* What a rank brings to the meeting. */
+/* A peer's first message to the root. */
 struct join_request {
     uint32_t version; /* first in every version */
     int32_t rank, size;
-    uint32_t on_root_host; /* it is on the chair's host, as far as addresses go */
+    uint32_t on_root_host; /* judging by the addresses of its connection */
     int64_t settings[SHARED_SETTINGS];
     int64_t silence_ns;
     double quota;
@@ -31,37 +42,39 @@ struct rendezvous {
     const struct bootstrap_config *config;
     struct deadline deadline;
     struct job_key key;
-    int *fds;                      /* by rank; a guest has only the chair's */
-    struct join_request *requests; /* by rank, at the chair */
-    bool root_reported;            /* the error came from the chair, or has gone out from it */
-    bool root_lost;                /* the chair went away with no error */
+    int *fds;                      /* by rank; a peer has only the root's */
+    struct join_request *requests; /* by rank; only the root has them */
+    bool root_reported;            /* the error came from the root, so it need not be told */
+    bool root_lost;                /* the root's connection ended without an error message */
 };
 
-/* Close the meeting whether or not it opened. */
+/* `cancel` may be NULL. Close the rendezvous even if this fails. */
 gsync_status rendezvous_open(const struct bootstrap_config *config, const _Atomic gsync_status *cancel,
                              struct rendezvous *rdzv);
 
-/* If `status` is a failure, first tells the others, and returns the failure that they will all report. */
+/* If `status` is a failure, this first tells the other ranks, and returns the failure that all will
+ * report. */
 gsync_status rendezvous_close(struct rendezvous *rdzv, gsync_status status);
 
-/* The chair's part: returns once every rank has come, with a claim that agrees with `own`.
- * It closes the venue. */
+/* The root calls this. It returns once every rank has sent a request that agrees with `own`, and it closes
+ * the endpoint. */
 gsync_status rendezvous_serve(struct rendezvous *rdzv, struct rendezvous_endpoint *endpoint,
                               const struct join_request *own);
 
-/* A guest's part. It sets `near` in the claim. */
+/* A peer calls this to connect and send its request, in which it sets `on_root_host`. */
 gsync_status rendezvous_join(struct rendezvous *rdzv, struct join_request *own);
 
-/* Every rank passes `bytes` to the chair, which gets them by rank in `all`. */
+/* Every rank sends `bytes` to the root, which receives them in `all` in rank order. */
 gsync_status rendezvous_gather(struct rendezvous *rdzv, const void *own, size_t bytes, void *all);
 
-/* For a rank that is waiting for something else: fails if another has sent an error. */
+/* Fails if another rank has sent an error. A rank calls it while it waits for something else. */
 gsync_status rendezvous_check(struct rendezvous *rdzv);
 
-/* The chair passes `bytes` to every rank. */
+/* The root sends `bytes` of `data` to every peer. */
 gsync_status rendezvous_broadcast(struct rendezvous *rdzv, void *data, size_t bytes);
 
-/* The messages of a meeting. One that is not GSYNC_OK holds the text of an error. */
+/* Every message of the rendezvous starts with this header. If the status is not GSYNC_OK, the body is the
+ * text of an error, and `rank` is the rank at fault or NO_RANK. */
 struct rendezvous_header {
     int32_t status, rank;
     uint64_t bytes;
@@ -70,8 +83,8 @@ struct rendezvous_header {
 gsync_status rendezvous_send(int fd, const void *data, size_t bytes, struct deadline *deadline);
 void rendezvous_send_error(int fd, const struct saved_error *error);
 
-/* Reads a letter of at most `capacity` bytes. If it holds an error, that becomes this thread's last, and
- * the call succeeds. */
+/* Reads a message whose body has at most `capacity` bytes. If the message is an error, the call succeeds, and
+ * that error becomes this thread's last. */
 gsync_status rendezvous_read(int fd, struct rendezvous_header *header, void *data, size_t capacity,
                              struct deadline *deadline);
 

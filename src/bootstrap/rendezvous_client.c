@@ -1,4 +1,5 @@
-/* A guest looks for the venue. */
+/* A peer's side of the rendezvous: it finds the root's addresses, and dials them until one admits it. As in
+ * Happy Eyeballs, the dials are staggered and run side by side, and the first to succeed wins. */
 #include <errno.h>
 #include <stdio.h>
 
@@ -6,7 +7,8 @@
 #include "net/acceptor.h"
 #include "os/fd.h"
 
-/* An address that drops packets holds up the next for this long, and is tried afresh after that long. */
+/* An address that drops packets delays the next one by ATTEMPT_DELAY_NS, and is dialled anew after
+ * DIAL_LIMIT_NS. */
 static const int64_t ATTEMPT_DELAY_NS = 100 * NS_PER_MS, DIAL_LIMIT_NS = 5 * NS_PER_S;
 
 struct rendezvous_client {
@@ -15,11 +17,11 @@ struct rendezvous_client {
     struct store store;
     struct resolver resolver;
     struct acceptor acceptor;
-    struct unique_id unique_id; /* the addresses to try, whichever way they were found */
+    struct unique_id unique_id; /* the addresses to try, however they were found */
     int fd;
     gsync_status refusal;
     int shortage; /* the errno for which this process cannot dial, or 0 */
-    int priority; /* of the obstacle: a vaguer one does not replace it */
+    int priority; /* of `problem`: a vaguer problem does not replace it */
     char problem[512];
 };
 
@@ -35,7 +37,8 @@ static void note_problem(struct rendezvous_client *client, const struct pending_
              handshake_explain(handshake, why));
 }
 
-/* A refusal is final only at a port that the user named. A derived port or an old sign may be another's. */
+/* A wrong secret always ends the attempt. Another job or program ends it only at a port that the user named,
+ * because a derived port or a stale unique id may well belong to somebody else. */
 static void finish_dial(void *context, struct pending_connection *pending) {
     struct rendezvous_client *client = context;
     enum handshake_result result = pending->handshake.result;

@@ -1,4 +1,4 @@
-/* The chair waits for the guests, and checks that they belong to one job. */
+/* The root's side of the rendezvous: it waits for the peers, and checks that they belong to one job. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -12,11 +12,12 @@
 
 enum { SPARE_PEERS = 256, REQUEST_BYTES_MAX = 4096, RUNS_SHOWN = 16 };
 
-/* After an error, ranks that started at about the same time still get to hear it. */
+/* After a mismatch the root goes on accepting for LINGER_NS, so that ranks which started at about the same
+ * time get the error too. */
 static const int64_t LINGER_NS = NS_PER_S, REQUEST_LIMIT_NS = 10 * NS_PER_S;
 
 struct rendezvous_peer {
-    int fd, rank; /* NO_RANK until its claim is read */
+    int fd, rank; /* NO_RANK until its request has been read */
 };
 
 struct rendezvous_server {
@@ -26,9 +27,9 @@ struct rendezvous_server {
     struct rendezvous_peer *peers;
     struct pollfd *fds;
     int count, capacity;
-    int joined, received; /* ranks with a good claim, and with any; both count the chair */
+    int joined, received; /* ranks with a valid request, and with any; both count the root */
     struct saved_error error;
-    char refused[160]; /* the last rank that was turned away */
+    char refused[160]; /* describes the last rank that failed the handshake */
 };
 
 static bool admit_peer(void *context, const struct connect_request *request) {
@@ -91,7 +92,7 @@ static gsync_status check_request(const struct rendezvous_server *server, const 
     return GSYNC_OK;
 }
 
-/* "ranks 2, 5-7". Returns the first. */
+/* Writes the ranks that have not joined, such as "ranks 2, 5-7", and returns the first. */
 static int list_missing(const struct rendezvous_server *server, char *text, size_t capacity) {
     const struct join_request *requests = server->rdzv->requests;
     int size = server->own->size, first = NO_RANK, runs = 0;
@@ -114,7 +115,7 @@ static int list_missing(const struct rendezvous_server *server, char *text, size
     return first;
 }
 
-/* `waited` is "timed out after 600 s", here or at a guest. */
+/* `waited` is the message of a timeout, the root's or a peer's, such as "timed out after 600 s". */
 static gsync_status fail_missing(const struct rendezvous_server *server, const char *waited) {
     const struct bootstrap_config *config = server->rdzv->config;
     char missing[32 + RUNS_SHOWN * 16];
@@ -139,7 +140,7 @@ static gsync_status register_peer(struct rendezvous_server *server, struct rende
     return GSYNC_OK;
 }
 
-/* A seated guest speaks again only to give up. */
+/* A peer that has joined sends nothing more at this stage, unless it gives up. */
 static gsync_status remove_peer(struct rendezvous_server *server, struct rendezvous_peer *peer,
                                 gsync_status reported) {
     struct join_request *request = &server->rdzv->requests[peer->rank];
@@ -159,7 +160,7 @@ static gsync_status remove_peer(struct rendezvous_server *server, struct rendezv
 static gsync_status read_peer(struct rendezvous_server *server, struct rendezvous_peer *peer) {
     union {
         struct join_request request;
-        char room[REQUEST_BYTES_MAX]; /* another version's may be longer */
+        char room[REQUEST_BYTES_MAX]; /* another version's request may be longer */
     } message = {.room = ""};
     struct rendezvous_header header;
     struct deadline deadline = deadline_in(REQUEST_LIMIT_NS);
@@ -169,7 +170,7 @@ static gsync_status read_peer(struct rendezvous_server *server, struct rendezvou
         return remove_peer(server, peer, status == GSYNC_OK ? header.status : GSYNC_OK);
     if (status == GSYNC_OK && header.status == GSYNC_OK)
         return register_peer(server, peer, &message.request, header.bytes);
-    fd_close(&peer->fd); /* it reached us twice, by two addresses */
+    fd_close(&peer->fd); /* a spare connection: the peer reached us at two addresses */
     return GSYNC_OK;
 }
 
@@ -200,7 +201,7 @@ static gsync_status await_peers(struct rendezvous_server *server) {
     return error_restore(&server->error);
 }
 
-/* All go into the meeting, or hear now why there is none. */
+/* On success the peers' connections pass to the rendezvous. On failure each peer is sent the error. */
 static void hand_over_peers(struct rendezvous_server *server, gsync_status status) {
     error_save(status, &server->error);
     for (struct rendezvous_peer *peer = server->peers; peer < server->peers + server->count; peer++) {
@@ -226,7 +227,7 @@ gsync_status rendezvous_serve(struct rendezvous *rdzv, struct rendezvous_endpoin
     if (!server.peers || !server.fds) status = FAIL_MEMORY("the meeting");
     if (status == GSYNC_OK) status = await_peers(&server);
 
-    /* The port is free again before any guest can go on, and perhaps come to a second meeting there. */
+    /* Free the port before any peer can go on, because a peer may at once start a second rendezvous there. */
     acceptor_close(&server.acceptor);
     endpoint_close(endpoint);
     hand_over_peers(&server, status);

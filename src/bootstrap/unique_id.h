@@ -4,7 +4,8 @@
 #include "net/address.h"
 #include "net/secret.h"
 
-/* Where a meeting is, and the random token that its key is derived from. Travels as it is. */
+/* Like NCCL's unique id, this says where the root of a rendezvous listens. It also holds a random token, from
+ * which the rendezvous's key is derived. It is stored and sent as it lies in memory. */
 struct unique_id {
     uint8_t token[KEY_BYTES];
     struct address_list addresses;

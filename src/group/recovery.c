@@ -1,4 +1,5 @@
-/* Replacing a group: by its survivors, or by one that has restarted ranks back. */
+/* The public calls that replace a group: shrinking it to its survivors, and growing it again by restarted
+ * ranks. The protocols are in membership/consensus.c and membership/rejoin.c. */
 #include <gradsync/recovery.h>
 #include <stdlib.h>
 
@@ -6,7 +7,7 @@
 #include "group/state.h"
 #include "membership/recovery.h"
 
-/* Attempts at the survivors' group that may fail although nobody more is lost. */
+/* Opening the survivors' group is retried for as long as more ranks are lost, and this often if none is. */
 enum { RETRIES_MAX = 3 };
 
 static gsync_status check_arguments(const char *function, const gsync_group *group, const void *result) {
@@ -14,7 +15,9 @@ static gsync_status check_arguments(const char *function, const gsync_group *gro
     return result ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "%s: the place for the new group is NULL", function);
 }
 
-/* The first call on the new group also shows that it works. */
+/* Finds the furthest step that any survivor reached, and whether any holds the trainer's state. Survivors can
+ * be a step apart, so all skip admissions up to that step, which some have already passed. As the first call
+ * on the new group, this also shows that it works. */
 static gsync_status compare_progress(gsync_group *group, bool *state_survives) {
     struct health *health = group_health(group);
     struct training_state *progress = job_training_state(health->job);
@@ -39,8 +42,9 @@ static gsync_status open_survivors(struct health *agreed, const gsync_group_conf
     return status;
 }
 
-/* Some ranks may get the new group while others see it fail. The former then shrink it, and meet the latter
- * here, who do the same without having returned. Destroys `agreed`. */
+/* Opens the group that was agreed on, and shrinks it again if that fails because of another rank. Some ranks
+ * may get the new group while others see it fail. The former return, find it failed, and call
+ * gsync_group_shrink, and so enter the same consensus as the latter do here. Destroys `agreed`. */
 static gsync_status open_or_shrink_again(struct health *agreed, const gsync_group_config *config,
                                          gsync_group **survivors) {
     for (int retries = 0;;) {
@@ -63,7 +67,8 @@ gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **survivors) {
     return open_or_shrink_again(agreed, group_config(failed), survivors);
 }
 
-/* A rank that rejoins is in only once the barrier shows that every survivor has moved to the new group. */
+/* A rank that rejoins is admitted only once the barrier shows that every survivor has moved to the new group.
+ * If a peer fails that barrier, the rank waits for another invitation. */
 gsync_status gsync_group_join(const gsync_group_config *config, gsync_group **group) {
     if (!group) return FAIL(GSYNC_ERR_ARGUMENT, "gsync_group_join: group is NULL");
     gsync_group_config resolved;
@@ -80,13 +85,13 @@ gsync_status gsync_group_join(const gsync_group_config *config, gsync_group **gr
     }
 }
 
-/* What rank 0 has found. */
+/* What rank 0 broadcasts when it has invited restarted ranks. */
 struct rejoin_offer {
     struct unique_id unique_id;
-    uint8_t waiting[]; /* by seat */
+    uint8_t waiting[]; /* by launch rank */
 };
 
-/* Trouble with the newcomers is no reason to stop the training; an interrupt is. */
+/* A failure to admit restarted ranks must not stop the training, but an interrupt must. */
 static gsync_status ignore_unless_aborted(struct health *health, gsync_status status) {
     if (status == GSYNC_OK) return status;
     if (status == GSYNC_ERR_ABORTED) return health_fail(health, status);
@@ -111,7 +116,9 @@ static gsync_status share_offer(gsync_group *group, struct rejoin_offer *offer, 
     return *any ? gsync_broadcast(group, offer, bytes, GSYNC_U8, 0) : GSYNC_OK;
 }
 
-/* A failure of the last barrier stays with the new group, for the caller to shrink. */
+/* Forms the new group, and moves to it if all survivors have it. This is a two-phase commit, whose vote is an
+ * allreduce in the old group. A failure of the final barrier stays with the new group, for the caller to
+ * shrink. */
 static gsync_status grow(gsync_group *group, const struct rejoin_offer *offer, gsync_group **grown) {
     struct health *health = group_health(group);
     struct job *job;
@@ -121,8 +128,8 @@ static gsync_status grow(gsync_group *group, const struct rejoin_offer *offer, g
     TRY(ignore_unless_aborted(health, status));
     uint8_t all_have_it = candidate != NULL;
     status = gsync_allreduce(group, &all_have_it, &all_have_it, 1, GSYNC_U8, GSYNC_MIN);
-    /* If that allreduce failed here, it may have succeeded elsewhere, so some ranks may have moved and some
-     * not. Both sides must not go on. The consensus makes all follow if any has moved, and otherwise all
+    /* If the allreduce failed here, it may have succeeded elsewhere, so some ranks may have moved and some
+     * not. Only one side may go on. The consensus makes all follow if any has moved, and otherwise all
      * shrink. */
     struct health *agreed = NULL;
     if (status != GSYNC_OK && candidate) status = consensus_shrink(health, &agreed), all_have_it = !agreed;

@@ -1,4 +1,7 @@
-/* Bringing the trainer's state to ranks that lack it. */
+/* Catching up: copies the trainer's state to the ranks that lack it. The ranks allgather what they hold, and
+ * the lowest rank with the current state sends each region to each of the others that need it, one after
+ * another. At the start of a job no rank has that yet, and the lowest rank with its initial state broadcasts
+ * it. A barrier ends the call. */
 #include <gradsync/recovery.h>
 #include <stdlib.h>
 
@@ -55,7 +58,8 @@ static gsync_status check_reports(struct health *health, const struct replica_re
                                          (size_t)theirs->bytes, (size_t)good->regions, (size_t)good->bytes));
 }
 
-/* Not a broadcast, which would overwrite the ranks that are up to date, and spoil them if it failed. */
+/* This uses sends because a broadcast would overwrite the ranks that are up to date, and would corrupt them
+ * if it failed. */
 static gsync_status send_region(gsync_group *group, const struct replica_report *reports, int source,
                                 const gsync_region *region) {
     int self = gsync_rank(group);

@@ -1,5 +1,6 @@
-/* A control link: a connection that carries notices, and whose end is the sign of a death. So a link to a
- * member that lives is never closed, not even once that member is given up. */
+/* One connection of the control overlay: its send queue, its parser, and what its end means. The other side
+ * takes the end of a connection as proof that this process has died. So we never close one to a member that
+ * may be alive, not even after we have declared that member gone. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,10 +10,12 @@
 #include "net/stream.h"
 #include "os/fd.h"
 
-/* A member this far behind is about to be found silent; it loses notices rather than fill our memory. */
+/* A member that is this far behind is about to be declared silent, so we drop its messages rather than fill
+ * our memory. */
 enum { QUEUE_BYTES_MAX = 8 << 20 };
 
-/* The queue has room from the start, so that a member can still say that it has run out of memory. */
+/* The queue has room for one message from the start, so that a member can still report that it has run out of
+ * memory. */
 static struct control_connection *allocate_connection(struct job *job) {
     if (!ARRAY_RESERVE(job->controls, job->control_capacity, (size_t)job->control_count + 1)) return NULL;
     struct control_connection *control = calloc(1, sizeof *control);
@@ -47,7 +50,8 @@ void control_free(struct control_connection *control) {
     free(control);
 }
 
-/* A failure to send is left for the reading side to find, after whatever the other member said last. */
+/* A failed send is ignored. control_read finds the broken connection, after it has read the other member's
+ * final messages. */
 void control_flush(struct control_connection *control) {
     if (control->queued == 0) return;
     ssize_t sent = stream_send(control->fd, control->queue, control->queued);
@@ -86,7 +90,7 @@ static bool is_well_formed(const struct job *job, const struct control_message *
            (message->value > GSYNC_OK && message->value <= GSYNC_ERR_STATE);
 }
 
-/* Returns false if what came is not a notice. */
+/* Delivers the complete messages in the input buffer. Returns false if one is malformed. */
 static bool parse_messages(struct job *job, struct control_connection *control) {
     size_t used = 0;
     struct control_message message;
@@ -108,15 +112,17 @@ static bool parse_messages(struct job *job, struct control_connection *control) 
     return true;
 }
 
-/* After a long gap the member may have given us up, gone on and closed the link itself. What we read just
- * after a stop of our own may be that old too. */
+/* Whether a close can be taken for a death. After a long silence it cannot: the member may have declared us
+ * silent, gone on without us, and closed the connection itself. What we read just after this process was
+ * stopped may be that old too. */
 static bool was_heard_recently(const struct job *job, int member) {
     int64_t gap = job->real_clock - job->liveness[member].heard_real;
     return job->clock >= job->distrust_until && gap < job->config.silence_ns - 2 * job->heartbeat_ns;
 }
 
-/* A dialler may give up a link that we already hold, so one that was never confirmed proves nothing.
- * Nor does any once we are leaving, since closing it is how the others answer our farewell. */
+/* This is where a member is declared dead. An unconfirmed connection proves nothing, because a dialler may
+ * cancel one that we have already accepted. No connection proves anything while we are leaving, because the
+ * others acknowledge that by closing. */
 static void handle_close(struct job *job, struct control_connection *control, int cause) {
     control->ended = true;
     job->repair_at = job->repair_at ? job->repair_at : job->clock;

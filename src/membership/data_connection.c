@@ -1,5 +1,5 @@
-/* Data connections: dialled by the thread that needs one, and parked by the job thread at the other end
- * until that rank takes it. */
+/* Data connections. The thread that needs one dials it. At the other end the job thread accepts it, and keeps
+ * it in the accept queue until the group takes it with job_take. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -7,7 +7,7 @@
 #include "membership/health_state.h"
 #include "os/fd.h"
 
-/* A port that refuses for this long, with no news of why, is blocked. */
+/* If a port refuses for this long and no news explains why, we report it as blocked. */
 static const int64_t REFUSAL_LIMIT_NS = 700 * NS_PER_MS;
 
 struct accepted_connection {
@@ -129,7 +129,8 @@ static gsync_status try_dial(struct data_dial *dial, struct connect_request requ
     return GSYNC_OK;
 }
 
-/* A busy listener drops callers, and a dead one refuses them a moment before the news arrives. */
+/* We retry because a busy listener evicts pending connections, and because a dead member's port refuses a
+ * moment before the news of its death arrives. */
 static gsync_status keep_dialling(struct data_dial *dial, struct connect_request request) {
     for (;;) {
         TRY(try_dial(dial, request));
@@ -145,7 +146,8 @@ static gsync_status keep_dialling(struct data_dial *dial, struct connect_request
 gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t channel, int *fd) {
     const struct job *job = health->job;
     int member = health->members[rank];
-    /* A little over the silence limit, so that a rank which has fallen silent is reported as that. */
+    /* The limit is a little over the silence limit, so that a rank which has fallen silent is reported as
+     * such. */
     int64_t limit_ns = min_ns(health->timeout_ns, job->config.silence_ns + NS_PER_S);
     struct data_dial dial = {
         health, rank, job_address(job, member, route), {.fd = -1}, .deadline = deadline_in(limit_ns)};

@@ -1,5 +1,21 @@
-/* The job thread. It admits connections, reads the control links, sends heartbeats, and keeps a link to the
- * members 1, 2, 4... places on among those that live: O(log n) links, and no member that all depend on. */
+/* The failure detector, which uses heartbeats and a fixed timeout. It runs on the job thread, which also
+ * accepts connections and serves the control overlay. On each turn the thread:
+ *
+ *   1. dials the overlay neighbours that it lacks: the live members 1, 2, 4... places after this one;
+ *   2. sends each neighbour a heartbeat, if one is due. That is once a second, or eight times within the
+ *      shortest silence limit of any member if that is more often;
+ *   3. polls its sockets, and reads messages and handshakes.
+ *
+ * A member is declared gone, by overlay_declare, when a neighbour sees one of these:
+ *
+ *   - its control connection closes: PEER_DEAD (handle_close in control_connection.c). The kernel closes the
+ *     sockets of a process that dies, so this needs no timeout;
+ *   - nothing has come from it for the silence limit: PEER_SILENT (check_silence);
+ *   - its listener has refused connections for REFUSAL_LIMIT_NS: PEER_LEFT on this host, and otherwise
+ *     PEER_UNREACHABLE (note_failed_dial).
+ *
+ * The overlay floods the verdict, and all members adopt it without a vote. It is final, even if it was wrong:
+ * a member that was only slow is expelled. Each member sends O(log n) heartbeats in each interval. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -10,13 +26,15 @@
 
 enum { SUCCESSORS_PROBED = 128 };
 
-/* More than the largest job has at first, so that polling them needs no memory that may be short by then. */
+/* Even the largest job starts with fewer control connections than this, so polling them needs no further
+ * memory, which may be short by then. */
 enum { FIRST_CAPACITY = 64 };
 
 static const int64_t LONGEST_TICK_NS = 250 * NS_PER_MS, REDIAL_NS = 20 * NS_PER_MS,
                      DIAL_LIMIT_NS = 5 * NS_PER_S, LEAVE_LINGER_NS = 500 * NS_PER_MS,
                      BACKLOG_NS = 10 * NS_PER_S;
-static const int64_t REFUSAL_LIMIT_NS = 300 * NS_PER_MS; /* time for the news of how it ended to arrive */
+/* We tolerate refusals for this long, so that news of how the member ended can arrive first. */
+static const int64_t REFUSAL_LIMIT_NS = 300 * NS_PER_MS;
 
 struct failure_detector {
     struct job *job;
@@ -58,6 +76,7 @@ static void finish_handshake(void *context, struct pending_connection *pending) 
     }
 }
 
+/* Has check_members dial `member`. Its silence is counted from `since`. */
 static void want_connection(struct job *job, int member, int64_t since) {
     struct peer_liveness *peer = &job->liveness[member];
     if (member == job->config.rank || peer->state != PEER_ALIVE || peer->controls || peer->wanted) return;
@@ -75,16 +94,18 @@ static void choose_neighbours(struct job *job) {
     }
 }
 
-/* Of two members that would dial each other, only the lower does. A second link might come up after the job
- * has formed, and bring news of a member's end ahead of what it had said on the first. */
+/* At the start, of two members that would dial each other only the lower does. A second connection might come
+ * up after the job has formed, and bring news of a member's leaving ahead of what it had sent on the
+ * first. */
 static void choose_first_neighbours(struct job *job) {
     choose_neighbours(job);
     for (int step = 1; step <= job->config.rank; step *= 2)
         job->liveness[job->config.rank - step] = (struct peer_liveness){0};
 }
 
-/* When a host or a network goes, those behind the quiet member are likely gone too, and only their own
- * neighbours watch them. Asking them now finds them all at the same limit, rather than one after another. */
+/* When a host or a network fails, the members after the suspect have probably failed too, and only their own
+ * neighbours monitor them. Dialling them now, with the suspect's timer, finds them all at the same silence
+ * limit rather than one limit after another. */
 static void probe_successors(struct job *job, int suspect) {
     for (int step = 1; step <= SUCCESSORS_PROBED && step < job->config.size; step++)
         want_connection(job, (suspect + step) % job->config.size, job->liveness[suspect].heard);
@@ -99,7 +120,8 @@ static void check_silence(struct job *job, int member) {
     peer->suspect = suspect;
 }
 
-/* Returns whether any member is sought. */
+/* Applies the silence limit, and dials the members that are wanted. Returns whether there are any of
+ * those. */
 static bool check_members(struct job *job) {
     if (job->repair_at && job->clock >= job->repair_at) {
         job->repair_at = 0;
@@ -128,15 +150,16 @@ static void send_heartbeats(struct failure_detector *detector) {
                          NULL);
 }
 
-/* This clock also runs while the machine is suspended. */
+/* Unlike clock_ns, this clock also runs while the machine is suspended. */
 static int64_t boot_clock_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_BOOTTIME, &now);
     return now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
-/* Time in which this thread could not listen is no silence of the others. After a stop that they will have
- * noticed, though, they may have gone on without us and closed their links. */
+/* Time in which this thread could not run does not count as the others' silence. After a stop that was long
+ * enough for them to notice, though, they may have gone on without us and closed their connections, so for a
+ * while a close proves no death. */
 static void advance_clock(struct failure_detector *detector) {
     struct job *job = detector->job;
     int64_t now = boot_clock_ns(), gap = now - detector->last;
@@ -146,7 +169,7 @@ static void advance_clock(struct failure_detector *detector) {
     if (gap >= job->config.silence_ns / 2) job->distrust_until = job->clock + job->config.silence_ns;
 }
 
-/* Closing our end is how a member that leaves learns that its last words arrived. */
+/* Closing our end also tells a member that is leaving that its final messages have arrived. */
 static void drop_ended_connections(struct job *job) {
     for (int i = job->control_count - 1; i >= 0; i--) {
         struct control_connection *control = job->controls[i];
@@ -158,6 +181,7 @@ static void drop_ended_connections(struct job *job) {
     }
 }
 
+/* Returns how many control connections can be polled, which is all of them unless memory is short. */
 static int reserve_poll_fds(struct failure_detector *detector) {
     int count = detector->job->control_count;
     if (count <= detector->capacity) return count;
@@ -194,7 +218,8 @@ static void serve_once(struct failure_detector *detector, int64_t wait_ns) {
     drop_ended_connections(job);
 }
 
-/* A link that ends before its queue has gone out makes this member look dead. */
+/* Returns how long to wait for the neighbours to close. The wait is longer while messages are queued, because
+ * a connection that ends before they have gone out makes this member look dead. */
 static int64_t linger_ns(const struct job *job) {
     int64_t ns = 0;
     for (int i = 0; i < job->control_count; i++) {
@@ -205,7 +230,8 @@ static int64_t linger_ns(const struct job *job) {
     return ns;
 }
 
-/* A socket that is closed with input unread is reset, and loses what it had yet to deliver. */
+/* We wait for the neighbours to close first, because a socket that is closed with unread input is reset, and
+ * loses what it had yet to deliver. */
 static void announce_leaving(struct failure_detector *detector) {
     struct job *job = detector->job;
     overlay_declare(job, job->config.rank, PEER_LEFT);
@@ -248,8 +274,9 @@ gsync_status detector_start(struct job *job) {
     return GSYNC_OK;
 }
 
-/* A member that this one never sought, or has heard from, is out of another's reach. That one reports it,
- * since only it can name both ends. */
+/* Whether this member should report that it cannot reach `peer`. If we never dialled a lost peer, or have
+ * heard from it, then some other member could not reach it. That member reports it, because only it can name
+ * both ends. */
 static bool is_out_of_reach(const struct peer_liveness *peer, bool overdue) {
     if (peer->state == PEER_ALIVE) return overdue && peer->wanted;
     return peer->heard && !peer->heard_real;

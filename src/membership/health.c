@@ -1,3 +1,4 @@
+/* Keeps the health of each group of a job, and applies failures, peer states and control messages to it. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -13,7 +14,8 @@ const char *health_describe(const struct health *health, int rank, char text[RAN
 
 static bool has_failed(const struct health *health) { return atomic_load(&health->status) != GSYNC_OK; }
 
-/* Of the twins only `group` gets the grace, unless that is for all. A later failure can only cut it short. */
+/* Fails every group of a failure domain. Only `group` gets the grace period, unless it is GRACE_FOR_ALL. A
+ * later failure keeps the first error, and can only narrow the grace. */
 static void fail_domain(struct job *job, uint64_t domain, const struct saved_error *error, uint64_t group,
                         uint64_t grace_until) {
     for (struct health *health = job->healths; health; health = health->state->next) {
@@ -23,7 +25,8 @@ static void fail_domain(struct job *job, uint64_t domain, const struct saved_err
         if (!has_failed(health) || own < state->grace_until) state->grace_until = own;
         if (has_failed(health)) continue;
         state->error = *error;
-        /* health_error reads the error after this, with no lock. */
+        /* This store publishes the error: health_error loads the status and then reads the error, with no
+         * lock. */
         atomic_store(&health->status, error->status);
     }
     pthread_cond_broadcast(&job->changed);
@@ -52,7 +55,9 @@ gsync_status health_fail(struct health *health, gsync_status status) {
     return status;
 }
 
-/* Every rank hears of a fate for itself, so this failure is not sent round. */
+/* Fails the group if `member` is in it and has died or fallen silent. Every rank learns of the peer's state
+ * by itself, so this failure is not flooded. A member that left or is unreachable fails only the calls that
+ * need it, which the watchdog decides. */
 static void apply_peer_state(struct health *health, int member) {
     struct job *job = health->job;
     int rank = health->state->ranks[member];
@@ -79,7 +84,7 @@ void health_peer_changed(struct job *job, int member) {
     pthread_cond_broadcast(&job->changed);
 }
 
-/* An error that blames nobody is its origin's own. */
+/* An error that names no rank is attributed to its origin. */
 static void apply_failure(struct health *health, const struct group_failure *failure) {
     int origin = health->state->ranks[failure->origin];
     if (health->state->domain != failure->domain || origin == NO_RANK) return;
@@ -149,7 +154,8 @@ bool health_was_left(const struct job *job, uint64_t group) {
     return false;
 }
 
-/* A failure that was reported comes first: the deaths may be of ranks that exited because of it. */
+/* Adds a new group to the job, and applies what was heard about it before it existed here. Reported failures
+ * come before peer states, because ranks may have died only by exiting after such a failure. */
 static void register_health(struct health *health, const struct health *sibling) {
     struct job *job = health->job;
     const struct health *same = health_find(job, health->id);
@@ -171,14 +177,14 @@ static void register_health(struct health *health, const struct health *sibling)
     for (int rank = 0; rank < health->size; rank++) apply_peer_state(health, health->members[rank]);
 }
 
-/* A watch and all that it points to are one block. */
+/* A group's health is one allocation. The arrays `members` and `ranks` follow the records. */
 struct health_block {
     struct health health;
     struct health_state state;
     struct rank_record records[];
 };
 
-/* The other ranks may be waiting in the group already. */
+/* The other ranks may already be waiting in the group that this rank could not create, so we tell them. */
 static gsync_status report_create_failure(struct job *job, uint64_t id, struct health *sibling,
                                           gsync_status status) {
     if (sibling) return health_fail(sibling, status);
@@ -230,7 +236,8 @@ void health_withdraw(struct health *health) {
     health_announce(health, CONTROL_LEFT, atomic_load(&health->finished));
 }
 
-/* A shrink holds a second watch of the group that it opens, and this rank has left only with the last. */
+/* During a shrink, two of these have the new group's id. This rank has left that group only when both are
+ * destroyed. */
 void health_destroy(struct health *health) {
     if (!health) return;
     struct job *job = health->job;

@@ -1,5 +1,6 @@
-/* A watch is a group as its job sees it: who is in it, how far this rank has come, and whether it has
- * failed. The first failure sticks, and reaches every rank of the group. All calls are thread-safe. */
+/* A group's health is what its job knows about it: who is in it, how far this rank has come, and whether it
+ * has failed. The first failure is permanent, and reaches every rank of the group. The watchdog, which bounds
+ * every wait of a group, is declared here too. All calls are thread-safe. */
 #ifndef MEMBERSHIP_HEALTH_H
 #define MEMBERSHIP_HEALTH_H
 
@@ -12,9 +13,10 @@
 struct health_state;
 
 struct health {
-    _Atomic gsync_status status; /* not GSYNC_OK: no new call may start; ask health_error */
+    _Atomic gsync_status status; /* unless GSYNC_OK, no call may start; see health_error */
 
-    /* This rank's last collectives. The group stores their numbers, relaxed; the job thread reports them. */
+    /* The numbers of the last collectives that this rank started and finished. The group stores them with
+     * relaxed order, and the job thread reports them to other ranks' watchdogs. */
     _Atomic uint64_t started, finished;
 
     struct job *job;
@@ -25,32 +27,33 @@ struct health {
     struct health_state *state;
 };
 
-/* Starts watching the group of `members`, which is copied and includes this one. Retains the job.
- * If `twin` is not NULL, a failure of the new watch, of the twin or of any twin of theirs fails all.
- * If this call fails, the group fails on the other ranks. */
+/* Registers the group of `members`, which is copied and must include this member, and retains the job. If
+ * `sibling` is not NULL, the new group joins its failure domain: a set of groups with the same ranks, in
+ * which a failure of one fails all. If this call fails, the group fails on the other ranks too. */
 gsync_status health_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
                            struct health *sibling, struct health **health);
 
-/* Tells the other ranks that this one left after `finished`, and closes connections never taken.
- * Leaving fails only those who wait for something that this rank did not do. */
+/* Tells the other ranks that this one left after the collective `finished`, and closes the connections that
+ * were never taken. Leaving fails only the ranks that wait for something that this rank did not do. */
 void health_destroy(struct health *health);
 
 /* Fails the group with `status` and this thread's last error, unless it has failed already, and tells the
  * other ranks. Returns health_error. */
 gsync_status health_fail(struct health *health, gsync_status status);
 
-/* The group's first failure, made this thread's last error; or GSYNC_OK. */
+/* Returns the group's first failure and makes it this thread's last error, or returns GSYNC_OK. */
 gsync_status health_error(struct health *health);
 
 /* These fail the group as health_fail does, with a message that starts with the call: "allreduce #412: ".
- * Mismatch: `rank` made the call `theirs` instead. Broken: a connection to `rank` ended with `cause` (an
- * errno, or 0 for end of file); it first waits briefly for the job thread to hear the real reason, since
- * that rank may only have given up because of another. */
+ * health_mismatch reports that `rank` made the call `theirs` instead. health_broken reports that a connection
+ * to `rank` ended with `cause`, which is an errno, or 0 for end of file. It first waits briefly for the job
+ * thread to learn the root cause, since that rank may have given up only because of another. */
 gsync_status health_mismatch(struct health *health, const struct call_signature *call, int rank,
                              const struct call_signature *theirs);
 gsync_status health_broken(struct health *health, const struct call_signature *call, int rank, int cause);
 
-/* A wait that has stopped spinning. Zero it whenever the call makes progress. */
+/* The watchdog's state for one wait that has stopped spinning. The waiter zeroes it at the start, and again
+ * whenever the call makes progress. */
 struct watchdog {
     struct deadline waited; /* has no limit, because the group's timeout may change during the wait */
     int64_t step;           /* what the last check added to the three grace timers */
@@ -61,22 +64,16 @@ struct watchdog {
     bool answered; /* the waiter sets it once the peer has matched the message, so data may be in flight */
 };
 
-/* Called before each sleep, so at least every CHECK_INTERVAL_NS, by a thread that waits in `call` for
- * `rank` (NO_RANK: for anybody). GSYNC_OK means go on waiting; anything else is the group's failure.
- *   - Failures end the wait at once, but the death of a rank only after a short grace: a rank may exit
- *     straight after its last call, while what it sent is still on its way. A collective that the failing
- *     rank had finished gets the same grace, as does forming the group.
- *   - A rank that left before making this collective, or that this message is for, is a failure.
- *   - After a while it compares notes with the next rank, to catch collectives that never meet.
- *   - At the timeout it asks all ranks where they are, and names those that have not arrived.
- *   - It runs the thread's interrupt check. */
+/* A thread that waits in `call` for `rank` (NO_RANK: for any rank) calls this before each sleep, and so at
+ * least every CHECK_INTERVAL_NS. GSYNC_OK means to go on waiting, and anything else is the group's failure.
+ * It also runs the thread's interrupt check. watchdog.c lists what ends a wait. */
 gsync_status watchdog_check(struct health *health, const struct call_signature *call, int rank,
                             struct watchdog *watchdog);
 
-/* Whether `rank` is proven to run no longer, or to have left. */
+/* Whether `rank` is proven to have ended or to have left the group. A rank that is only silent is not. */
 bool health_is_gone(struct health *health, int rank);
 
-/* "rank 2 (node7, pid 3811)". Returns `text`. */
+/* Writes "rank 2 (node7, pid 3811)", and returns `text`. */
 const char *health_describe(const struct health *health, int rank, char text[RANK_TEXT_MAX]);
 
 #endif

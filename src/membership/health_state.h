@@ -5,27 +5,27 @@
 
 #include "membership/state.h"
 
-/* What a watch has heard from one of its ranks. */
+/* What this rank has heard from one rank of the group. */
 struct rank_record {
     bool left, answered;
     uint64_t started, finished;
-    uint64_t vote, decision; /* of a shrink; 0 if none */
+    uint64_t vote, decision; /* in the shrink consensus; 0 if none */
 };
 
-#define GRACE_FOR_ALL UINT64_MAX /* messages too */
+#define GRACE_FOR_ALL UINT64_MAX /* for sends and receives too */
 
 struct health_state {
     struct health *next;
-    uint64_t domain;      /* the id of the first of its twins */
+    uint64_t domain;      /* the failure domain: the id of its first group */
     bool whole;           /* it holds every member that was not lost */
     bool withdrawn;       /* the others have been told that this rank left */
-    atomic_bool replaced; /* by another group, or an attempt at one */
+    atomic_bool replaced; /* by a shrink or a new job, or an attempt at one */
     int *ranks;           /* by member; NO_RANK for those outside */
     struct rank_record *records;
     atomic_int accepted;
-    atomic_bool awaits_connection; /* job_take has found none since a waiter last looked */
-    struct call_signature stalled; /* the last collective that waited long */
-    uint64_t grace_until;          /* collectives up to this number outlast the failure a little */
+    atomic_bool awaits_connection; /* job_take has found none since the watchdog last looked */
+    struct call_signature stalled; /* the last collective whose signature the watchdog sent */
+    uint64_t grace_until;          /* collectives up to this number get a grace period after the failure */
     struct saved_error error;
 };
 
@@ -33,6 +33,7 @@ static inline enum peer_state peer_state_of(const struct health *health, int ran
     return health->job->liveness[health->members[rank]].state;
 }
 
+/* Whether `rank` has left the group or has been declared gone, with or without proof. */
 static inline bool is_absent(const struct health *health, int rank) {
     return health->state->records[rank].left || peer_state_of(health, rank) != PEER_ALIVE;
 }

@@ -1,6 +1,7 @@
-/* A job: the ranks that met in one gsync_group_create, here called members. Groups are subsets of them.
- * A job knows where every member is, opens connections between them, and runs one thread that accepts
- * connections and watches the other members. All calls are thread-safe. */
+/* A job is the set of processes that joined one rendezvous, in gsync_group_create or gsync_group_join. Its
+ * ranks are called members, to tell them from the ranks of its groups, which are subsets. A job knows where
+ * every member is, and opens connections between them. It runs one thread, the job thread, which accepts
+ * connections and is the failure detector. All calls are thread-safe. */
 #ifndef MEMBERSHIP_JOB_H
 #define MEMBERSHIP_JOB_H
 
@@ -11,34 +12,35 @@
 struct job;
 struct health;
 
-/* Meets the other members, as `config` and the launcher's variables say. timeout_ms, silence_ms and the
- * fields on how data moves are already resolved; members that differ in the latter fail, naming the
- * setting. A job of one opens nothing and starts no thread. */
+/* Forms a job by a rendezvous, as `config` and the launcher's variables say. The caller has already resolved
+ * timeout_ms, silence_ms and the fields on how data moves. Members that differ in the latter fail, with an
+ * error that names the setting. A job of one opens nothing and starts no thread. */
 gsync_status job_create(const gsync_group_config *config, struct job **job);
 
 void job_retain(struct job *job);
 
-/* The last release tells the others that this member left in good order, and frees everything. */
+/* The last release tells the others that this member is leaving on purpose, and frees everything. */
 void job_release(struct job *job);
 
-/* The same on all members, and different in every job of several. It is no secret. */
+/* Returns a number that is the same on all members, and differs between jobs of more than one. It is not
+ * secret. */
 uint64_t job_nonce(const struct job *job);
 
 int job_size(const struct job *job);
 int job_self(const struct job *job);
 const struct job_member *job_member(const struct job *job, int member);
 
-/* Connections between two ranks of a watched group. A group numbers its lanes as it likes. Descriptors
- * come from FD_OPEN, are non-blocking, and hold no unread byte of the handshake. */
+/* The rest opens data connections between two ranks of a group. The group numbers its channels as it likes,
+ * to tell several connections of one pair apart. Descriptors come from FD_OPEN, are non-blocking, and hold no
+ * unread byte of the handshake. */
 enum route { ROUTE_TCP, ROUTE_UNIX }; /* a Unix socket reaches only this host; TCP has TCP_NODELAY set */
 
-/* Connects to `rank`. Its job thread admits the connection, so that rank need not be in a call, nor watch
- * the group yet. A failure fails the watch. */
+/* Connects to `rank`. That rank's job thread accepts the connection, so the rank need not be in a call, nor
+ * even have created the group yet. A failure here fails the group. */
 gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t channel, int *fd);
 
-/* Takes a connection that `*rank` dialled on `lane`, waiting at most `wait_ns` for it; -1 if none came.
- * If `*rank` is NO_RANK it takes anybody's, and sets `*rank`. With no wait and nothing there, this takes
- * no lock. */
+/* Returns a connection that `*rank` dialled on `channel`, or -1 if none comes within `wait_ns`. If `*rank` is
+ * NO_RANK it takes any rank's, and sets `*rank`. With no wait and nothing queued, this takes no lock. */
 int job_take(struct health *health, uint32_t channel, int64_t wait_ns, int *rank);
 
 #endif

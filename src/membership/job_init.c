@@ -1,5 +1,14 @@
-/* A job forms in three rounds of its meeting. Ranks learn who the others are; then who shares their host
- * and where each listens; and last that all control links are up, so that no death goes unseen. */
+/* Job initialization. Once all ranks have joined the rendezvous, they run three rounds over it:
+ *
+ *   1. The root broadcasts the join reply and every rank's peer info. The job's key is derived from the
+ *      reply's token.
+ *   2. Each rank finds the first rank on its host, by probing the Unix sockets of the lower ranks, and opens
+ *      its TCP listener. The root gathers the results, numbers the hosts, and broadcasts every rank's
+ *      location.
+ *   3. Each rank starts its job thread and waits for its control connections, and all pass a barrier. So once
+ *      job_form returns on any rank, the failure detector covers every rank.
+ *
+ * For n ranks, the root sends O(n) bytes to each, and so O(n^2) in all. A rank makes up to n local probes. */
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -14,18 +23,18 @@ enum { LISTENER_UNIX, LISTENER_TCP, HEARTBEATS_PER_LIMIT = 8 };
 static const int64_t LONGEST_HEARTBEAT_NS = NS_PER_S, OTHER_ROOT_LIMIT_NS = 500 * NS_PER_MS;
 
 struct join_reply {
-    uint8_t token[KEY_BYTES]; /* makes the job's key differ from that of any other with the same secret */
+    uint8_t token[KEY_BYTES]; /* makes the key differ from any other job's with the same secret */
     int64_t heartbeat_ns;
     int64_t one_host;
 };
 
 struct rank_location {
-    int32_t host, cores; /* a rank reports the first rank on its host; the chair numbers the hosts */
+    int32_t host, cores; /* a rank sends the first rank on its host, and the root numbers the hosts */
     struct address network;
 };
 
 static void fill_request(const struct bootstrap_config *config, struct join_request *request) {
-    memset(request, 0, sizeof *request); /* its padding travels too */
+    memset(request, 0, sizeof *request); /* the padding is sent too */
     request->version = config->version;
     request->rank = config->rank;
     request->size = config->size;
@@ -40,7 +49,8 @@ static void fill_request(const struct bootstrap_config *config, struct join_requ
     gethostname(request->info.member.name, sizeof request->info.member.name - 1);
 }
 
-/* Machines cloned from one snapshot may draw the same numbers, so the name also holds the rank. */
+/* Machines that were cloned from one snapshot may draw the same random numbers, so the socket's name also
+ * holds the rank. */
 static gsync_status listen_locally(struct job *job, struct address *address) {
     address->family = FAMILY_UNIX;
     secret_random(address->bytes, sizeof address->bytes);
@@ -50,7 +60,8 @@ static gsync_status listen_locally(struct job *job, struct address *address) {
                                                        : FAIL_ERRNO("cannot listen on a Unix socket");
 }
 
-/* If what holds the port is a rank 0 of the same job, it hears of this one, and tells all its guests. */
+/* The root's port is taken. If another rank 0 of the same job holds it, we send that one our request, so that
+ * it reports the duplicate to all its peers and to us. */
 static gsync_status report_duplicate_root(struct rendezvous *rdzv, struct join_request *request,
                                           gsync_status status) {
     struct saved_error taken;
@@ -86,7 +97,7 @@ static gsync_status share_peer_info(struct job *job, struct rendezvous *rdzv, bo
         reply.one_host &= request->on_root_host != 0;
     }
     TRY(rendezvous_broadcast(rdzv, &reply, sizeof reply));
-    rdzv->deadline.spent = 0; /* all have come */
+    rdzv->deadline.spent = 0; /* all have joined, so the time limit starts again */
     TRY(rendezvous_broadcast(rdzv, job->peers, (size_t)job->config.size * sizeof *job->peers));
     for (struct peer_info *info = job->peers; info < job->peers + job->config.size; info++) {
         info->member.name[sizeof info->member.name - 1] = '\0';
@@ -100,7 +111,8 @@ static gsync_status share_peer_info(struct job *job, struct rendezvous *rdzv, bo
     return GSYNC_OK;
 }
 
-/* Names and ids can be equal on two hosts; only reaching a socket shows that descriptors can be passed. */
+/* Host names and machine ids can be equal on two hosts. Only reaching a rank's Unix socket shows that
+ * descriptors can be passed to it. */
 static gsync_status find_first_on_host(const struct job *job, int32_t *first) {
     for (*first = 0; *first < job->config.rank; ++*first) {
         bool reached;
@@ -110,7 +122,7 @@ static gsync_status find_first_on_host(const struct job *job, int32_t *first) {
     return GSYNC_OK;
 }
 
-/* A connection of the meeting, which shows the addresses that work. */
+/* Returns one connection of the rendezvous. Its two addresses are known to work. */
 static int rendezvous_fd(const struct rendezvous *rdzv) {
     const struct bootstrap_config *config = rdzv->config;
     return rdzv->fds[is_root(config) ? (config->rank + 1) % config->size : config->root];
@@ -126,8 +138,9 @@ static gsync_status choose_on_interface(const char *name, struct address *addres
     return GSYNC_OK;
 }
 
-/* A rank advertises the address from which it reached the chair. On the chair's own host that may be
- * loopback, or a bridge: such ranks listen everywhere, and are dialled wherever the chair was. */
+/* A rank advertises the address from which it reached the root. On the root's own host that may be loopback
+ * or a bridge, which other hosts cannot reach. Such a rank listens on all interfaces and advertises only a
+ * port, with FAMILY_NONE, and each peer dials it at the address where that peer reached the root. */
 static gsync_status listen_on_network(struct job *job, const struct rendezvous *rdzv, bool on_root_host,
                                       bool one_host, struct address *advertised) {
     struct address address = socket_local(rendezvous_fd(rdzv));
@@ -140,7 +153,8 @@ static gsync_status listen_on_network(struct job *job, const struct rendezvous *
     return GSYNC_OK;
 }
 
-/* The claim of the first rank on each host collects the cores of the others. */
+/* Numbers the hosts, and counts their cores. The request of the first rank on each host accumulates the CPU
+ * masks and quotas of the others. */
 static gsync_status number_hosts(struct join_request *requests, struct rank_location *locations, int size) {
     for (int rank = 0; rank < size; rank++) {
         int first = locations[rank].host;
@@ -193,7 +207,8 @@ static gsync_status share_locations(struct job *job, struct rendezvous *rdzv, bo
     return status;
 }
 
-/* Links get half the time, so that a blocked port is reported as such before the chair loses patience. */
+/* The overlay gets half of the timeout, so that a blocked port is reported as such before the root times
+ * out. */
 static gsync_status connect_overlay(struct job *job, struct rendezvous *rdzv) {
     struct deadline deadline = deadline_in(job->config.timeout_ns / 2);
     deadline.cancel = rdzv->deadline.cancel;
@@ -229,7 +244,8 @@ static gsync_status run_rendezvous(struct job *job, struct rendezvous_endpoint *
         rdzv.deadline.spent = spent;
         if (status == GSYNC_OK) status = run_rounds(job, &rdzv, endpoint, &request);
         status = rendezvous_close(&rdzv, status);
-        /* A chair that was itself restarted leaves its meeting when the running job finds it. */
+        /* A root that is itself a restarted rank abandons its rendezvous when the running job invites it. Its
+         * peers then try again, unless the join reply, which sets heartbeat_ns, had already come. */
         if (!rdzv.root_lost || !job->config.may_rejoin || job->heartbeat_ns) return status;
         spent = rdzv.deadline.spent;
     }

@@ -1,6 +1,20 @@
-/* How notices travel. Most are flooded: each member passes one on when it first hears it, and before it
- * acts on it. Links keep order, so whoever hears of a member's end has first heard all that it said.
- * The rest hop towards one member, each time over the link that ends nearest to it. */
+/* The control overlay carries control messages by flooding, or by greedy routing on a ring. As in Chord, each
+ * member connects to the live members that lie 1, 2, 4... places after it, and connections work in both
+ * directions. So a member has O(log n) neighbours, a message needs O(log n) hops, and no member is one that
+ * all depend on. The failure detector opens the connections, and repairs them after a loss.
+ *
+ *   - A flood goes to all members. Each forwards the first copy that it receives to its other neighbours,
+ *     before it acts on it, and recognises later copies by the origin's sequence number. A flood costs O(n
+ *     log n) messages.
+ *   - A change of a peer's state is flooded too. It needs no sequence number, because a state changes only
+ *     once.
+ *   - A message for one member goes, at each hop, to the neighbour that is nearest to it on the ring.
+ *
+ * Connections keep order, and members forward before they act. So a member that hears of another's leaving
+ * has first heard what that one flooded, as long as the overlay has not changed meanwhile.
+ *
+ * There are no acknowledgements, and a message can be lost with a connection. Only peer states are sent again
+ * on a new connection. Votes and the watchdog's signatures are repeated by their senders. */
 #include <stdlib.h>
 
 #include "base/log.h"
@@ -8,14 +22,15 @@
 
 enum { HOPS_MAX = 64, WINDOW = 64 };
 
-/* Members mostly go together, so links are mended only after a pause. */
+/* Members tend to end together, so the overlay is repaired only after a pause. */
 static const int64_t REPAIR_DELAY_NS = 30 * NS_PER_MS;
 
 static bool is_trusted(const struct job *job, const struct control_connection *control) {
     return job->liveness[control->member].state == PEER_ALIVE;
 }
 
-/* At a job's end everybody hears of everybody's leaving, so the job thread sends those in batches. */
+/* At the end of a job, every member hears of every other's leaving. Those messages are only queued, so that
+ * the job thread sends them in batches. */
 static void forward(struct job *job, const struct control_connection *from,
                     const struct control_message *message, const char *text) {
     bool can_wait = message->kind == CONTROL_PEER_STATE ? message->value == PEER_LEFT
@@ -63,7 +78,7 @@ static struct control_message state_message(const struct job *job, int member, e
                                     .subject = member, .value = state};
 }
 
-/* A new link may join members that have missed each other's news. */
+/* A new connection may join two members that have missed each other's news. The heartbeat confirms it. */
 void overlay_send_states(struct job *job, struct control_connection *control) {
     control_send(job, control, &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL}, NULL);
     for (int member = 0; member < job->config.size; member++) {
@@ -72,7 +87,8 @@ void overlay_send_states(struct job *job, struct control_connection *control) {
     }
 }
 
-/* The member itself is told too: if it was only stopped, it must not go on as if the others had died. */
+/* The message is forwarded before the state changes, so that the member itself gets it too. If it was only
+ * stopped, it must learn that it was expelled, and not go on as if the others had died. */
 void overlay_declare(struct job *job, int member, enum peer_state state) {
     struct peer_liveness *peer = &job->liveness[member];
     if (peer->state != PEER_ALIVE) return;
@@ -85,6 +101,7 @@ void overlay_declare(struct job *job, int member, enum peer_state state) {
     health_peer_changed(job, member);
 }
 
+/* Detects duplicates with a sliding window. A message that is older than the window counts as a duplicate. */
 static bool is_first_copy(struct peer_liveness *origin, uint64_t number) {
     if (number > origin->newest) {
         uint64_t ahead = number - origin->newest;
@@ -107,8 +124,9 @@ static void receive_state(struct job *job, int member, enum peer_state state) {
     }
 }
 
-/* Nothing is believed from a member that was given up: across a cut that heals, it blames the healthy. One
- * that left is heard out, since a new link may have brought the news ahead of its own last words. */
+/* Ignore messages from a neighbour that we have declared failed. After a partition heals, it would report the
+ * healthy majority as failed. A neighbour that left on purpose is still read, because a new connection may
+ * have brought the news of its leaving ahead of its own final messages. */
 void overlay_receive(struct job *job, struct control_connection *from, const struct control_message *message,
                      const char *text) {
     bool has_left = job->liveness[from->member].state == PEER_LEFT;

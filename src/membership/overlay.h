@@ -1,4 +1,6 @@
-/* What members tell each other over control links: a fixed header, and perhaps the text of an error. */
+/* The control overlay: the connections and messages by which the members of a job tell each other of
+ * failures. It is separate from the data connections. overlay.c describes the protocol. Every function here
+ * needs the job's lock held. */
 #ifndef MEMBERSHIP_OVERLAY_H
 #define MEMBERSHIP_OVERLAY_H
 
@@ -7,13 +9,14 @@
 
 struct job;
 
-/* A member's first fate is its last. */
+/* A member leaves PEER_ALIVE at most once, and its state never changes again. LEFT and DEAD count as proof
+ * that the process no longer takes part. SILENT and UNREACHABLE are only suspicions. */
 enum peer_state {
     PEER_ALIVE,
-    PEER_LEFT,        /* in good order, or it was found gone with nobody there to see how */
-    PEER_DEAD,        /* its kernel closed a control link */
-    PEER_SILENT,      /* for the silence limit; it may still run */
-    PEER_UNREACHABLE, /* its port refuses, which a firewall can do too */
+    PEER_LEFT,        /* it said so, or its Unix socket is gone and nobody saw how it ended */
+    PEER_DEAD,        /* its kernel closed a control connection */
+    PEER_SILENT,      /* nothing came for the silence limit; it may still run */
+    PEER_UNREACHABLE, /* its TCP port refuses, which a firewall can cause too, or it sent garbage */
     PEER_STATES
 };
 
@@ -21,26 +24,27 @@ static inline bool is_proven(enum peer_state state) { return state == PEER_LEFT 
 
 enum control_kind {
     CONTROL_HEARTBEAT,
-    CONTROL_PEER_STATE, /* member `subject` met the fate `value` */
-    /* The twins `group` failed with status `value`, rank `subject` at fault, and the text. The origin had
-     * finished `call.number` of the twin `call.digest`. */
+    CONTROL_PEER_STATE, /* member `subject` is now in the state `value` */
+    /* The failure domain `group` failed with the status `value` and the text, and rank `subject` is at fault.
+     * The origin had finished collective `call.number` of the group whose id is `call.digest`. */
     CONTROL_FAILED,
     CONTROL_LEFT,     /* the origin left `group` after collective `value` */
     CONTROL_STALLED,  /* the origin waits in `call` */
     CONTROL_QUERY,    /* the origin asks how far the ranks of `group` have come */
-    CONTROL_PROGRESS, /* it has started `call.number` and finished `value` */
-    CONTROL_VOTE,     /* it would go on from `group` as the group `value` */
-    CONTROL_DECISION, /* it does */
+    CONTROL_PROGRESS, /* the reply: it has started `call.number` and finished `value` */
+    CONTROL_VOTE,     /* the origin votes to shrink `group` to the view `value` */
+    CONTROL_DECISION, /* the origin has decided on `value` */
     CONTROL_KINDS
 };
 
 enum { TO_ALL = -1 };
 
+/* On the wire, `text_bytes` of an error's text follow this header. */
 struct control_message {
     uint16_t kind, text_bytes;
     int32_t origin, to; /* members */
     int32_t subject;
-    uint64_t number; /* counts the origin's floods; on a notice to one member, the hops so far */
+    uint64_t number; /* a flood's sequence number at its origin; otherwise the hops so far */
     uint64_t group, value;
     struct call_signature call;
 };
@@ -49,8 +53,8 @@ enum { CONTROL_BYTES_MAX = sizeof(struct control_message) + ERROR_TEXT_MAX };
 
 struct control_connection {
     int fd, member;
-    bool confirmed; /* something came over it, so the other side knows of it too */
-    bool ended;     /* closed, or its member has said farewell on it */
+    bool confirmed; /* a message has arrived, so the other side holds this connection too */
+    bool ended;     /* it was closed, or its member has announced on it that it is leaving */
     size_t got, queued, capacity;
     char *queue;
     char input[CONTROL_BYTES_MAX];

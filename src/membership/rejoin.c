@@ -1,4 +1,16 @@
-/* Restarted ranks come back: the first survivor chairs the meeting of a new job, to which it invites them. */
+/* Rejoining: a job that has shrunk takes restarted ranks back, by forming a new job with them.
+ *
+ *   1. A restarted rank cannot know whether its job is starting or running. So it attempts the ordinary
+ *      rendezvous, and runs a rejoin listener beside it (job_join).
+ *   2. Between two training steps, the survivors' rank 0 asks its own rejoin listener which missing ranks it
+ *      has reached (job_find_restarted).
+ *   3. It opens a rendezvous endpoint, and sends each of them an invitation, which cancels their ordinary
+ *      rendezvous (job_invite). It broadcasts the same facts to the survivors.
+ *   4. All form a new job, with that rank as the root and ranks in the order of launch ranks (job_grow).
+ *   5. The survivors confirm in the old group that all have the new one, and move to it (group/recovery.c).
+ *
+ * While a rank is missing, each step costs a broadcast of one byte. An admission costs the forming of a job
+ * and a group. */
 #include <stdlib.h>
 
 #include "base/log.h"
@@ -7,10 +19,11 @@
 #include "net/stream.h"
 #include "os/fd.h"
 
-/* Everybody invited is known to be waiting, so the training is not held up for long if one does not come. */
+/* Every invited rank is known to be waiting, so the limit is short: one that does not come must not hold up
+ * the training for long. */
 static const int64_t RENDEZVOUS_LIMIT_NS = 5 * NS_PER_S, LIMIT_PER_RANK_NS = 20 * NS_PER_MS;
 
-/* The address of each seat follows it. */
+/* On the wire, the last known address of each launch rank follows this. */
 struct rejoin_invitation {
     int32_t rank, size, root, port;
     uint8_t token[KEY_BYTES];
@@ -26,7 +39,7 @@ int health_launch_rank(const struct health *health, int rank) {
     return health->job->peers[health->members[rank]].launch_rank;
 }
 
-/* `address` is the chair's. */
+/* `address` is that of the root's host. */
 static gsync_status form_new_job(const struct bootstrap_config *launched,
                                  const struct rejoin_invitation *invitation, struct address address,
                                  struct rendezvous_endpoint *endpoint, const _Atomic gsync_status *cancel,
@@ -44,7 +57,7 @@ static gsync_status form_new_job(const struct bootstrap_config *launched,
     return job_form(&config, endpoint, cancel, job);
 }
 
-/* Seats that are still empty are looked for where they were last. */
+/* Keeps the last known address of each launch rank that is still missing, so that it can be probed there. */
 static void inherit_addresses(struct job *job, const struct address *addresses) {
     for (int launch_rank = 0; launch_rank < job->config.launch_size; launch_rank++)
         if (job->addresses[launch_rank].family == FAMILY_NONE)
@@ -69,7 +82,7 @@ static gsync_status accept_invitation(const struct bootstrap_config *config, int
     return GSYNC_OK;
 }
 
-/* A rank cannot know whether its job is starting or running, so it tries both. */
+/* Runs the ordinary rendezvous until it ends, or until an invitation cancels it. */
 static gsync_status start_or_rejoin(const struct bootstrap_config *config, bool *was_invited,
                                     struct job **job) {
     _Atomic gsync_status invited = GSYNC_OK;
@@ -113,7 +126,7 @@ gsync_status job_find_restarted(struct health *health, uint8_t *waiting, bool *a
     return GSYNC_OK;
 }
 
-/* Ranks of the new job are in the order of their seats. */
+/* Counts the members of the new job below `launch_rank`, which gives that one's rank in the new job. */
 static int count_below(const struct health *health, const uint8_t *waiting, int launch_rank) {
     int count = 0;
     for (int rank = 0; rank < health->size; rank++) count += health_launch_rank(health, rank) < launch_rank;

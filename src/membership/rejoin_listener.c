@@ -7,7 +7,8 @@
 #include "net/stream.h"
 #include "os/fd.h"
 
-/* Both sides may get through at once. The survivor keeps one connection, so the rank must keep them all. */
+/* Both sides' probes may succeed at once. The survivor keeps only one connection, and the restarted rank
+ * cannot know which, so it keeps them all. */
 enum { RESTARTED_SLOTS = 4 };
 
 static const int64_t PROBE_INTERVAL_NS = 100 * NS_PER_MS, PROBE_LIMIT_NS = 500 * NS_PER_MS,
@@ -53,7 +54,8 @@ static void keep_connection(void *context, struct pending_connection *pending) {
     struct rejoin_listener *listener = context;
     struct handshake *handshake = &pending->handshake;
     if (handshake->result != HANDSHAKE_ADMITTED) return;
-    /* With no secret anybody can show the key, and would be handed the trainer's state. */
+    /* With no secret, anybody can prove the key and would be sent the trainer's state. So we admit only this
+     * user's processes on this host. */
     if (listener->config->secrecy == SECRET_MISSING && !socket_peer_is_own(handshake->fd)) return;
     const struct connect_request *request = &handshake->hello.request;
     int slot = listener->invited ? 0 : handshake->dialled ? request->to : request->from;
@@ -63,7 +65,7 @@ static void keep_connection(void *context, struct pending_connection *pending) {
     handshake->fd = -1;
 }
 
-/* With no secret to prove, a door is neither opened nor looked for off loopback. */
+/* A job with no secret neither listens nor probes off loopback. */
 static bool stays_on_host(const struct bootstrap_config *config) {
     return config->one_host || config->secrecy == SECRET_MISSING;
 }
@@ -118,7 +120,8 @@ static void check_connection(struct rejoin_listener *listener, int slot) {
     }
 }
 
-/* Connections are looked at rather than polled, since another thread may take one at any time. */
+/* The thread peeks at the established connections and does not poll them, because another thread may take one
+ * while the lock is released. */
 static void *run_listener(void *argument) {
     struct rejoin_listener *listener = argument;
     struct timespec slice = clock_timespec(CHECK_INTERVAL_NS / 2);
@@ -140,7 +143,8 @@ static void *run_listener(void *argument) {
     return NULL;
 }
 
-/* If every choice is taken the rank can still knock, and a job that is only starting needs no door. */
+/* It is no error if every candidate port is taken: this rank can still probe, and a job that is only starting
+ * needs no rejoin listener. */
 static void open_port(struct rejoin_listener *listener) {
     const struct bootstrap_config *config = listener->config;
     for (int choice = 0; choice < PORT_CHOICES && listener->acceptor.listeners[0] < 0; choice++) {

@@ -1,10 +1,14 @@
-/* How a restarted rank and a running job find each other. The rank knows only its command line, and the
- * host that this names may be the one that died. So each seat has a door, a port derived from the job's
- * settings: the restarted rank listens at its own, and the first survivor knocks there, at the seat's last
- * address. For a rank whose address has changed it works the other way too: seat 0, if it survived, listens
- * at its door, and the rank knocks there, at MASTER_ADDR.
+/* The rejoin listener lets a restarted rank and a running job find each other. The restarted rank knows only
+ * its command line, and the MASTER_ADDR in it may be the host that died. So each launch rank has a port that
+ * is derived from the job's settings, and both sides try:
  *
- * A door runs on a thread of its own. Whoever dialled, the survivor then writes and the rank reads. */
+ *   - The restarted rank listens on its port, and the group's rank 0 probes that port at the rank's last
+ *     known address.
+ *   - Launch rank 0, if it survived, listens on its port, and the restarted rank probes that port at
+ *     MASTER_ADDR. This finds a rank whose address has changed.
+ *
+ * Each side runs on a thread of its own, and dials PORT_CHOICES ports for each target every 100 ms. Whichever
+ * side dialled, the survivor then writes the invitation and the restarted rank reads it. */
 #ifndef MEMBERSHIP_REJOIN_LISTENER_H
 #define MEMBERSHIP_REJOIN_LISTENER_H
 
@@ -19,14 +23,17 @@ gsync_status rejoin_listener_open(const struct bootstrap_config *config, const s
                                   _Atomic gsync_status *invited, struct rejoin_listener **listener);
 void rejoin_listener_close(struct rejoin_listener *listener);
 
-/* A survivor says which seats it lacks. Those not found yet are cleared. Returns whether any remain. */
+/* A survivor sets the flags of the launch ranks that it lacks. This clears the flags of those that have not
+ * been found yet, and returns whether any remain set. */
 bool rejoin_listener_find(struct rejoin_listener *listener, uint8_t *launch_ranks);
 
-/* The connection to `seat`, or for a restarted rank the one that was written to; -1 if there is none. */
+/* Hands over the connection to `launch_rank`, or on a restarted rank the one that holds the invitation.
+ * Returns -1 if there is none. */
 int rejoin_listener_take(struct rejoin_listener *listener, int launch_rank);
 
-/* The same for a survivor, but the door keeps it open until the next rejoin_listener_find. With no secret,
- * the other rank asks the kernel whose it is, and a closed one is nobody's. */
+/* This is like rejoin_listener_take, but the listener owns the connection, and keeps it open until the next
+ * rejoin_listener_find. In a job with no secret, the restarted rank asks the kernel which user owns our end,
+ * and a closed socket has no owner. */
 int rejoin_listener_lend(struct rejoin_listener *listener, int launch_rank);
 
 #endif

@@ -1,5 +1,5 @@
-/* What the files of this layer share about a running job. One lock guards all of it. Functions declared
- * here are called with that lock held, unless they say otherwise. */
+/* The state of a running job, which the files of this layer share. job->lock guards all of it that changes
+ * after the job has formed. The functions here need that lock held, unless they say otherwise. */
 #ifndef MEMBERSHIP_STATE_H
 #define MEMBERSHIP_STATE_H
 
@@ -10,18 +10,20 @@
 #include "membership/recovery.h"
 #include "net/acceptor.h"
 
+/* What the failure detector and the overlay know about one member. Times are on job->clock. */
 struct peer_liveness {
     enum peer_state state;
     int controls;
-    bool wanted;           /* a link to it is wanted, and there is none yet */
-    int64_t heard;         /* on the job's clock: its last sign of life, or when the search began */
-    int64_t refused;       /* since when its listener refuses; 0 if it does not */
-    bool suspect;          /* for half the silence limit */
-    int64_t heard_real;    /* the same on the real clock */
-    uint64_t newest, seen; /* of its flooded notices: the last number, and a bit for each before it */
+    bool wanted;           /* a control connection to it is wanted, and there is none yet */
+    int64_t heard;         /* its last message, or when we began to dial it */
+    int64_t refused;       /* since when its listener has refused us; 0 if it has not */
+    bool suspect;          /* it has been silent for half the silence limit */
+    int64_t heard_real;    /* its last message, on job->real_clock */
+    uint64_t newest, seen; /* of its floods: the highest number, and a bitmap of the 64 up to it */
 };
 
-/* A notice about a group that is not watched here, and may be yet. */
+/* A rank left a group, voted or decided. As with MPI's unexpected messages, the job keeps recent events of
+ * groups that this rank has not created yet, and recent failures, and applies them when it does. */
 struct group_event {
     uint64_t group, value;
     int32_t origin;
@@ -46,7 +48,7 @@ struct job {
 
     /* These belong to the thread that calls gsync_group_admit. */
     struct training_state progress;
-    struct address *addresses; /* by seat: where it was last */
+    struct address *addresses; /* by launch rank: the last known address */
     struct rejoin_listener *rejoin;
     struct rendezvous_endpoint endpoint;
 
@@ -58,31 +60,32 @@ struct job {
     struct acceptor acceptor; /* only the job thread drives it */
     struct pollfd *poll_fds;  /* the job thread's too */
 
-    int64_t clock;          /* stands still while this process does */
-    int64_t real_clock;     /* does not */
-    int64_t distrust_until; /* after a long stop, a closed connection proves nothing */
-    int64_t repair_at;      /* when to look for missing links; 0 if none can be missing */
+    int64_t clock;          /* excludes the time in which this process was stopped */
+    int64_t real_clock;     /* includes it */
+    int64_t distrust_until; /* after a long stop, a closed connection proves nothing until then */
+    int64_t repair_at;      /* when to choose neighbours again; 0 if none can be missing */
     struct peer_liveness *liveness;
     struct control_connection **controls;
     int control_count;
     size_t control_capacity;
     uint64_t floods;
-    int shortage;  /* the errno for which a link could not be opened, or 0 */
-    bool expelled; /* the others have given this member up */
+    int shortage;  /* the errno for which a control connection could not be opened, or 0 */
+    bool expelled; /* another member has declared this one gone */
 
     struct health *healths;
     struct accepted_connection *accepted;
-    size_t events_total, failures_total; /* ever; the arrays are rings */
+    size_t events_total, failures_total; /* counts of all that were added; the arrays are rings */
     struct group_event events[EVENTS_MAX];
     struct group_failure failures[FAILURES_MAX];
 };
 
 /* Runs the rendezvous and starts the job thread (job_init.c). The root may pass an endpoint that is already
- * open; this closes it either way. `endpoint` and `cancel` may be NULL. No lock is held. */
+ * open, which this closes. `endpoint` and `cancel` may be NULL. No lock is held. */
 gsync_status job_form(const struct bootstrap_config *config, struct rendezvous_endpoint *endpoint,
                       const _Atomic gsync_status *cancel, struct job **job);
 
-/* job.c */
+/* These are in job.c, and need no lock. The control address is the Unix socket for a member of this host, and
+ * otherwise the TCP one. job_wake interrupts the job thread's poll. */
 gsync_status job_allocate(const struct bootstrap_config *config, struct job **job);
 const struct address *job_address(const struct job *job, int member, enum route route);
 const struct address *job_control_address(const struct job *job, int member);
@@ -94,13 +97,13 @@ gsync_status detector_start(struct job *job);
 gsync_status detector_await_overlay(struct job *job, struct deadline *deadline, bool *connected);
 void detector_stop(struct job *job);
 
-/* connection.c */
+/* The accept queue holds data connections until job_take takes them (data_connection.c). accept_queue_add
+ * takes over `*fd`. accept_queue_close closes those of one group, or of all if `group` is NULL. */
 void accept_queue_add(struct job *job, const struct connect_request *request, int *fd);
 int accept_queue_count(const struct job *job, uint64_t group);
-void accept_queue_close(struct job *job, const uint64_t *group); /* NULL: of every group */
+void accept_queue_close(struct job *job, const uint64_t *group);
 
-/* These are in health.c. The overlay passes on each message about a group, and each change of a peer's state.
- */
+/* With these, the overlay hands health.c each message about a group, and each change of a peer's state. */
 void health_receive(struct job *job, const struct control_message *message, const char *text);
 void health_peer_changed(struct job *job, int member);
 

@@ -1,4 +1,20 @@
-/* Finding out why a call waits, and saying so. */
+/* The watchdog bounds every wait of a group, and says why it failed. Unlike the one in PyTorch's NCCL
+ * backend, it has no thread: the waiter calls watchdog_check before each sleep. The check ends the wait if:
+ *
+ *   1. the thread's interrupt check says so;
+ *   2. the group has failed. After a rank's death there is a short grace period first, because a rank may
+ *      exit straight after its last call while its data is still in flight. A collective that the failing
+ *      rank had finished gets the same grace, and so does the opening of the group;
+ *   3. a rank that the call needs has left without making it, or cannot be reached;
+ *   4. this process has no descriptor with which to accept a connection that the call needs;
+ *   5. another rank waits in a different collective of the same number. Two such calls may never exchange
+ *      data, so a rank that has waited 100 ms sends its call's signature to the next rank, and again every
+ *      300 ms;
+ *   6. the group's timeout has passed. The watchdog then asks all ranks how far they have come, and names
+ *      those that have not made the call.
+ *
+ * In the first millisecond of a wait a check takes no lock. After that it takes the job's lock, and O(n) time
+ * for a group of n ranks. A timeout costs one flood and n replies. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,18 +24,20 @@
 
 enum { PREFIX_MAX = 48, STRAGGLERS_SHOWN = 8 };
 
-/* For what a rank sent before it ended to arrive, and for its kernel to resend that if it left in order. */
+/* GRACE_NS lets data arrive that a rank sent before it ended. If it left on purpose, RESEND_NS also lets its
+ * kernel retransmit that data. */
 static const int64_t GRACE_NS = 500 * NS_PER_MS, RESEND_NS = 5 * NS_PER_S;
 
-/* While this rank is kept from running, its peers likely are too; so that uses up little of a grace. */
+/* While this rank is descheduled, its peers probably are too. So a gap between two checks uses up at most
+ * this much of a grace period. */
 static const int64_t LONGEST_STEP_NS = 100 * NS_PER_MS;
 
 static const int64_t FIRST_COMPARE_NS = 100 * NS_PER_MS, COMPARE_INTERVAL_NS = 300 * NS_PER_MS;
-static const int64_t QUERY_LIMIT_NS = 500 * NS_PER_MS; /* for the ranks to say where they are */
+static const int64_t QUERY_LIMIT_NS = 500 * NS_PER_MS; /* how long the ranks get to say how far they are */
 
 static bool is_collective(const struct call_signature *call) { return call->number != 0; }
 
-/* "allreduce #412" or "recv". */
+/* Writes how an error names the call: "allreduce #412" or "recv". */
 static const char *prefix(const struct call_signature *call, char text[PREFIX_MAX]) {
     if (is_collective(call)) snprintf(text, PREFIX_MAX, "%s #%" PRIu64, call_name(call), call->number);
     else snprintf(text, PREFIX_MAX, "%s", call_name(call));
@@ -92,14 +110,15 @@ gsync_status health_broken(struct health *health, const struct call_signature *c
     return status;
 }
 
-/* A long gap between two looks means that this process was stopped, and does not count as waiting. */
+/* The deadline leaves out the time in which this process was stopped. */
 static void advance(struct watchdog *watchdog) {
     int64_t before = watchdog->waited.spent;
     watchdog->step = min_ns(deadline_advance(&watchdog->waited) - before, LONGEST_STEP_NS);
     if (watchdog->unhurried) watchdog->uncounted = watchdog->waited.spent;
 }
 
-/* A quick rank may form the group, and fail it, while this one is still forming it. */
+/* Opening gets the grace period because a quick rank may open the group, and fail it, while this one is still
+ * opening it. */
 static gsync_status check_failure(struct health *health, const struct call_signature *call,
                                   struct watchdog *watchdog) {
     if (atomic_load(&health->status) == GSYNC_OK) return GSYNC_OK;
@@ -121,15 +140,17 @@ gsync_status watchdog_check_failure(struct health *health, struct watchdog *watc
     return status;
 }
 
-/* While many ranks leave, word of how far one came can be lost, and it may be found only by its closed port.
- * Whether it finished a collective is then for the rank that waits for it to tell. */
+/* While many ranks leave at once, the message that says how far one of them came can be lost, and we may
+ * learn of its end only from its closed port. Only the rank that waits for it directly can then tell whether
+ * it finished the collective. */
 static bool may_have_finished(const struct health *health, int rank, int awaited) {
     enum peer_state state = peer_state_of(health, rank);
     return health->state->records[rank].left ||
            (rank != awaited && (state == PEER_LEFT || state == PEER_UNREACHABLE));
 }
 
-/* The rank whose absence this call cannot outlast, or NO_RANK. Data may still come unless it is `certain`. */
+/* Returns an absent rank without which this call cannot finish, or NO_RANK. Its data may still be in flight,
+ * unless `*certain` is set. */
 static int find_absent_rank(const struct health *health, const struct call_signature *call, int awaited,
                             bool *certain) {
     int absent = NO_RANK;
@@ -159,7 +180,8 @@ static gsync_status check_absence(struct health *health, const struct call_signa
     return health_fail_locked(health, explain_absence(health, call, absent));
 }
 
-/* The dialler sees only that nobody answers. A shortage that passes, as the program closes files, is none. */
+/* The accepting rank must report a lack of descriptors, because the dialler sees only that nobody answers. We
+ * wait for GRACE_NS first, since the shortage may pass as the program closes files. */
 static gsync_status check_descriptors(struct health *health, const struct call_signature *call,
                                       struct watchdog *watchdog) {
     errno = health->job->acceptor.shortage;
@@ -170,7 +192,8 @@ static gsync_status check_descriptors(struct health *health, const struct call_s
     return health_fail_locked(health, FAIL_ERRNO("%s: cannot accept a connection", prefix(call, start)));
 }
 
-/* If any two ranks wait in different calls, so do two that are next to each other. */
+/* It is enough to compare with the next rank: if all ranks wait and any two calls differ, then so do the
+ * calls of two adjacent ranks. */
 static void send_signature(struct health *health, const struct call_signature *call,
                            struct watchdog *watchdog) {
     int64_t waited = watchdog->waited.spent;
@@ -251,7 +274,7 @@ gsync_status watchdog_check(struct health *health, const struct call_signature *
     advance(watchdog);
     if (thread_interrupted())
         return health_fail(health, FAIL(GSYNC_ERR_ABORTED, "%s: interrupted", prefix(call, start)));
-    /* Most waits are over in moments, and should not meet the job thread at its lock. */
+    /* Most waits are short, and should not contend with the job thread for its lock. */
     if (watchdog->waited.spent < NS_PER_MS && atomic_load(&health->status) == GSYNC_OK) return GSYNC_OK;
     pthread_mutex_lock(&health->job->lock);
     gsync_status status = run_checks(health, call, rank, watchdog);

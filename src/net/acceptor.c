@@ -76,7 +76,8 @@ static bool drop_oldest_inbound(struct acceptor *acceptor) {
     return false;
 }
 
-/* Out of descriptors, the listener stays readable, and would keep the thread spinning if it were polled. */
+/* When the process is out of descriptors, the listener stays readable, and polling it would make the thread
+ * spin. So we free a descriptor if we can, and otherwise record the shortage and pause the listeners. */
 static void accept_inbound(struct acceptor *acceptor, int listener) {
     for (int i = 0; i < ACCEPTS_AT_ONCE; i++) {
         int fd = socket_accept(listener);

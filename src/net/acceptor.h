@@ -1,5 +1,6 @@
-/* Listeners, and the handshakes under way in either direction. Nothing here blocks, so a stranger who
- * connects and says little or nothing delays nobody. One thread drives a lobby. */
+/* An acceptor drives listening sockets and the handshakes that are under way, both inbound and dialled.
+ * Nothing here blocks, so a client that connects and sends little or nothing delays nobody. One thread drives
+ * each acceptor. */
 #ifndef NET_ACCEPTOR_H
 #define NET_ACCEPTOR_H
 
@@ -8,11 +9,12 @@
 
 enum {
     ACCEPTOR_LISTENERS = 2,
-    ACCEPTOR_INBOUND_MAX = 128, /* one more pushes out the oldest, who dials again if it is a rank */
+    ACCEPTOR_INBOUND_MAX = 128, /* one more evicts the oldest; a real rank then dials again */
     ACCEPTOR_DIALS_MAX = 256,
     ACCEPTOR_POLLS_MAX = ACCEPTOR_LISTENERS + ACCEPTOR_INBOUND_MAX + ACCEPTOR_DIALS_MAX
 };
 
+/* A connection whose handshake has not ended yet. */
 struct pending_connection {
     struct handshake handshake;
     struct address address; /* of the other side */
@@ -20,10 +22,11 @@ struct pending_connection {
 };
 
 struct acceptor {
-    int listeners[ACCEPTOR_LISTENERS]; /* -1 if unused; the lobby closes them */
+    int listeners[ACCEPTOR_LISTENERS]; /* -1 if unused; the acceptor closes them */
     struct job_key key;
     handshake_filter *admit;
-    /* Hears how each handshake ended. It keeps the connection by setting the handshake's fd to -1. */
+    /* This is called with the result of each handshake. To keep the connection, it takes the handshake's fd
+     * and sets it to -1. */
     void (*finish)(void *context, struct pending_connection *pending);
     void *context;
 
@@ -33,23 +36,25 @@ struct acceptor {
     struct pending_connection *pending; /* oldest first */
 };
 
-/* The caller then sets any listeners. A lobby that failed to open can still be closed. */
+/* The caller sets the listeners, if any, afterwards. An acceptor that failed to open can still be closed. */
 gsync_status acceptor_open(struct acceptor *acceptor, const struct job_key *key, handshake_filter *admit,
                            void (*finish)(void *context, struct pending_connection *pending), void *context);
 void acceptor_close(struct acceptor *acceptor);
 
-/* Starts a dial, unless one to `address` is under way or too many are. It has no time limit of its own. */
+/* Starts a dial, unless one to `address` is under way or too many are. A dial has no time limit until the
+ * caller applies one with acceptor_cancel_dials. */
 void acceptor_dial(struct acceptor *acceptor, const struct address *address, struct connect_request request);
 
-/* Gives up the dials to `address`, if it is not NULL, and those older than `age_ns`. `finish` hears of the
- * latter, with the outcome still pending. */
+/* Cancels the dials to `address`, if that is not NULL, and all that are older than `age_ns`. The old ones are
+ * reported to `finish`, with their result still HANDSHAKE_PENDING. */
 void acceptor_cancel_dials(struct acceptor *acceptor, const struct address *address, int64_t age_ns);
 
-/* Says what to poll, and then acts on the result. No other call on the lobby may come between the two. */
+/* acceptor_poll_fds fills in at most ACCEPTOR_POLLS_MAX entries and returns their count. The caller polls
+ * them and passes them to acceptor_serve. No other call on the acceptor may come between the two. */
 size_t acceptor_poll_fds(const struct acceptor *acceptor, struct pollfd *fds);
 void acceptor_serve(struct acceptor *acceptor, const struct pollfd *fds);
 
-/* Both of those around deadline_poll, for a thread that has nothing else to wait for. */
+/* Calls those two around deadline_poll, for a thread that has nothing else to wait for. */
 gsync_status acceptor_wait(struct acceptor *acceptor, struct deadline *deadline, int64_t ns);
 
 #endif

@@ -117,7 +117,7 @@ int address_resolve(const char *host, int flags, struct address_list *found) {
     return found->count ? 0 : EAI_NODATA;
 }
 
-/* A bare container may have no /etc/hosts to say what localhost is. */
+/* We resolve "localhost" ourselves, because a bare container may have no /etc/hosts. */
 gsync_status address_parse(const char *host, int port, struct address_list *found) {
     *found = (struct address_list){2, {address_loopback(FAMILY_IPV4, 0), address_loopback(FAMILY_IPV6, 0)}};
     int failure = is_localhost(host) ? 0 : address_resolve(host, AI_NUMERICHOST, found);

@@ -9,7 +9,8 @@
 
 static const uint8_t MAGIC[MAGIC_BYTES] = {'g', 'r', 'a', 'd', 's', 'y', 'n', 'c'};
 
-/* The role is part of what is signed, so that neither side's proof can be played back as the other's. */
+/* The MAC covers the sender's role, which prevents a reflection attack: neither side's MAC can be replayed as
+ * the other's. */
 enum handshake_role { ROLE_DIALLER = 'D', ROLE_ACCEPTOR = 'A' };
 
 static void compute_mac(const struct handshake *handshake, uint8_t role, uint8_t mac[KEY_BYTES]) {
@@ -33,12 +34,12 @@ static void set_broken(struct handshake *handshake, int cause) {
     handshake->cause = cause;
 }
 
-/* A fresh socket always has room for these few bytes. */
+/* A new socket always has room for these few bytes, so a short write is a failure. */
 static void send_message(struct handshake *handshake, const void *message, size_t bytes) {
     if (stream_send(handshake->fd, message, bytes) != (ssize_t)bytes) set_broken(handshake, errno);
 }
 
-/* Whether all of `message` is there. */
+/* Reads what has arrived of `message`, and returns whether it is complete. */
 static bool receive_message(struct handshake *handshake, void *message, size_t bytes, bool has_magic) {
     ssize_t got = stream_receive(handshake->fd, (char *)message + handshake->got, bytes - handshake->got);
     if (got == 0 || (got < 0 && !stream_would_block())) set_broken(handshake, got ? errno : 0);

@@ -1,10 +1,18 @@
-/* How every connection begins. Each side proves the key over both sides' random numbers:
+/* The handshake that opens every connection: mutual challenge-response authentication with a shared key.
  *
- *     acceptor: challenge          dialler: hello, with its proof          acceptor: answer, with its proof
+ *   1. The accepting side sends a challenge, which holds a random nonce.
+ *   2. The dialler sends a hello: its own nonce, the job's public tag, its connect request, and a MAC (keyed
+ *      BLAKE2b) over all of that and the challenge.
+ *   3. The accepting side checks the tag, the MAC and the request, and replies with the result. If it admits
+ *      the dialler, the reply holds its own MAC over the same bytes.
  *
- * The acceptor speaks first, so a dialler never sends anything to another program's port; and proves
- * last, so a stranger gets nothing to guess the secret against. The three have fixed sizes, and a layout
- * that all versions keep, so that versions which differ can still say so. Integers are little-endian. */
+ * It costs three small messages, so a dialler is admitted three round trips after it calls connect. Only the
+ * handshake is authenticated: the bytes that follow it are neither signed nor encrypted.
+ *
+ * The accepting side speaks first, so a dialler never sends anything to another program's port. It shows its
+ * MAC last, so an outsider that connects gets nothing against which to guess the secret. The messages have
+ * fixed sizes and a layout that all versions keep, so that ranks of different versions get far enough to
+ * report that. Integers are little-endian. */
 #ifndef NET_HANDSHAKE_H
 #define NET_HANDSHAKE_H
 
@@ -15,16 +23,17 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as the
 enum { MAGIC_BYTES = 8, NONCE_BYTES = 16 };
 
 enum connect_purpose {
-    CONNECT_RENDEZVOUS,    /* a rank comes to the meeting */
-    CONNECT_CONTROL,       /* a control link */
-    CONNECT_DATA,          /* a connection for job_take */
-    CONNECT_FROM_SURVIVOR, /* a survivor looks for a restarted rank */
-    CONNECT_FROM_RESTARTED /* a restarted rank looks for a survivor */
+    CONNECT_RENDEZVOUS,    /* a peer joins the rendezvous */
+    CONNECT_CONTROL,       /* a connection of the control overlay */
+    CONNECT_DATA,          /* a data connection, for job_take */
+    CONNECT_FROM_SURVIVOR, /* a survivor probes for a restarted rank */
+    CONNECT_FROM_RESTARTED /* a restarted rank probes for a survivor */
 };
 
+/* What the dialler wants the connection for. */
 struct connect_request {
     uint32_t purpose;
-    int32_t from, to; /* members */
+    int32_t from, to; /* ranks of the job; launch ranks in a probe */
     uint32_t channel;
     uint64_t group;
 };
@@ -49,7 +58,7 @@ enum handshake_result {
     HANDSHAKE_ADMITTED,
     HANDSHAKE_OTHER_JOB,
     HANDSHAKE_WRONG_SECRET,
-    HANDSHAKE_DECLINED, /* the right job, but not what this listener is for */
+    HANDSHAKE_DECLINED, /* the key is right, but the listener does not want this request */
     HANDSHAKE_FOREIGN,  /* the other side is not gradsync */
     HANDSHAKE_BROKEN
 };
@@ -59,25 +68,27 @@ struct handshake {
     bool dialled, challenged;
     enum handshake_result result;
     int cause;  /* if broken: an errno, or 0 for end of file */
-    size_t got; /* of the message that is due */
+    size_t got; /* the bytes received of the next message */
     struct job_key key;
     struct handshake_challenge challenge;
     struct handshake_hello hello;
     struct handshake_reply reply;
 };
 
-/* Whether to admit a dialler that has proved the key. */
+/* Decides whether to admit a dialler that has proved the key. */
 typedef bool handshake_filter(void *context, const struct connect_request *request);
 
-/* Both take over `fd`. If it is -1, the handshake is broken with errno. */
+/* These start a handshake on `fd`. If a dialler's `fd` is -1, the handshake is broken, with errno as its
+ * cause. */
 void handshake_dial(struct handshake *handshake, int fd, const struct job_key *key,
                     struct connect_request request);
 void handshake_accept(struct handshake *handshake, int fd, const struct job_key *key);
 
-/* Goes on with what has arrived, and never blocks nor reads past the handshake. A dialler needs no judge. */
+/* Advances the handshake with what has arrived. It never blocks, and never reads past the handshake's last
+ * byte. A dialler may pass NULL for `admit`. */
 enum handshake_result handshake_step(struct handshake *handshake, handshake_filter *admit, void *context);
 
-/* Why a dial has not succeeded. */
+/* Says why a dial has not succeeded. `text` is scratch space of CAUSE_TEXT_MAX bytes. */
 const char *handshake_explain(const struct handshake *handshake, char *text);
 
 #endif

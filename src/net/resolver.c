@@ -10,7 +10,7 @@
 
 struct resolver_query {
     pthread_t thread;
-    atomic_bool released; /* by the thread or by the asker; the second of them frees the query */
+    atomic_bool released; /* by the thread or by the caller; the second of them frees the query */
     struct event_count event_count;
     atomic_bool answered;
     int failure;

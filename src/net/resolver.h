@@ -1,5 +1,5 @@
-/* Finds the addresses of a host. getaddrinfo has no deadline and cannot be interrupted, so a name is asked
- * for on a thread that is left behind if nobody waits for it any more. */
+/* Resolves host names without blocking. getaddrinfo has no time limit and cannot be interrupted, so each
+ * query runs on a thread of its own, which is detached if the caller stops waiting. */
 #ifndef NET_RESOLVER_H
 #define NET_RESOLVER_H
 
@@ -7,13 +7,13 @@
 
 struct resolver_query;
 
-/* Start from zeroes, and use it for one host. */
+/* A resolver starts zeroed, and serves one host name. */
 struct resolver {
-    struct resolver_query *query; /* NULL unless an answer is due */
-    int failure;                  /* of the last query that was answered */
+    struct resolver_query *query; /* NULL unless a query is under way */
+    int failure;                  /* getaddrinfo's code from the last query that ended */
 };
 
-/* Asks, unless an answer is due already, and waits for it at most half of CHECK_INTERVAL_NS.
+/* Starts a query unless one is under way, and waits for it for at most half of CHECK_INTERVAL_NS.
  * GSYNC_ERR_PEER means that there is no address yet, and that the caller should try again. */
 gsync_status resolver_try(struct resolver *resolver, const char *host, int port, struct address_list *found);
 

@@ -32,7 +32,7 @@ static gsync_status read_open(const char *setting, const char *path, unsigned ru
     if (fstat(fd, &file) != 0) return FAIL_ERRNO("%s: cannot read %s", setting, path);
     if (!S_ISREG(file.st_mode))
         return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s is not a regular file", setting, path);
-    /* Root's is as safe as our own, and is what a container's mounted secret is. */
+    /* A file that root owns is as safe as our own, and a container's mounted secret is such a file. */
     bool is_private = (file.st_uid == geteuid() || file.st_uid == 0) && !(file.st_mode & (S_IRWXG | S_IRWXO));
     if (rules & FILE_PRIVATE && !is_private)
         return FAIL(GSYNC_ERR_DENIED, "%s: %s must belong to this user alone: chmod 600 it", setting, path);
@@ -55,7 +55,7 @@ gsync_status secret_read_file(const char *setting, const char *path, unsigned ru
     return status;
 }
 
-/* What editors put around the text: white space, and on Windows a byte order mark. */
+/* Removes what editors put around the text: white space, and on Windows a byte order mark. */
 static size_t strip(char *text, size_t length) {
     static const char MARK[] = "\xEF\xBB\xBF";
     size_t start = length >= strlen(MARK) && memcmp(text, MARK, strlen(MARK)) == 0 ? strlen(MARK) : 0;

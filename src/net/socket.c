@@ -13,8 +13,8 @@ static void set_option(int fd, int level, int option, int value) {
     setsockopt(fd, level, option, &value, sizeof value);
 }
 
-/* Accepted sockets inherit the options. SO_REUSEADDR is on those that dial too, or the port that the kernel
- * picked for one of them would keep the next job from listening there. */
+/* Accepted sockets inherit these options. Sockets that dial get SO_REUSEADDR too, because otherwise the port
+ * that the kernel picked for one of them would keep the next job from listening there. */
 static int open_for(const struct sockaddr_storage *raw) {
     int fd = FD_OPEN(socket(raw->ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0 || raw->ss_family == AF_UNIX) return fd;
@@ -66,7 +66,8 @@ int socket_accept(int listener) {
     return fd;
 }
 
-/* Dialling a local port that nobody listens on can be given that very port, and reach itself. */
+/* Detects a TCP self-connect: a socket that dials a local port on which nobody listens can be given that very
+ * port, and then connects to itself. */
 static bool reaches_itself(int fd, const struct address *address) {
     struct address local = socket_local(fd);
     return local.family != FAMILY_UNIX && local.port == address->port && address_same_ip(&local, address);

@@ -1,4 +1,5 @@
-/* Non-blocking stream sockets from FD_OPEN. Calls that return a descriptor give -1, with errno set. */
+/* Opens and inspects non-blocking stream sockets. All come from FD_OPEN, so close them with fd_close. A
+ * function that returns a descriptor returns -1 on failure, with errno set. */
 #ifndef NET_SOCKET_H
 #define NET_SOCKET_H
 
@@ -14,16 +15,16 @@ int socket_listen(const struct address *address);
 /* Listens on a free port of `range`, and sets it in `address`. */
 gsync_status socket_listen_in(struct port_range range, struct address *address, int *listener);
 
-/* Refuses a Unix connection from another user, with EACCES. */
+/* A Unix connection from another user is refused, with EACCES. */
 int socket_accept(int listener);
 
-/* Only starts connecting. A failure on the way shows when the socket is read. */
+/* This only starts connecting. A later failure shows when the socket is read. */
 int socket_connect(const struct address *address);
 
-/* Whether a process of this user listens on the Unix socket `address`. */
+/* Finds out whether a process of this user listens on the Unix socket `address`. */
 gsync_status socket_probe(const struct address *address, bool *reached);
 
-/* Has the kernel end an idle TCP connection whose other host is gone for about `silence_ns`. */
+/* Turns on TCP keepalive, so that an idle connection ends about `silence_ns` after the other host is gone. */
 void socket_keep_alive(int fd, int64_t silence_ns);
 
 /* Whether the other end of an IPv4 connection lies on this host, and belongs to this user. */
@@ -37,7 +38,7 @@ bool socket_is_shortage(int cause);
 
 enum { CAUSE_TEXT_MAX = 96 };
 
-/* The text of the errno `cause`, where 0 is the end of a connection. */
+/* Describes the errno `cause`, where 0 stands for the end of the stream. */
 const char *socket_cause(int cause, char text[CAUSE_TEXT_MAX]);
 
 #endif

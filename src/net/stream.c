@@ -56,7 +56,7 @@ gsync_status stream_read(int fd, void *data, size_t bytes, struct deadline *dead
     return transfer(fd, data, bytes, POLLIN, deadline);
 }
 
-/* One byte that carries one descriptor. */
+/* An SCM_RIGHTS message: one byte of data, which carries one descriptor. */
 struct descriptor_message {
     char byte;
     struct iovec part;

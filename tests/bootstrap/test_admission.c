@@ -10,7 +10,7 @@
 
 enum { OUTSIDERS = 300 };
 
-/* Some say nothing, some a little of the handshake, and some speak another protocol. */
+/* Some of these connections send nothing, some the start of a handshake, and some another protocol. */
 static void connect_outsiders(struct address address, int fds[OUTSIDERS]) {
     static const char *const WORDS[] = {"", "grad", "GET /healthz HTTP/1.1\r\n\r\n"};
     for (int i = 0; i < OUTSIDERS; i++) {
@@ -27,7 +27,7 @@ static void form_among_outsiders(struct rank *self) {
     if (self->rank == 1) connect_outsiders(own_listeners().at[0], fds[1]);
     if (self->rank == 0) connect_outsiders(own_listeners().at[0], fds[1]);
     CHECK_OK(gsync_barrier(self->group));
-    CHECK(clock_ns() - start < 8 * NS_PER_S); /* a stranger is given ten */
+    CHECK(clock_ns() - start < 8 * NS_PER_S); /* a silent connection is kept for ten seconds */
 }
 
 TEST(connections_from_outside_the_job_delay_nobody) {
@@ -72,7 +72,7 @@ static enum handshake_result dial(const struct address *address, const struct jo
     return handshake.result;
 }
 
-/* Segments travel over these connections, so this is what keeps them within the job. */
+/* Shared memory segments are passed over these connections, so this check keeps them within the job. */
 static void dial_without_the_jobs_key(struct rank *self) {
     struct health *health = open_world(self);
     const struct job *job = health->job;

@@ -1,4 +1,4 @@
-/* What is made of the variables that launchers and users set. */
+/* How the variables that launchers and users set are read. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 #include "bootstrap/config.h"
 #include "support/test.h"
 
-/* Reads the plan in an environment of nothing but the NAME=VALUE strings given. */
+/* Reads the bootstrap config in an environment that holds only the given NAME=VALUE strings. */
 #define READ_CONFIG(bootstrap, ...) read_config(bootstrap, (char *[]){__VA_ARGS__, NULL})
 
 static gsync_status read_config(struct bootstrap_config *bootstrap, char **variables) {

@@ -54,7 +54,7 @@ TEST(ipv6_works_alone_and_beside_ipv4) {
     run_uneven((gsync_group_config){0}, mix_families);
 }
 
-/* For this process alone. Returns a descriptor of the new file. */
+/* Replaces a file for this process alone, and returns a descriptor of the new file. */
 static int replace_file(const char *name, const char *text) {
     char path[] = "/tmp/gradsync-XXXXXX";
     int fd = mkstemp(path);
@@ -127,7 +127,7 @@ TEST(a_name_that_does_not_resolve_yet_is_retried) {
     run_uneven((gsync_group_config){.master_addr = "master"}, resolve_late);
 }
 
-/* A name server on this host's own loopback, which the C library will wait a minute for. */
+/* Starts a name server on this host's loopback that never replies. The C library waits a minute for it. */
 static int start_silent_name_server(void) {
     struct address address = loopback(53);
     struct sockaddr_storage raw;
@@ -186,7 +186,8 @@ static void rendezvous_by_file(struct rank *self) {
     form_and_work(self);
 }
 
-/* Before the good address come one that every host has, as Docker arranges, and one that leads nowhere. */
+/* Two addresses precede the good one: one that every host has, as under Docker, and one that leads
+ * nowhere. */
 TEST(a_store_finds_the_network_behind_other_interfaces) {
     for (int host = 0; host < 3; host++)
         hosts_shell(hosts, host,

@@ -1,4 +1,4 @@
-/* Ranks of one host meet at an address, or say why they cannot. */
+/* The rendezvous of ranks on one host, at an address, and its error messages. */
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>

@@ -1,4 +1,4 @@
-/* Meeting through a program's own store, and through a file. */
+/* The rendezvous through a program's own store, and through a file. */
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/stat.h>

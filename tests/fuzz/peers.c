@@ -1,4 +1,4 @@
-/* What comes over the connections of the bootstrap layer. */
+/* Fuzzes what a rank reads from its peers: the handshake, the rendezvous and control messages. */
 #include <unistd.h>
 
 #include "base/types.h"
@@ -11,7 +11,7 @@ static bool admit(void *context, const struct connect_request *request) {
     return (void)context, (void)request, true;
 }
 
-/* Nobody gets in without the key, however the bytes are cut. */
+/* No handshake succeeds without the key, however the bytes are split. */
 void fuzz_handshake(struct input input) {
     struct job_key key = {0, {7}};
     struct handshake handshake;
@@ -33,7 +33,7 @@ void fuzz_handshake(struct input input) {
     close(ends[0]), close(ends[1]);
 }
 
-/* A letter of the meeting, a sign from a store, and a node list. */
+/* The input is read as rendezvous messages, as a Slurm node list, and as a unique id from a store. */
 void fuzz_rendezvous(struct input input) {
     int ends[2];
     open_pair(ends);
@@ -59,7 +59,7 @@ void fuzz_rendezvous(struct input input) {
                *address_format(&unique_id.addresses.at[i], text));
 }
 
-/* Small fields, so that most notices are well formed and reach the code that acts on them. */
+/* The fields are kept small, so that most messages are well formed and reach the code that acts on them. */
 static void write_likely_message(struct input *input, int fd) {
     uint8_t fields[8], text[256];
     take(input, fields, sizeof fields);
@@ -84,7 +84,7 @@ static void check_health(struct health *health) {
     health_destroy(health);
 }
 
-/* Member 0 of a job with no thread hears the input from member 1, and may pass it on to member 2. */
+/* Member 0 of a job with no job thread receives the input from member 1, and may forward it to member 2. */
 void fuzz_control(struct input input) {
     struct job *job;
     struct health *health, *later;

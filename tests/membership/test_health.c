@@ -1,4 +1,4 @@
-/* What ranks of a running job learn of each other. */
+/* The failure detector, the control overlay, group health and the watchdog. */
 #include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -106,7 +106,7 @@ TEST(a_call_that_the_failing_rank_had_finished_gets_time_to_end) {
     run_ungrouped((struct ranks){.size = 2}, fail_after_finishing);
 }
 
-/* For longer than the grace after a death. */
+/* Waits for longer than the grace period after a death, and checks that the watchdog allows it. */
 static void keep_waiting(struct health *health, struct call_signature call, int rank,
                          struct watchdog watchdog) {
     for (int i = 0; i < 35; i++, clock_sleep(20 * NS_PER_MS))
@@ -129,8 +129,7 @@ TEST(leaving_fails_only_calls_that_the_rank_did_not_make) {
     run_ungrouped((struct ranks){.size = 4, .threads = true}, leave_early);
 }
 
-/* Member 0 of a job with no thread finds member 2 gone by its closed port, with no word of how far it came.
- */
+/* Member 0 of a job with no job thread finds member 2's port closed, and never hears how far it came. */
 static void miss_a_leave_message(struct rank *self) {
     enum peer_state state = self->rank == 0 ? PEER_LEFT : PEER_UNREACHABLE;
     struct job *job;
@@ -168,7 +167,7 @@ static void *resume_later(void *pid) {
     return NULL;
 }
 
-/* Rank 0 has more to say than a socket holds, as when a thousand ranks leave at once. */
+/* Rank 0 queues more control messages than a socket holds, as happens when a thousand ranks leave at once. */
 static void leave_beside_a_slow_rank(struct rank *self) {
     struct health *health = open_world(self);
     meet_outside(self);

@@ -48,7 +48,8 @@ TEST(a_tie_goes_to_the_side_with_the_lowest_rank) {
     run_on((int[]){2, 1, 1}, &(struct split){1 << 1 | 1 << 2, 0, 2}, live_through_split);
 }
 
-/* Like a laptop's: its network returns a while after it does, when the others have finished and gone. */
+/* The host wakes as a laptop does: its network returns a while later, when the others have finished and
+ * gone. */
 static void sleep_through_the_end(struct rank *self) {
     atomic_int *finished = self->shared;
     start_trainer(&trainer, &self->config);

@@ -13,7 +13,7 @@ struct shared_counters {
 
 static struct trainer trainer;
 
-/* On a loopback of their own, since doors are ports that the test cannot choose. */
+/* The ranks get a loopback of their own, because the test cannot choose the rejoin listeners' ports. */
 static void run_alone(struct ranks ranks, void (*body)(struct rank *self)) {
     struct hosts *hosts = hosts_create(1);
     ranks.config.master_addr = "127.0.0.1";
@@ -171,8 +171,8 @@ TEST(survivors_that_are_a_step_apart_do_not_miss_each_other) {
     run_alone((struct ranks){3, .killed = 1 << 2}, survive_a_step_apart);
 }
 
-/* Two jobs of two, alike but for MASTER_PORT, whose doors all lie in four ports. Rank 1 of the first dies,
- * while rank 1 of the second waits for a rank 0 that never comes. */
+/* Two jobs of two ranks differ only in MASTER_PORT, and all their rejoin listeners share four ports. Rank 1
+ * of the first dies, while rank 1 of the second waits for a rank 0 that never comes. */
 static void wait_beside_another_job(struct rank *self) {
     struct shared_counters *counters = self->shared;
     setenv("GRADSYNC_LISTEN_PORTS", "7000-7003", 1);

@@ -1,5 +1,5 @@
-/* The loop of recovery.h around the least that can be called training: a state that depends on every step
- * having been applied once, with the same sum, on every rank. */
+/* The loop of gradsync/recovery.h around a minimal trainer, whose state is right only if every step was
+ * applied once, with the same sum, on every rank. */
 #ifndef RECOVERY_TRAINER_H
 #define RECOVERY_TRAINER_H
 
@@ -24,7 +24,7 @@ struct trainer {
     struct model model;
     uint64_t sum[WEIGHTS]; /* of the step under way; kept for those that a failure leaves a step behind */
     bool rejoined;
-    bool steady; /* this life will last; sum[0] counts the ranks that say so */
+    bool steady; /* this process will not be killed; sum[0] counts the ranks that say so */
 };
 
 static inline gsync_status catch_up(struct trainer *trainer) {
@@ -91,7 +91,7 @@ static inline void train_until_size(struct trainer *trainer, int size) {
     while (gsync_world_size(trainer->group) != size) CHECK_OK(train_once(trainer));
 }
 
-/* Checks that every rank has its place of the launch, and the same model. */
+/* Checks that every rank has its launch rank, and the same model. */
 static inline void finish_trainer(struct trainer *trainer, int launch_rank) {
     static struct model first;
     CHECK(gsync_rank(trainer->group) == launch_rank && !gsync_group_rejoined(trainer->group));
@@ -102,7 +102,8 @@ static inline void finish_trainer(struct trainer *trainer, int launch_rank) {
     gsync_group_destroy(trainer->group);
 }
 
-/* Runs a rank's earlier life in a process of its own, which is to be killed or to end well. */
+/* Runs an earlier incarnation of a rank in a process of its own, which must be killed or exit with
+ * success. */
 static inline void live_once(struct rank *self, void (*life)(struct rank *self)) {
     pid_t child = fork();
     if (child == 0) prctl(PR_SET_PDEATHSIG, SIGKILL), life(self), _exit(0);

@@ -1,4 +1,4 @@
-/* Jobs and watches for test ranks, without the group layer above them. */
+/* Gives test ranks a job and group health, without the group layer above them. */
 #ifndef SUPPORT_JOBS_H
 #define SUPPORT_JOBS_H
 
@@ -23,7 +23,7 @@ static inline struct health *create_health(struct job *job, uint64_t id, int64_t
     return health;
 }
 
-/* The watch holds the only reference to its job. */
+/* The result holds the only reference to its job. */
 static inline struct health *open_world(const struct rank *self) {
     struct job *job;
     CHECK_OK(create_job(self, &job));
@@ -43,7 +43,8 @@ static inline struct call_signature barrier_call(uint64_t number) {
     return (struct call_signature){.number = number};
 }
 
-/* meet_outside for `count` of the ranks, once in a run. It uses the start of `shared`. */
+/* A barrier outside the library for `count` of the ranks. It works once in a run, and uses the start of
+ * `shared`. */
 static inline void barrier_of_some(const struct rank *self, int count) {
     atomic_int *arrived = self->shared;
     atomic_fetch_add(arrived, 1);

@@ -1,4 +1,4 @@
-/* Plain blocking loopback sockets, for tests that play a stranger or another program. */
+/* Plain blocking loopback sockets, for tests that play a client from outside the job, or another program. */
 #ifndef SUPPORT_SOCKETS_H
 #define SUPPORT_SOCKETS_H
 
@@ -30,7 +30,7 @@ static inline bool is_tcp_listener(int fd) {
     return listening && socket_local(fd).family != FAMILY_UNIX;
 }
 
-/* The TCP listeners of this process. */
+/* Returns the addresses of this process's TCP listeners. */
 static inline struct address_list own_listeners(void) {
     struct address_list found = {0};
     for (int fd = 0; fd < 1024 && found.count < ADDRESSES_MAX; fd++)

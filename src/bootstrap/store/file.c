@@ -1,5 +1,5 @@
-/* A sign in a file on a shared disk. It appears whole, by a rename, and needs no lock, which many network
- * file systems lack. Only its owner can read it, since it holds the meeting's token. */
+/* A store that is one file on a shared disk. The file appears atomically, by a rename, so it needs no lock,
+ * which many network file systems lack. Only its owner can read it, because the unique id holds the token. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -19,7 +19,7 @@ struct store_file_contents {
     struct unique_id unique_id;
 };
 
-/* A client of NFS remembers that a file was missing until it looks at the folder again. */
+/* An NFS client caches that a file was missing, until the folder is opened again. */
 static void refresh_folder(const char *path) {
     char folder[SETTING_TEXT_MAX];
     path_folder(path, folder, sizeof folder);
@@ -40,7 +40,8 @@ static gsync_status read_file(struct store *store, struct unique_id *unique_id) 
     if (stat(path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size != sizeof contents)
         return file.st_size ? refuse(path) : GSYNC_OK; /* mktemp leaves it empty */
     size_t bytes;
-    /* Some shared disks cannot keep a file private. They serve once the token is not the only secret. */
+    /* Some shared disks cannot keep a file private. We accept them if the job has a secret, since the token
+     * alone then admits nobody. */
     unsigned rules = FILE_OPTIONAL | (store->config->secrecy == SECRET_MISSING ? FILE_PRIVATE : 0);
     TRY(secret_read_file(SETTING, path, rules, &contents, sizeof contents, &bytes));
     if (bytes == 0) return GSYNC_OK;

@@ -1,5 +1,5 @@
-/* The name service of MPICH's mpirun, which speaks lines of "key=value" words (PMI-1) over the descriptor
- * PMI_FD. The program's own MPI may use that descriptor before or after us. */
+/* A store on the name service of MPICH's mpirun. The protocol is PMI-1: lines of "key=value" words over the
+ * descriptor PMI_FD. The program's own MPI may use that descriptor before or after us. */
 #include <limits.h>
 #include <pthread.h>
 #include <sodium.h>
@@ -12,7 +12,7 @@
 #include "bootstrap/store/store.h"
 #include "net/stream.h"
 
-/* A name's value is short text, so ours goes in pieces of hex digits, each marked as last or not. */
+/* A published value must be short text, so ours goes in pieces of hex digits, each marked MORE or LAST. */
 enum { PIECE_BYTES = 96, LINE_MAX_BYTES = 1024, MORE = 'm', LAST = 'l' };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -32,7 +32,7 @@ static gsync_status read_line(char line[LINE_MAX_BYTES], struct deadline *deadli
     return FAIL(GSYNC_ERR_CORRUPT, "an answer is too long");
 }
 
-/* The answer replaces the request. */
+/* Sends the request in `line`, and overwrites it with the reply. */
 static gsync_status exchange_line(char line[LINE_MAX_BYTES], struct deadline *deadline) {
     pthread_mutex_lock(&lock);
     gsync_status status = stream_write(pmi.fd, line, strlen(line), deadline);
@@ -82,13 +82,14 @@ static ino_t socket_behind(int fd) {
     return fstat(fd, &file) == 0 && S_ISSOCK(file.st_mode) ? file.st_ino : 0;
 }
 
-/* mpirun takes a rank that has spoken, and ends without this, for crashed, and kills the others. Saying it
- * any sooner would close the descriptor on a later MPI_Init; after MPI_Finalize it is closed already. */
+/* If a rank has used PMI and exits without finalizing, mpirun takes it for crashed and kills the others. We
+ * finalize only at exit, because that closes the descriptor, which a later MPI_Init would need. After
+ * MPI_Finalize it is closed already. */
 __attribute__((destructor)) static void finalize_at_exit(void) {
     if (pmi.process != getpid() || socket_behind(pmi.fd) != pmi.socket) return;
     char line[LINE_MAX_BYTES] = "cmd=finalize\n";
     struct deadline deadline = deadline_in(NS_PER_S);
-    gsync_set_interrupt_check(NULL, NULL); /* the program behind it is gone */
+    gsync_set_interrupt_check(NULL, NULL); /* the program that set the check has ended */
     exchange_line(line, &deadline);
 }
 

@@ -1,5 +1,5 @@
-/* The name service of Open MPI's mpirun, through the PMIx library that comes with it. The few types here
- * follow the PMIx standard's ABI, so that building needs no header. */
+/* A store on the name service of Open MPI's mpirun, through the PMIx library that comes with it. The few
+ * types here follow the PMIx standard's ABI, so that building needs no PMIx header. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,7 +22,7 @@ struct pmix_value {
     struct {
         char *bytes;
         size_t size;
-        void *rest; /* of the union's largest member */
+        void *rest; /* pads to the size of the union's largest member */
     } data;
 };
 
@@ -47,21 +47,22 @@ struct pmix_found {
 
 static struct {
     PMIX_FUNCTIONS(DECLARE_FUNCTION)
-    pid_t holder; /* the process that keeps it running until exit, or 0 */
+    pid_t holder; /* the process that keeps PMIx initialized until exit, or 0 */
 } pmix;
 
 static struct library library = {LIBRARY_FIELDS("PMIx", PMIX_FUNCTIONS, pmix, "libpmix.so.2"),
                                  .belongs_to_mpi = true};
 
-/* mpirun takes a rank that ends without this for crashed. */
+/* mpirun takes a rank that exits without finalizing for crashed. */
 static void finalize_at_exit(void) {
     if (pmix.holder == getpid()) pmix.finalize(NULL, 0);
 }
 
 static void finalize(__attribute__((unused)) struct store *store) { pmix.finalize(NULL, 0); }
 
-/* PMIx counts its users, and MPI may start later. Open MPI 4 fails then if PMIx has ever been finalized, and
- * Open MPI 5 if it is running. So the first has it until exit, and the second only while a store is open. */
+/* PMIx counts its users, and the program may start MPI later. Open MPI 4 then fails if PMIx has ever been
+ * finalized, and Open MPI 5 fails if it is still initialized. So we keep it until exit under version 4, and
+ * only while a store is open under version 5. */
 static bool must_stay_initialized(void) {
     const char *version = getenv("OMPI_VERSION");
     return !version || strtol(version, NULL, 10) < 5;

@@ -22,7 +22,7 @@ static const char *next_key(const struct store *store, char key[KEY_TEXT_MAX]) {
     return key;
 }
 
-/* A program's callback cannot set our last error, so its status is all that there is to show. */
+/* A program's callback cannot set our last error, so its status is all that we can show. */
 static gsync_status explain(const struct store *store, gsync_status status, const char *verb,
                             const char *key) {
     if (status == GSYNC_OK) return status;
@@ -31,7 +31,7 @@ static gsync_status explain(const struct store *store, gsync_status status, cons
     return FAIL(status, "config.store could not %s \"%s\": %s", verb, key, gsync_status_name(status));
 }
 
-/* A key is set only once, so each meeting through the same store takes the next number. */
+/* Some stores let a key be set only once, so each rendezvous through the same store takes the next number. */
 static gsync_status read_keys(struct store *store, struct unique_id *unique_id) {
     for (;; store->number++) {
         char key[KEY_TEXT_MAX], value[sizeof *unique_id];

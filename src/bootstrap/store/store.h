@@ -1,5 +1,5 @@
-/* Where the chair of a meeting posts its sign and the guests read it: the program's store, a file, or the
- * launcher's own store. */
+/* A store is where the root of a rendezvous publishes its unique id and the peers read it. It is the
+ * program's own gsync_store, a file, or the launcher's key-value store. */
 #ifndef BOOTSTRAP_STORE_STORE_H
 #define BOOTSTRAP_STORE_STORE_H
 
@@ -9,7 +9,8 @@ struct store;
 
 struct store_calls {
     gsync_status (*publish)(struct store *store, const struct unique_id *unique_id);
-    /* Reads the newest sign, which may be that of an earlier meeting. With none, `sign` is left alone. */
+    /* Reads the newest id, which may be that of an earlier rendezvous. If there is none, it leaves
+     * `unique_id` unchanged. */
     gsync_status (*read)(struct store *store, struct unique_id *unique_id);
     void (*close)(struct store *store);
 };
@@ -18,17 +19,17 @@ struct store {
     const struct store_calls *calls;
     const struct bootstrap_config *config;
     struct deadline *deadline;
-    const char *name; /* for errors */
-    gsync_store keys; /* behind all but the file */
-    int number;       /* of the first key not seen to be set */
+    const char *name; /* for messages; NULL for the program's store */
+    gsync_store keys; /* the key-value calls; a file has none */
+    int number;       /* of the first key that has not been seen to be set */
     int fd;
-    void (*finalize)(struct store *store); /* if there is more to closing than the descriptor */
+    void (*finalize)(struct store *store); /* NULL if closing `fd` is enough */
     bool published;
 };
 
 extern const struct store_calls STORE_IN_FILE;
 
-/* Each sets the store's name and keys. */
+/* Each of these connects to a launcher's store, and sets `name` and `keys`. */
 gsync_status store_open_torchrun(struct store *store);
 gsync_status store_open_pmi(struct store *store);
 gsync_status store_open_pmix(struct store *store);
@@ -38,7 +39,7 @@ gsync_status store_open(const struct bootstrap_config *config, struct deadline *
                         struct store *store);
 void store_close(struct store *store);
 
-/* Copies `bytes` of `data` to `sign` if they are one. */
+/* Copies `data` to `unique_id` if it is a valid one, and returns whether it was. */
 bool store_parse_id(const void *data, size_t bytes, struct unique_id *unique_id);
 
 #endif

@@ -1,5 +1,6 @@
-/* The store that torchrun keeps at MASTER_PORT, spoken to directly so that a program needs no PyTorch.
- * A request is a byte for its kind and then its arguments; a string is a 64-bit length and its bytes. */
+/* A client of the TCPStore that torchrun keeps at MASTER_PORT. It speaks the wire protocol directly, so that
+ * a program needs no PyTorch. A request is one byte for its kind and then its arguments. A string is a 64-bit
+ * length and then its bytes. */
 #include <string.h>
 
 #include "base/types.h"
@@ -36,7 +37,8 @@ static gsync_status check_key(struct store *store, const char *key, bool *is_set
     return GSYNC_OK;
 }
 
-/* Setting has no answer, so a check follows, lest the connection close before the store has read it. */
+/* A set has no reply, so we follow it with a check. Otherwise the connection might close before the store has
+ * read it. */
 static gsync_status set_key(void *context, const char *key, const void *value, size_t bytes) {
     bool is_set;
     TRY(send_query(context, QUERY_SET, key));
