@@ -27,9 +27,7 @@ struct rendezvous_client {
 
 static void note_problem(struct rendezvous_client *client, const struct pending_connection *pending) {
     const struct handshake *handshake = &pending->handshake;
-    int priority = handshake->result == HANDSHAKE_BROKEN         ? 0
-                   : handshake->result == HANDSHAKE_WRONG_SECRET ? 2
-                                                                 : 1;
+    int priority = handshake->result == HANDSHAKE_WRONG_SECRET ? 2 : handshake->result != HANDSHAKE_BROKEN;
     if (priority < client->priority) return;
     char where[ADDRESS_TEXT_MAX], why[CAUSE_TEXT_MAX];
     client->priority = priority;
@@ -102,7 +100,7 @@ static gsync_status dial_root(struct rendezvous_client *client) {
             TRY(await_dials(client, ATTEMPT_DELAY_NS, false));
         }
         TRY(await_dials(client, deadline_pause(client->deadline), true));
-        acceptor_cancel_dials(&client->acceptor, NULL, DIAL_LIMIT_NS);
+        acceptor_cancel_dials(&client->acceptor, DIAL_LIMIT_NS);
     }
     return GSYNC_OK;
 }
@@ -110,7 +108,7 @@ static gsync_status dial_root(struct rendezvous_client *client) {
 static gsync_status explain_failure(struct rendezvous_client *client, gsync_status status) {
     int root = client->config->root;
     if (status == GSYNC_ERR_TIMEOUT) {
-        acceptor_cancel_dials(&client->acceptor, NULL, 0);
+        acceptor_cancel_dials(&client->acceptor, 0);
         return FAIL_RANK(status, root, "timed out after %g s waiting for rank %d: %s",
                          seconds_of(client->deadline->limit), root, client->problem);
     }

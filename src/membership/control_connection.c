@@ -83,11 +83,10 @@ static bool is_well_formed(const struct job *job, const struct control_message *
     if (message->kind >= CONTROL_KINDS || message->text_bytes >= ERROR_TEXT_MAX) return false;
     if (!is_member(job, message->origin) || (message->to != TO_ALL && !is_member(job, message->to)))
         return false;
-    if (message->kind == CONTROL_PEER_STATE)
-        return is_member(job, message->subject) && message->value > PEER_ALIVE &&
-               message->value < PEER_STATES;
-    return message->kind != CONTROL_FAILED ||
-           (message->value > GSYNC_OK && message->value <= GSYNC_ERR_STATE);
+    uint64_t value = message->value;
+    if (message->kind == CONTROL_FAILED) return value > GSYNC_OK && value <= GSYNC_ERR_STATE;
+    if (message->kind != CONTROL_PEER_STATE) return true;
+    return is_member(job, message->subject) && value > PEER_ALIVE && value < PEER_STATES;
 }
 
 /* Delivers the complete messages in the input buffer. Returns false if one is malformed. */

@@ -153,10 +153,7 @@ gsync_status job_dial(struct health *health, int rank, enum route route, uint32_
         health, rank, job_address(job, member, route), {.fd = -1}, .deadline = deadline_in(limit_ns)};
     gsync_status status = keep_dialling(
         &dial, (struct connect_request){CONNECT_DATA, job->config.rank, member, channel, health->id});
-    if (status == GSYNC_OK) {
-        *fd = dial.handshake.fd;
-        return GSYNC_OK;
-    }
-    fd_close(&dial.handshake.fd);
-    return health_fail(health, status);
+    if (status == GSYNC_OK) *fd = dial.handshake.fd;
+    else fd_close(&dial.handshake.fd);
+    return status == GSYNC_OK ? status : health_fail(health, status);
 }

@@ -127,7 +127,7 @@ static bool check_members(struct job *job) {
         job->repair_at = 0;
         choose_neighbours(job);
     }
-    acceptor_cancel_dials(&job->acceptor, NULL, min_ns(DIAL_LIMIT_NS, job->config.silence_ns));
+    acceptor_cancel_dials(&job->acceptor, min_ns(DIAL_LIMIT_NS, job->config.silence_ns));
     bool dialling = false;
     for (int member = 0; member < job->config.size; member++) {
         const struct peer_liveness *peer = &job->liveness[member];
@@ -146,8 +146,7 @@ static void send_heartbeats(struct failure_detector *detector) {
     detector->next_heartbeat = job->clock + job->heartbeat_ns;
     for (int i = 0; i < job->control_count; i++)
         if (job->liveness[job->controls[i]->member].state == PEER_ALIVE)
-            control_send(job, job->controls[i], &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL},
-                         NULL);
+            control_send(job, job->controls[i], &HEARTBEAT, NULL);
 }
 
 /* Unlike clock_ns, this clock also runs while the machine is suspended. */
@@ -183,12 +182,12 @@ static void drop_ended_connections(struct job *job) {
 
 /* Returns how many control connections can be polled, which is all of them unless memory is short. */
 static int reserve_poll_fds(struct failure_detector *detector) {
-    int count = detector->job->control_count;
+    struct job *job = detector->job;
+    int count = job->control_count;
     if (count <= detector->capacity) return count;
-    struct pollfd *fds =
-        realloc(detector->job->poll_fds, (size_t)(1 + ACCEPTOR_POLLS_MAX + 2 * count) * sizeof *fds);
+    struct pollfd *fds = realloc(job->poll_fds, (size_t)(1 + ACCEPTOR_POLLS_MAX + 2 * count) * sizeof *fds);
     if (!fds) return detector->capacity;
-    detector->job->poll_fds = fds;
+    job->poll_fds = fds;
     detector->capacity = 2 * count;
     return count;
 }

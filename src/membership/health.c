@@ -256,9 +256,8 @@ void health_destroy(struct health *health) {
 }
 
 bool health_is_gone(struct health *health, int rank) {
-    struct job *job = health->job;
-    pthread_mutex_lock(&job->lock);
+    pthread_mutex_lock(&health->job->lock);
     bool gone = is_proven_gone(health, rank);
-    pthread_mutex_unlock(&job->lock);
+    pthread_mutex_unlock(&health->job->lock);
     return gone;
 }

@@ -80,7 +80,7 @@ static struct control_message state_message(const struct job *job, int member, e
 
 /* A new connection may join two members that have missed each other's news. The heartbeat confirms it. */
 void overlay_send_states(struct job *job, struct control_connection *control) {
-    control_send(job, control, &(struct control_message){CONTROL_HEARTBEAT, .to = TO_ALL}, NULL);
+    control_send(job, control, &HEARTBEAT, NULL);
     for (int member = 0; member < job->config.size; member++) {
         struct control_message message = state_message(job, member, job->liveness[member].state);
         if (message.value != PEER_ALIVE) control_send(job, control, &message, NULL);

@@ -49,6 +49,8 @@ struct control_message {
     struct call_signature call;
 };
 
+static const struct control_message HEARTBEAT = {CONTROL_HEARTBEAT, .to = TO_ALL};
+
 enum { CONTROL_BYTES_MAX = sizeof(struct control_message) + ERROR_TEXT_MAX };
 
 struct control_connection {

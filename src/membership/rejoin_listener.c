@@ -87,7 +87,7 @@ static bool should_probe_master(const struct rejoin_listener *listener) {
 }
 
 static void probe_all(struct rejoin_listener *listener) {
-    acceptor_cancel_dials(&listener->acceptor, NULL, PROBE_LIMIT_NS);
+    acceptor_cancel_dials(&listener->acceptor, PROBE_LIMIT_NS);
     for (int i = 0; should_probe_master(listener) && i < listener->master.count; i++)
         probe(listener, listener->master.at[i], 0);
     for (int i = 0; listener->addresses && i < listener->count; i++) {
@@ -155,14 +155,6 @@ static void open_port(struct rejoin_listener *listener) {
     }
 }
 
-static gsync_status start(struct rejoin_listener *listener) {
-    TRY(acceptor_open(&listener->acceptor, &listener->config->key, is_expected, keep_connection, listener));
-    if (listener->invited || listener->config->launch_rank == 0) open_port(listener);
-    TRY(thread_start("gsync-rejoin", run_listener, listener, &listener->thread));
-    listener->running = true;
-    return GSYNC_OK;
-}
-
 gsync_status rejoin_listener_open(const struct bootstrap_config *config, const struct address *addresses,
                                   _Atomic gsync_status *invited, struct rejoin_listener **listener) {
     int count = invited ? RESTARTED_SLOTS : config->launch_size;
@@ -171,8 +163,11 @@ gsync_status rejoin_listener_open(const struct bootstrap_config *config, const s
     *made = (struct rejoin_listener){config, addresses, invited, .count = count};
     for (int slot = 0; slot < count; slot++) made->slots[slot] = (struct rejoin_slot){.fd = -1, .lent = -1};
     pthread_mutex_init(&made->lock, NULL);
-    gsync_status status = start(made);
-    if (status == GSYNC_OK) *listener = made;
+    gsync_status status = acceptor_open(&made->acceptor, &config->key, is_expected, keep_connection, made);
+    if (status == GSYNC_OK && (invited || config->launch_rank == 0)) open_port(made);
+    if (status == GSYNC_OK) status = thread_start("gsync-rejoin", run_listener, made, &made->thread);
+    made->running = status == GSYNC_OK;
+    if (made->running) *listener = made;
     else rejoin_listener_close(made);
     return status;
 }

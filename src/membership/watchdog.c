@@ -196,11 +196,9 @@ static gsync_status check_descriptors(struct health *health, const struct call_s
  * calls of two adjacent ranks. */
 static void send_signature(struct health *health, const struct call_signature *call,
                            struct watchdog *watchdog) {
-    int64_t waited = watchdog->waited.spent;
-    if (!is_collective(call) || health->size == 1 || waited < FIRST_COMPARE_NS ||
-        waited < watchdog->next_compare)
-        return;
-    watchdog->next_compare = waited + COMPARE_INTERVAL_NS;
+    int64_t stalled = watchdog->waited.spent - FIRST_COMPARE_NS;
+    if (!is_collective(call) || health->size == 1 || stalled < watchdog->next_compare) return;
+    watchdog->next_compare = stalled + COMPARE_INTERVAL_NS;
     health->state->stalled = *call;
     overlay_send(health->job, health->members[(health->rank + 1) % health->size],
                  (struct control_message){CONTROL_STALLED, .group = health->id, .call = *call});

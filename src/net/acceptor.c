@@ -30,14 +30,12 @@ void acceptor_close(struct acceptor *acceptor) {
     acceptor->pending = NULL;
 }
 
-static bool is_dial_to(const struct pending_connection *pending, const struct address *address) {
-    return pending->handshake.dialled && memcmp(&pending->address, address, sizeof *address) == 0;
-}
-
 void acceptor_dial(struct acceptor *acceptor, const struct address *address, struct connect_request request) {
     if (acceptor->dials == ACCEPTOR_DIALS_MAX) return;
     for (int i = 0; i < acceptor->count; i++)
-        if (is_dial_to(&acceptor->pending[i], address)) return;
+        if (acceptor->pending[i].handshake.dialled &&
+            memcmp(&acceptor->pending[i].address, address, sizeof *address) == 0)
+            return;
     struct pending_connection pending = {.address = *address, .since = clock_ns()};
     handshake_dial(&pending.handshake, socket_connect(address), &acceptor->key, request);
     if (pending.handshake.result != HANDSHAKE_PENDING) {
@@ -48,13 +46,13 @@ void acceptor_dial(struct acceptor *acceptor, const struct address *address, str
     acceptor->dials++;
 }
 
-void acceptor_cancel_dials(struct acceptor *acceptor, const struct address *address, int64_t age_ns) {
+void acceptor_cancel_dials(struct acceptor *acceptor, int64_t age_ns) {
     int64_t now = clock_ns();
     for (int i = acceptor->count - 1; i >= 0; i--) {
         struct pending_connection *pending = &acceptor->pending[i];
-        bool old = pending->handshake.dialled && now - pending->since >= age_ns;
-        if (old) acceptor->finish(acceptor->context, pending);
-        if (old || (address && is_dial_to(pending, address))) drop(acceptor, i);
+        if (!pending->handshake.dialled || now - pending->since < age_ns) continue;
+        acceptor->finish(acceptor->context, pending);
+        drop(acceptor, i);
     }
 }
 

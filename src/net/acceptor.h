@@ -45,9 +45,8 @@ void acceptor_close(struct acceptor *acceptor);
  * caller applies one with acceptor_cancel_dials. */
 void acceptor_dial(struct acceptor *acceptor, const struct address *address, struct connect_request request);
 
-/* Cancels the dials to `address`, if that is not NULL, and all that are older than `age_ns`. The old ones are
- * reported to `finish`, with their result still HANDSHAKE_PENDING. */
-void acceptor_cancel_dials(struct acceptor *acceptor, const struct address *address, int64_t age_ns);
+/* Cancels the dials that are older than `age_ns`. `finish` gets them, with the result still pending. */
+void acceptor_cancel_dials(struct acceptor *acceptor, int64_t age_ns);
 
 /* acceptor_poll_fds fills in at most ACCEPTOR_POLLS_MAX entries and returns their count. The caller polls
  * them and passes them to acceptor_serve. No other call on the acceptor may come between the two. */

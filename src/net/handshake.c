@@ -87,16 +87,12 @@ static void step_dialler(struct handshake *handshake) {
     handshake->result = result;
 }
 
-static enum handshake_result check_hello(const struct handshake *handshake, handshake_filter *admit,
-                                         void *context) {
-    if (handshake->hello.tag != handshake->key.tag) return HANDSHAKE_OTHER_JOB;
-    if (!verify_mac(handshake, ROLE_DIALLER, handshake->hello.mac)) return HANDSHAKE_WRONG_SECRET;
-    return admit(context, &handshake->hello.request) ? HANDSHAKE_ADMITTED : HANDSHAKE_DECLINED;
-}
-
 static void step_acceptor(struct handshake *handshake, handshake_filter *admit, void *context) {
     if (!receive_message(handshake, &handshake->hello, sizeof handshake->hello, true)) return;
-    handshake->result = check_hello(handshake, admit, context);
+    const struct handshake_hello *hello = &handshake->hello;
+    if (hello->tag != handshake->key.tag) handshake->result = HANDSHAKE_OTHER_JOB;
+    else if (!verify_mac(handshake, ROLE_DIALLER, hello->mac)) handshake->result = HANDSHAKE_WRONG_SECRET;
+    else handshake->result = admit(context, &hello->request) ? HANDSHAKE_ADMITTED : HANDSHAKE_DECLINED;
     handshake->reply.result = (uint8_t)handshake->result;
     if (handshake->result == HANDSHAKE_ADMITTED) compute_mac(handshake, ROLE_ACCEPTOR, handshake->reply.mac);
     send_message(handshake, &handshake->reply, sizeof handshake->reply);

@@ -17,9 +17,8 @@ bool store_parse_id(const void *data, size_t bytes, struct unique_id *unique_id)
     return true;
 }
 
-static const char *next_key(const struct store *store, char key[KEY_TEXT_MAX]) {
+static void next_key(const struct store *store, char key[KEY_TEXT_MAX]) {
     snprintf(key, KEY_TEXT_MAX, "gradsync/%016" PRIx64 "/%d", store->config->key.tag, store->number);
-    return key;
 }
 
 /* A program's callback cannot set our last error, so its status is all that we can show. */
