@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import StateError
+from .._group import Group
 from .._request import poll
 from ._rendezvous import rendezvous, timeout_seconds
 from ._tensor_collectives import TensorCollectives
@@ -26,9 +27,12 @@ _open: dict["Communicator", None] = {}
 
 
 class Communicator:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, group: Group | None = None
+    ) -> None:
+        """Collective, unless `group` is given: the communicator then takes it over, with no rendezvous."""
         self.timeout = timeout_seconds(timeout)
-        self.group = rendezvous(store, rank, size, self.timeout)
+        self.group = group or rendezvous(store, rank, size, self.timeout)
         self.collectives = TensorCollectives(self.group)
         self._work_queue = WorkQueue(self.abort)
         self.sequence_number = 0  # collectives submitted so far
