@@ -1,2 +1,2 @@
 gradsync_embed(gradsync_objects vector.kernel)
-target_sources(gradsync_objects PRIVATE collectives.c exchange.c nccl.c ports.c staged.c vector.c vector_kernels.c)
+target_sources(gradsync_objects PRIVATE collectives.c exchange.c local_devices.c nccl.c staged.c vector.c vector_kernels.c)
