@@ -8,12 +8,12 @@ static size_t row_bytes(const gsync_array *array) { return array->width * dtype_
 
 static gsync_status allocate_parts(gsync_array *array, const gsync_assignment *split) {
     for (int d = 0; d < array->coordinator->count; d++) {
-        struct member *member = &array->coordinator->members[d];
+        struct coordinator_device *local = &array->coordinator->devices[d];
         array->parts[d] = split ? split[d] : (gsync_assignment){.count = array->rows};
         size_t bytes = array->parts[d].count * row_bytes(array);
-        member_release_scratch(member);
-        TRY(member_blame(d, gsync_device_alloc(member->device, bytes, &array->memory[d])));
-        TRY(member_blame(d, gsync_device_zero(member->device, NULL, array->memory[d], bytes)));
+        coordinator_release_scratch(local);
+        TRY(coordinator_blame(d, gsync_device_alloc(local->device, bytes, &array->memory[d])));
+        TRY(coordinator_blame(d, gsync_device_zero(local->device, NULL, array->memory[d], bytes)));
     }
     return gsync_coordinator_synchronize(array->coordinator);
 }
@@ -25,10 +25,10 @@ gsync_status gsync_array_create(gsync_coordinator *coordinator, gsync_dtype dtyp
     if (!dtype_is_valid(dtype)) return FAIL(GSYNC_ERR_ARGUMENT, "%d is not an element type", dtype);
     if (width == 0 || width > PTRDIFF_MAX / dtype_size(dtype) / max_size(rows, 1))
         return FAIL(GSYNC_ERR_ARGUMENT, "an array cannot have %zu rows of %zu elements", rows, width);
-    if (split) TRY(check_ranges(coordinator, split, rows));
+    if (split) TRY(coordinator_check_ranges(coordinator, split, rows));
     gsync_array *made = malloc(sizeof *made);
     if (!made) return FAIL_MEMORY("an array");
-    worker_drain(coordinator->dispatcher);
+    job_queue_drain(coordinator->dispatcher);
     *made = (gsync_array){
         .coordinator = coordinator, .dtype = dtype, .rows = rows, .width = width, .is_split = split != NULL};
     LIST_INSERT_HEAD(&coordinator->arrays, made, link);
@@ -43,7 +43,7 @@ void gsync_array_destroy(gsync_array *array) {
     gsync_coordinator *coordinator = array->coordinator;
     gsync_coordinator_synchronize(coordinator);
     for (int d = 0; d < coordinator->count; d++)
-        gsync_device_free(coordinator->members[d].device, array->memory[d].handle);
+        gsync_device_free(coordinator->devices[d].device, array->memory[d].handle);
     LIST_REMOVE(array, link);
     free(array);
 }
@@ -51,9 +51,10 @@ void gsync_array_destroy(gsync_array *array) {
 gsync_status array_write(gsync_array *array, const void *from) {
     for (int d = 0; d < array->coordinator->count; d++) {
         const gsync_assignment *part = &array->parts[d];
-        TRY(member_blame(d, device_write_now(array->coordinator->members[d].device, NULL, array->memory[d],
-                                             (const char *)from + part->first * row_bytes(array),
-                                             part->count * row_bytes(array))));
+        TRY(coordinator_blame(d,
+                              device_write_now(array->coordinator->devices[d].device, NULL, array->memory[d],
+                                               (const char *)from + part->first * row_bytes(array),
+                                               part->count * row_bytes(array))));
     }
     return GSYNC_OK;
 }
@@ -63,7 +64,7 @@ gsync_status gsync_array_write(gsync_array *array, const void *from) {
     if (array->rows == 0) return GSYNC_OK;
     REQUIRE(from);
     TRY(coordinator_check(array->coordinator));
-    worker_drain(array->coordinator->dispatcher);
+    job_queue_drain(array->coordinator->dispatcher);
     return array_write(array, from);
 }
 
@@ -72,12 +73,12 @@ gsync_status gsync_array_read(gsync_array *array, void *to) {
     if (array->rows == 0) return GSYNC_OK;
     REQUIRE(to);
     TRY(coordinator_check(array->coordinator));
-    worker_drain(array->coordinator->dispatcher);
+    job_queue_drain(array->coordinator->dispatcher);
     for (int d = 0; d < (array->is_split ? array->coordinator->count : 1); d++) {
         const gsync_assignment *part = &array->parts[d];
-        TRY(member_blame(d, device_read_now(array->coordinator->members[d].device, NULL,
-                                            (char *)to + part->first * row_bytes(array), array->memory[d],
-                                            part->count * row_bytes(array))));
+        TRY(coordinator_blame(d, device_read_now(array->coordinator->devices[d].device, NULL,
+                                                 (char *)to + part->first * row_bytes(array),
+                                                 array->memory[d], part->count * row_bytes(array))));
     }
     return GSYNC_OK;
 }

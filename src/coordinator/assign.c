@@ -7,13 +7,13 @@
 #include "base/types.h"
 #include "coordinator/coordinator.h"
 
-gsync_status check_policy(gsync_policy policy) {
+gsync_status coordinator_check_policy(gsync_policy policy) {
     if ((unsigned)policy <= GSYNC_POLICY_MEASURED) return GSYNC_OK;
     return FAIL(GSYNC_ERR_ARGUMENT, "%d is not a policy", policy);
 }
 
-gsync_status check_ranges(const gsync_coordinator *coordinator, const gsync_assignment *assignments,
-                          size_t count) {
+gsync_status coordinator_check_ranges(const gsync_coordinator *coordinator,
+                                      const gsync_assignment *assignments, size_t count) {
     size_t covered = 0;
     for (int d = 0; d < coordinator->count; d++) {
         if (assignments[d].first != covered || assignments[d].count > count - covered)
@@ -26,9 +26,10 @@ gsync_status check_ranges(const gsync_coordinator *coordinator, const gsync_assi
     return FAIL(GSYNC_ERR_ARGUMENT, "the assignments cover %zu elements of %zu", covered, count);
 }
 
-static struct throughput *find_throughput(gsync_coordinator *coordinator, const gsync_workload *workload) {
+static struct measured_throughput *find_throughput(gsync_coordinator *coordinator,
+                                                   const gsync_workload *workload) {
     for (size_t i = 0; i < min_size(coordinator->throughputs_added, THROUGHPUTS_MAX); i++) {
-        struct throughput *known = &coordinator->throughputs[i];
+        struct measured_throughput *known = &coordinator->throughputs[i];
         if (known->kind == workload->kind && strncmp(known->name, workload->name, KERNEL_NAME_MAX - 1) == 0)
             return known;
     }
@@ -37,13 +38,13 @@ static struct throughput *find_throughput(gsync_coordinator *coordinator, const 
 
 /* Giving each device work in proportion to its last rate makes all finish together, even if each has a fixed
  * cost too. The first run pays for lazy compiling and page faults, so the second replaces it. */
-void throughput_learn(gsync_coordinator *coordinator, const gsync_workload *workload,
-                      const gsync_operation_result *result) {
+void throughput_record(gsync_coordinator *coordinator, const gsync_workload *workload,
+                       const gsync_operation_result *result) {
     pthread_mutex_lock(&coordinator->throughput_lock);
-    struct throughput *known = find_throughput(coordinator, workload);
+    struct measured_throughput *known = find_throughput(coordinator, workload);
     if (!known) {
         known = &coordinator->throughputs[coordinator->throughputs_added++ % THROUGHPUTS_MAX];
-        *known = (struct throughput){.kind = workload->kind};
+        *known = (struct measured_throughput){.kind = workload->kind};
         snprintf(known->name, sizeof known->name, "%s", workload->name);
     }
     for (int d = 0; d < result->device_count; d++) {
@@ -59,7 +60,7 @@ void throughput_learn(gsync_coordinator *coordinator, const gsync_workload *work
 static bool weigh_by_throughput(gsync_coordinator *coordinator, const gsync_workload *workload,
                                 double *weights) {
     pthread_mutex_lock(&coordinator->throughput_lock);
-    const struct throughput *known = find_throughput(coordinator, workload);
+    const struct measured_throughput *known = find_throughput(coordinator, workload);
     bool complete = known != NULL;
     for (int d = 0; d < coordinator->count && complete; d++) complete = (weights[d] = known->rates[d]) > 0;
     pthread_mutex_unlock(&coordinator->throughput_lock);
@@ -70,26 +71,26 @@ static bool weigh_by_throughput(gsync_coordinator *coordinator, const gsync_work
 static void weigh_by_compute(const gsync_coordinator *coordinator, double *weights) {
     bool clocks = true, lanes = true;
     for (int d = 0; d < coordinator->count; d++) {
-        clocks &= device_info(coordinator->members[d].device)->clock_mhz > 0;
-        lanes &= device_info(coordinator->members[d].device)->lanes > 0;
+        clocks &= device_info(coordinator->devices[d].device)->clock_mhz > 0;
+        lanes &= device_info(coordinator->devices[d].device)->lanes > 0;
     }
     for (int d = 0; d < coordinator->count; d++) {
-        const gsync_device_info *info = device_info(coordinator->members[d].device);
+        const gsync_device_info *info = device_info(coordinator->devices[d].device);
         weights[d] =
             fmax(info->compute_units, 1) * (lanes ? info->lanes : 1) * (clocks ? info->clock_mhz : 1);
     }
 }
 
 /* Devices that share a memory share what is free of it. */
-static gsync_status find_room(const gsync_coordinator *coordinator, double *bytes) {
+static gsync_status find_available_bytes(const gsync_coordinator *coordinator, double *bytes) {
     for (int d = 0; d < coordinator->count; d++) {
-        gsync_device *device = coordinator->members[d].device;
+        gsync_device *device = coordinator->devices[d].device;
         struct device_usage usage;
-        TRY(member_blame(d, device_get_usage(device, &usage)));
+        TRY(coordinator_blame(d, device_get_usage(device, &usage)));
         int sharers = 0;
         for (int other = 0; other < coordinator->count; other++)
             sharers += memcmp(device_info(device)->uuid,
-                              device_info(coordinator->members[other].device)->uuid, UUID_BYTES) == 0;
+                              device_info(coordinator->devices[other].device)->uuid, UUID_BYTES) == 0;
         bytes[d] = fmax(1, fmin((double)usage.available, (double)usage.free / sharers));
     }
     return GSYNC_OK;
@@ -107,17 +108,17 @@ static void find_bounds(int devices, const gsync_workload *workload, const doubl
 }
 
 /* Deals in proportion until that rounds to nothing, then one element to each in turn. */
-static void deal(int devices, size_t left, const double *weights, const size_t *bounds,
-                 gsync_assignment *shares) {
-    for (size_t dealt = 1; dealt > 0 && left > 0; left -= dealt) {
+static void distribute(int devices, size_t left, const double *weights, const size_t *bounds,
+                       gsync_assignment *shares) {
+    for (size_t given = 1; given > 0 && left > 0; left -= given) {
         double total = 0;
         for (int d = 0; d < devices; d++) total += shares[d].count < bounds[d] ? weights[d] : 0;
-        dealt = 0;
+        given = 0;
         for (int d = 0; d < devices && total > 0; d++) {
             double due = fmin(floor((double)left * weights[d] / total), 0x1p63);
-            size_t more = min_size(min_size((size_t)due, left - dealt), bounds[d] - shares[d].count);
+            size_t more = min_size(min_size((size_t)due, left - given), bounds[d] - shares[d].count);
             shares[d].count += more;
-            dealt += more;
+            given += more;
         }
     }
     for (int d = 0; left > 0; d = (d + 1) % devices)
@@ -133,7 +134,7 @@ static gsync_status assign_ranges(gsync_coordinator *coordinator, const gsync_wo
     gsync_policy policy = workload->policy ? workload->policy : coordinator->config.policy;
     double weights[GSYNC_MAX_DEVICES], room[GSYNC_MAX_DEVICES] = {0};
     size_t bounds[GSYNC_MAX_DEVICES] = {0}, left = workload->count;
-    if (policy == GSYNC_POLICY_MEMORY || workload->memory_bytes) TRY(find_room(coordinator, room));
+    if (policy == GSYNC_POLICY_MEMORY || workload->memory_bytes) TRY(find_available_bytes(coordinator, room));
     for (int d = 0; d < devices; d++) {
         weights[d] = policy == GSYNC_POLICY_MEMORY ? room[d] : 1;
         bounds[d] = workload->count;
@@ -147,7 +148,7 @@ static gsync_status assign_ranges(gsync_coordinator *coordinator, const gsync_wo
         shares[d] = (gsync_assignment){.count = policy == GSYNC_POLICY_MEASURED && left > 0 && bounds[d] > 0};
         left -= shares[d].count;
     }
-    deal(devices, left, weights, bounds, shares);
+    distribute(devices, left, weights, bounds, shares);
     for (int d = 1; d < devices; d++) shares[d].first = shares[d - 1].first + shares[d - 1].count;
     return GSYNC_OK;
 }
@@ -158,9 +159,9 @@ gsync_status assign_geometry(gsync_coordinator *coordinator, const gsync_workloa
     for (int d = 0; d < coordinator->count; d++) {
         gsync_assignment *share = &assignments[d];
         struct geometry shape;
-        TRY(member_blame(d,
-                         device_geometry(coordinator->members[d].device, share->count, workload->complexity,
-                                         reduces ? sizeof(double) : workload->shared_per_thread, &shape)));
+        TRY(coordinator_blame(
+            d, device_geometry(coordinator->devices[d].device, share->count, workload->complexity,
+                               reduces ? sizeof(double) : workload->shared_per_thread, &shape)));
         share->grid_size = reduces ? min_size(shape.grid_size, REDUCTION_BLOCKS) : shape.grid_size;
         share->block_size = shape.block_size;
         share->shared_bytes = shape.shared_bytes;
@@ -168,14 +169,14 @@ gsync_status assign_geometry(gsync_coordinator *coordinator, const gsync_workloa
     return GSYNC_OK;
 }
 
-gsync_status check_workload(const gsync_workload *workload) {
+gsync_status coordinator_check_workload(const gsync_workload *workload) {
     if ((unsigned)workload->kind > GSYNC_OPERATION_MATMUL)
         return FAIL(GSYNC_ERR_ARGUMENT, "%d is not a kind of operation", workload->kind);
     if (!(workload->complexity >= 0))
         return FAIL(GSYNC_ERR_ARGUMENT, "complexity is %g: expected 0 or more", workload->complexity);
     if (workload->count > INT64_MAX / 16)
         return FAIL(GSYNC_ERR_ARGUMENT, "a count of %zu is too large", workload->count);
-    return check_policy(workload->policy);
+    return coordinator_check_policy(workload->policy);
 }
 
 gsync_status gsync_coordinator_assign(gsync_coordinator *coordinator, const gsync_workload *workload,
@@ -186,7 +187,7 @@ gsync_status gsync_coordinator_assign(gsync_coordinator *coordinator, const gsyn
     gsync_workload ours;
     gsync_assignment shares[GSYNC_MAX_DEVICES] = {0};
     TRY(sized_read("gsync_workload", workload, &ours, sizeof ours));
-    TRY(check_workload(&ours));
+    TRY(coordinator_check_workload(&ours));
     if (!ours.name) ours.name = "";
     TRY(assign_ranges(coordinator, &ours, shares));
     TRY(assign_geometry(coordinator, &ours, shares));

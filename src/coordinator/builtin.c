@@ -33,7 +33,7 @@ static gsync_status check_form(const gsync_task *task) {
     if (strcmp(kinds, FORMS[task->workload.kind].arguments) != 0)
         return REFUSE("takes %s", FORMS[task->workload.kind].usage);
     for (int i = 0; i < task->operand_count; i++) {
-        const struct operand *operand = &task->operands[i];
+        const struct task_operand *operand = &task->operands[i];
         if (!dtype_is_float(operand->dtype) ||
             (operand->kind != GSYNC_ARGUMENT_SCALAR && operand->dtype != task->operands[0].dtype))
             return REFUSE("takes floats of one type, but argument %d is %s", i,
@@ -53,19 +53,19 @@ static gsync_status check_widths(const gsync_task *task, int first) {
 
 static void add_scalar(gsync_task *task, gsync_dtype dtype, uint64_t bits) {
     task->operands[task->operand_count++] =
-        (struct operand){.kind = GSYNC_ARGUMENT_SCALAR, .dtype = dtype, .scalar = bits};
+        (struct task_operand){.kind = GSYNC_ARGUMENT_SCALAR, .dtype = dtype, .scalar = bits};
 }
 
 /* Both kernels take three pointers, of which the last may be unused. */
 static void keep_three_pointers(gsync_task *task) {
     if (task->operand_count < 3 || task->operands[2].kind == GSYNC_ARGUMENT_SCALAR)
-        task->operands[2] = (struct operand){.kind = GSYNC_ARGUMENT_REPLICATED};
+        task->operands[2] = (struct task_operand){.kind = GSYNC_ARGUMENT_REPLICATED};
     task->operand_count = 3;
 }
 
 static gsync_status lower_map(gsync_task *task, gsync_dtype dtype) {
     TRY(check_widths(task, 0));
-    const struct operand *last = &task->operands[task->operand_count - 1];
+    const struct task_operand *last = &task->operands[task->operand_count - 1];
     uint64_t alpha = 0;
     if (last->kind == GSYNC_ARGUMENT_SCALAR)
         kernel_convert(&last->scalar, last->dtype, 1, &alpha, dtype_wide(dtype));
@@ -85,7 +85,7 @@ static gsync_status lower_reduction(gsync_task *task, gsync_dtype dtype, gsync_d
     if (dot && task->total.op != GSYNC_SUM)
         return REFUSE("reduces by sum, not %s", gsync_op_name(task->total.op));
     gsync_op op = task->total.op == GSYNC_AVG ? GSYNC_SUM : task->total.op;
-    task->operands[0] = (struct operand){
+    task->operands[0] = (struct task_operand){
         .kind = GSYNC_ARGUMENT_REDUCED, .dtype = totals_type, .op = op, .count = REDUCTION_BLOCKS};
     keep_three_pointers(task);
     add_scalar(task, GSYNC_U32, dot);
@@ -111,8 +111,8 @@ gsync_status builtin_lower(gsync_task *task) {
     gsync_dtype dtype = task->operands[0].dtype;
     bool wide = true;
     for (int d = 0; d < task->coordinator->count; d++) {
-        TRY(member_blame(d, device_check_dtype(task->coordinator->members[d].device, dtype)));
-        wide &= device_info(task->coordinator->members[d].device)->has_f64;
+        TRY(coordinator_blame(d, device_check_dtype(task->coordinator->devices[d].device, dtype)));
+        wide &= device_info(task->coordinator->devices[d].device)->has_f64;
     }
     for (int i = 0; i < task->operand_count; i++) {
         task->operands[i].reads = i > 0;
@@ -125,7 +125,7 @@ gsync_status builtin_lower(gsync_task *task) {
 }
 
 void builtin_finish_reduction(const gsync_task *task, void *values, void *total) {
-    const struct operand *blocks = &task->operands[0];
+    const struct task_operand *blocks = &task->operands[0];
     for (size_t half = REDUCTION_BLOCKS / 2; half > 0; half /= 2) {
         const void *halves[] = {values, (char *)values + half * dtype_size(blocks->dtype)};
         kernel_reduce(&(struct reduction){.dtype = blocks->dtype,

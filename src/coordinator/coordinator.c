@@ -9,16 +9,16 @@
 #include "kernels/reduce.h"
 #include "os/fd.h"
 
-enum { DEFAULT_TILE_BYTES = 32 << 20, ALL = -1 };
+enum { DEFAULT_TILE_BYTES = 32 << 20, ALL_ORDINALS = -1 };
 
-gsync_status member_blame(int index, gsync_status status) {
+gsync_status coordinator_blame(int index, gsync_status status) {
     return status == GSYNC_OK ? GSYNC_OK : FAIL(status, "device %d, %s", index, gsync_last_error());
 }
 
-void member_release_scratch(struct member *member) {
+void coordinator_release_scratch(struct coordinator_device *local) {
     for (int area = 0; area < SCRATCH_AREAS; area++)
-        gsync_device_free(member->device, member->scratch[area].memory.handle);
-    memset(member->scratch, 0, sizeof member->scratch);
+        gsync_device_free(local->device, local->scratch[area].memory.handle);
+    memset(local->scratch, 0, sizeof local->scratch);
 }
 
 gsync_status coordinator_check(const gsync_coordinator *coordinator) {
@@ -34,7 +34,7 @@ gsync_status gsync_coordinator_create(const gsync_coordinator_config *config,
     REQUIRE(coordinator);
     gsync_coordinator_config ours;
     TRY(sized_read("gsync_coordinator_config", config, &ours, sizeof ours));
-    TRY(check_policy(ours.policy));
+    TRY(coordinator_check_policy(ours.policy));
     TRY(kernels_init());
     if (!ours.policy) ours.policy = GSYNC_POLICY_MEASURED;
     if (!ours.tile_bytes) ours.tile_bytes = DEFAULT_TILE_BYTES;
@@ -44,7 +44,7 @@ gsync_status gsync_coordinator_create(const gsync_coordinator_config *config,
     made->process = process_token();
     pthread_mutex_init(&made->task_lock, NULL);
     pthread_mutex_init(&made->throughput_lock, NULL);
-    gsync_status status = worker_create("gsync-tasks", ANY_CPU, &made->dispatcher);
+    gsync_status status = job_queue_create("gsync-tasks", ANY_CPU, &made->dispatcher);
     if (status == GSYNC_OK) *coordinator = made;
     else free(made);
     return status;
@@ -52,9 +52,9 @@ gsync_status gsync_coordinator_create(const gsync_coordinator_config *config,
 
 static void close_from(gsync_coordinator *coordinator, int first) {
     while (coordinator->count > first) {
-        struct member *member = &coordinator->members[--coordinator->count];
-        gsync_queue_destroy(member->device, member->queues[1]);
-        gsync_device_destroy(member->device);
+        struct coordinator_device *local = &coordinator->devices[--coordinator->count];
+        gsync_queue_destroy(local->device, local->queues[1]);
+        gsync_device_destroy(local->device);
     }
 }
 
@@ -62,8 +62,8 @@ void gsync_coordinator_destroy(gsync_coordinator *coordinator) {
     if (!coordinator || coordinator->process != process_token()) return;
     while (!LIST_EMPTY(&coordinator->tasks)) gsync_task_wait(LIST_FIRST(&coordinator->tasks), NULL);
     while (!LIST_EMPTY(&coordinator->arrays)) gsync_array_destroy(LIST_FIRST(&coordinator->arrays));
-    worker_destroy(coordinator->dispatcher);
-    pool_destroy(coordinator->drivers);
+    job_queue_destroy(coordinator->dispatcher);
+    thread_pool_destroy(coordinator->device_threads);
     for (int s = 0; s < SOURCES_MAX; s++) compiled_source_clear(&coordinator->sources[s]);
     close_from(coordinator, 0);
     free(coordinator);
@@ -72,11 +72,11 @@ void gsync_coordinator_destroy(gsync_coordinator *coordinator) {
 static gsync_status open_one(gsync_coordinator *coordinator, const gsync_device_config *config) {
     if (coordinator->count == GSYNC_MAX_DEVICES)
         return FAIL(GSYNC_ERR_ARGUMENT, "a coordinator has at most %d devices", GSYNC_MAX_DEVICES);
-    struct member *member = &coordinator->members[coordinator->count];
-    *member = (struct member){0};
-    TRY(gsync_device_create(config, &member->device));
+    struct coordinator_device *local = &coordinator->devices[coordinator->count];
+    *local = (struct coordinator_device){0};
+    TRY(gsync_device_create(config, &local->device));
     coordinator->count++;
-    return gsync_queue_create(member->device, &member->queues[1]);
+    return gsync_queue_create(local->device, &local->queues[1]);
 }
 
 static gsync_status open_copies(gsync_coordinator *coordinator, gsync_device_backend backend, int ordinal,
@@ -91,7 +91,7 @@ static gsync_status open_copies(gsync_coordinator *coordinator, gsync_device_bac
 
 static bool has_through_other_backend(const gsync_coordinator *coordinator, const gsync_device_info *gpu) {
     for (int d = 0; d < coordinator->count && gpu->is_gpu; d++) {
-        const gsync_device_info *held = device_info(coordinator->members[d].device);
+        const gsync_device_info *held = device_info(coordinator->devices[d].device);
         if (held->backend != gpu->backend && memcmp(held->uuid, gpu->uuid, UUID_BYTES) == 0) return true;
     }
     return false;
@@ -125,7 +125,8 @@ static gsync_status open_item(gsync_coordinator *coordinator, const char *list, 
     int backend = 0;
     while (backend < DEVICE_BACKENDS && !take_word(at, gsync_device_backend_name(backend))) backend++;
     bool everything = backend == DEVICE_BACKENDS && take_word(at, "all");
-    int ordinal = everything ? ALL : take_number(at, ':', ALL), copies = take_number(at, '*', 1);
+    int ordinal = everything ? ALL_ORDINALS : take_number(at, ':', ALL_ORDINALS),
+        copies = take_number(at, '*', 1);
     *at += strspn(*at, " ");
     if ((backend == DEVICE_BACKENDS && !everything) || copies == 0 || (**at && **at != ','))
         return FAIL(GSYNC_ERR_ARGUMENT,
@@ -135,9 +136,9 @@ static gsync_status open_item(gsync_coordinator *coordinator, const char *list, 
             TRY(open_backend(coordinator, backend, copies));
         return GSYNC_OK;
     }
-    if (ordinal == ALL && gsync_device_backend_count(backend) > 0)
+    if (ordinal == ALL_ORDINALS && gsync_device_backend_count(backend) > 0)
         return open_backend(coordinator, backend, copies);
-    return open_copies(coordinator, backend, ordinal == ALL ? 0 : ordinal, copies);
+    return open_copies(coordinator, backend, ordinal == ALL_ORDINALS ? 0 : ordinal, copies);
 }
 
 static gsync_status open_list(gsync_coordinator *coordinator, const char *list) {
@@ -152,13 +153,13 @@ static gsync_status add(gsync_coordinator *coordinator, const char *list, const 
     if (!coordinator || coordinator->process != process_token()) return coordinator_check(coordinator);
     if (!LIST_EMPTY(&coordinator->arrays))
         return FAIL(GSYNC_ERR_STATE, "devices cannot be added while arrays exist");
-    worker_drain(coordinator->dispatcher);
+    job_queue_drain(coordinator->dispatcher);
     int before = coordinator->count;
-    struct pool *old = coordinator->drivers;
+    struct thread_pool *old = coordinator->device_threads;
     gsync_status status = list ? open_list(coordinator, list) : open_one(coordinator, config);
     if (status == GSYNC_OK)
-        status = pool_create("gsync-driver", coordinator->count, NULL, &coordinator->drivers);
-    if (status == GSYNC_OK) pool_destroy(old);
+        status = thread_pool_create("gsync-driver", coordinator->count, NULL, &coordinator->device_threads);
+    if (status == GSYNC_OK) thread_pool_destroy(old);
     else close_from(coordinator, before);
     return status;
 }
@@ -176,17 +177,17 @@ int gsync_coordinator_device_count(const gsync_coordinator *coordinator) {
 }
 
 gsync_device *gsync_coordinator_device(const gsync_coordinator *coordinator, int index) {
-    return coordinator && index >= 0 && index < coordinator->count ? coordinator->members[index].device
+    return coordinator && index >= 0 && index < coordinator->count ? coordinator->devices[index].device
                                                                    : NULL;
 }
 
 gsync_status gsync_coordinator_synchronize(gsync_coordinator *coordinator) {
     TRY(coordinator_check(coordinator));
-    worker_drain(coordinator->dispatcher);
+    job_queue_drain(coordinator->dispatcher);
     gsync_status status = GSYNC_OK;
     for (int d = 0; d < coordinator->count; d++) {
         gsync_status finished =
-            member_blame(d, gsync_queue_synchronize(coordinator->members[d].device, NULL));
+            coordinator_blame(d, gsync_queue_synchronize(coordinator->devices[d].device, NULL));
         if (finished != GSYNC_OK) status = finished;
     }
     return status;

@@ -11,11 +11,11 @@
 #include "device/threads.h"
 
 /* Two tiles are in flight, each on its own queue and in its own memory. The rest holds whole arguments. */
-enum { TILE_SLOTS = 2, SCRATCH_WHOLE = TILE_SLOTS, SCRATCH_AREAS, SCRATCH_ALIGNMENT = 256 };
+enum { TILE_BUFFERS = 2, SCRATCH_WHOLE = TILE_BUFFERS, SCRATCH_AREAS, SCRATCH_ALIGNMENT = 256 };
 
-struct member {
+struct coordinator_device {
     gsync_device *device;
-    gsync_queue *queues[TILE_SLOTS];
+    gsync_queue *queues[TILE_BUFFERS];
     /* Kept between operations, because allocating stalls a GPU. */
     struct {
         gsync_memory memory;
@@ -24,7 +24,7 @@ struct member {
 };
 
 /* Elements a second, 0 until measured. */
-struct throughput {
+struct measured_throughput {
     gsync_operation_kind kind;
     char name[KERNEL_NAME_MAX];
     double rates[GSYNC_MAX_DEVICES];
@@ -42,16 +42,16 @@ struct gsync_coordinator {
     gsync_coordinator_config config;
     uint64_t process;
     int count;
-    struct member members[GSYNC_MAX_DEVICES];
-    struct pool *drivers;      /* a thread for each device */
-    struct worker *dispatcher; /* runs the tasks that do not block */
+    struct coordinator_device devices[GSYNC_MAX_DEVICES];
+    struct thread_pool *device_threads; /* a thread for each device */
+    struct job_queue *dispatcher;       /* runs the tasks that do not block */
     LIST_HEAD(, gsync_array) arrays;
     pthread_mutex_t task_lock; /* any thread may wait for a task */
     LIST_HEAD(, gsync_task) tasks;
 
     /* In both tables, the oldest entry makes way. */
     pthread_mutex_t throughput_lock;
-    struct throughput throughputs[THROUGHPUTS_MAX];
+    struct measured_throughput throughputs[THROUGHPUTS_MAX];
     size_t throughputs_added;
     struct compiled_source sources[SOURCES_MAX];
     size_t sources_added;
@@ -67,7 +67,7 @@ struct gsync_array {
     LIST_ENTRY(gsync_array) link;
 };
 
-struct operand {
+struct task_operand {
     gsync_argument_kind kind;
     gsync_dtype dtype;
     gsync_op op;
@@ -82,14 +82,15 @@ struct operand {
 
 /* A checked operation. A built-in one has become a call of a built-in kernel or of a matrix product. */
 struct gsync_task {
-    struct worker_job job;
+    struct queued_job job;
     gsync_coordinator *coordinator;
     gsync_workload workload;
     char *source;
     char kernel[KERNEL_NAME_MAX];
     int operand_count;
-    struct operand operands[GSYNC_MAX_ARGUMENTS];
-    struct operand total; /* a built-in reduction's result; operands[0] then holds one value for each block */
+    struct task_operand operands[GSYNC_MAX_ARGUMENTS];
+    struct task_operand
+        total; /* a built-in reduction's result; operands[0] then holds one value for each block */
     bool everywhere, is_assigned;
     gsync_assignment assignments[GSYNC_MAX_DEVICES];
     gsync_program *programs[GSYNC_MAX_DEVICES];
@@ -100,23 +101,23 @@ struct gsync_task {
     LIST_ENTRY(gsync_task) link;
 };
 
-static inline size_t operand_bytes(const struct operand *operand) {
+static inline size_t operand_bytes(const struct task_operand *operand) {
     return operand->count * gsync_dtype_size(operand->dtype);
 }
 
 /* Puts the device's index before the message, if `status` is a failure, and returns `status`. */
-gsync_status member_blame(int index, gsync_status status);
-void member_release_scratch(struct member *member);
+gsync_status coordinator_blame(int index, gsync_status status);
+void coordinator_release_scratch(struct coordinator_device *local);
 
 gsync_status coordinator_check(const gsync_coordinator *coordinator); /* ours, and has devices */
-gsync_status check_policy(gsync_policy policy);
-gsync_status check_workload(const gsync_workload *workload);
-gsync_status check_ranges(const gsync_coordinator *coordinator, const gsync_assignment *assignments,
-                          size_t count);
+gsync_status coordinator_check_policy(gsync_policy policy);
+gsync_status coordinator_check_workload(const gsync_workload *workload);
+gsync_status coordinator_check_ranges(const gsync_coordinator *coordinator,
+                                      const gsync_assignment *assignments, size_t count);
 gsync_status assign_geometry(gsync_coordinator *coordinator, const gsync_workload *workload,
                              gsync_assignment *assignments);
-void throughput_learn(gsync_coordinator *coordinator, const gsync_workload *workload,
-                      const gsync_operation_result *result);
+void throughput_record(gsync_coordinator *coordinator, const gsync_workload *workload,
+                       const gsync_operation_result *result);
 
 gsync_status array_write(gsync_array *array, const void *from); /* does not wait for tasks */
 

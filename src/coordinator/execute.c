@@ -27,8 +27,8 @@ static struct compiled_source *find_source(gsync_task *task) {
     return source;
 }
 
-static gsync_status bind_parameter(const char *kernel, const struct parameter *parameter,
-                                   struct operand *operand) {
+static gsync_status bind_parameter(const char *kernel, const struct kernel_parameter *parameter,
+                                   struct task_operand *operand) {
     if (parameter->is_pointer == (operand->kind == GSYNC_ARGUMENT_SCALAR) ||
         (parameter->has_dtype && parameter->dtype != operand->dtype))
         return FAIL(GSYNC_ERR_ARGUMENT, "kernel %s declares %s %s, but is given %s %s", kernel,
@@ -47,12 +47,12 @@ static gsync_status compile_own(gsync_task *task) {
     struct compiled_source *source = find_source(task);
     for (int d = 0; d < coordinator->count; d++) {
         if (!source->programs[d])
-            TRY(member_blame(
-                d, gsync_program_create(coordinator->members[d].device, source->text, &source->programs[d])));
+            TRY(coordinator_blame(
+                d, gsync_program_create(coordinator->devices[d].device, source->text, &source->programs[d])));
         task->programs[d] = source->programs[d];
     }
-    const struct signature *kernel;
-    TRY(member_blame(0, program_signature(task->programs[0], task->kernel, &kernel)));
+    const struct kernel_signature *kernel;
+    TRY(coordinator_blame(0, program_signature(task->programs[0], task->kernel, &kernel)));
     if (kernel->parameter_count != task->operand_count)
         return FAIL(GSYNC_ERR_ARGUMENT, "kernel %s takes %d arguments, not %d", kernel->name,
                     kernel->parameter_count, task->operand_count);
@@ -64,8 +64,8 @@ static gsync_status compile_own(gsync_task *task) {
 static gsync_status compile(gsync_task *task) {
     if (task->workload.kind == GSYNC_OPERATION_KERNEL) return compile_own(task);
     for (int d = 0; d < task->coordinator->count && task->workload.kind != GSYNC_OPERATION_MATMUL; d++)
-        TRY(member_blame(d, device_builtin(task->coordinator->members[d].device, &COORDINATOR_KERNELS,
-                                           &task->programs[d])));
+        TRY(coordinator_blame(d, device_builtin(task->coordinator->devices[d].device, &COORDINATOR_KERNELS,
+                                                &task->programs[d])));
     return GSYNC_OK;
 }
 
@@ -97,7 +97,7 @@ static uint64_t identity_bits(gsync_dtype dtype, gsync_op op) {
                               : op == GSYNC_PROD;
 }
 
-static gsync_status prepare_operand(const gsync_task *task, int index, struct operand *operand) {
+static gsync_status prepare_operand(const gsync_task *task, int index, struct task_operand *operand) {
     if (task->everywhere && operand->writes && !operand->array)
         return FAIL(GSYNC_ERR_ARGUMENT,
                     "argument %d: an operation that runs everywhere cannot write host data", index);
@@ -110,7 +110,7 @@ static gsync_status prepare_operand(const gsync_task *task, int index, struct op
     return GSYNC_OK;
 }
 
-static gsync_status combine(const gsync_task *task, const struct operand *operand) {
+static gsync_status combine(const gsync_task *task, const struct task_operand *operand) {
     const void *copies[GSYNC_MAX_DEVICES];
     for (int d = 0; d < task->coordinator->count; d++)
         copies[d] = operand->partials + d * operand_bytes(operand);
@@ -139,7 +139,7 @@ struct fan_out {
 static void run_share(void *context, size_t index, int thread) {
     (void)thread;
     struct fan_out *all = context;
-    gsync_status status = member_blame((int)index, share_run(all->task, (int)index));
+    gsync_status status = coordinator_blame((int)index, share_run(all->task, (int)index));
     pthread_mutex_lock(&all->lock);
     if (status != GSYNC_OK && all->task->error.status == GSYNC_OK) error_save(status, &all->task->error);
     pthread_mutex_unlock(&all->lock);
@@ -147,10 +147,10 @@ static void run_share(void *context, size_t index, int thread) {
 
 static gsync_status run_shares(gsync_task *task) {
     gsync_coordinator *coordinator = task->coordinator;
-    pool_run(coordinator->drivers, coordinator->count, run_share,
-             &(struct fan_out){task, PTHREAD_MUTEX_INITIALIZER});
+    thread_pool_run(coordinator->device_threads, coordinator->count, run_share,
+                    &(struct fan_out){task, PTHREAD_MUTEX_INITIALIZER});
     if (task->error.status == GSYNC_OK) return GSYNC_OK;
-    for (int d = 0; d < coordinator->count; d++) member_release_scratch(&coordinator->members[d]);
+    for (int d = 0; d < coordinator->count; d++) coordinator_release_scratch(&coordinator->devices[d]);
     return error_restore(&task->error);
 }
 
@@ -172,11 +172,11 @@ static gsync_status run(gsync_task *task) {
         result->communication_seconds += (double)(clock_ns() - combining) / NS_PER_S;
     }
     result->seconds = (double)(clock_ns() - start) / NS_PER_S;
-    throughput_learn(task->coordinator, &task->workload, result);
+    throughput_record(task->coordinator, &task->workload, result);
     return GSYNC_OK;
 }
 
-static void run_job(struct worker_job *job) {
+static void run_job(struct queued_job *job) {
     gsync_task *task = (gsync_task *)job;
     error_save(run(task), &task->error);
 }
@@ -191,7 +191,7 @@ gsync_status gsync_coordinator_execute(gsync_coordinator *coordinator, const gsy
         return write_result(&GSYNC_INIT(gsync_operation_result), result);
     gsync_task *task;
     TRY(task_create(coordinator, operation, &task));
-    worker_drain(coordinator->dispatcher);
+    job_queue_drain(coordinator->dispatcher);
     gsync_status status = run(task);
     if (status == GSYNC_OK) status = write_result(&task->result, result);
     task_destroy(task);
@@ -207,21 +207,21 @@ gsync_status gsync_coordinator_start(gsync_coordinator *coordinator, const gsync
     pthread_mutex_lock(&coordinator->task_lock);
     LIST_INSERT_HEAD(&coordinator->tasks, made, link);
     pthread_mutex_unlock(&coordinator->task_lock);
-    made->ticket = worker_post(coordinator->dispatcher, &made->job);
+    made->ticket = job_queue_post(coordinator->dispatcher, &made->job);
     *task = made;
     return GSYNC_OK;
 }
 
 bool gsync_task_test(const gsync_task *task) {
     return !task || task->coordinator->process != process_token() ||
-           worker_is_done(task->coordinator->dispatcher, task->ticket);
+           job_queue_is_done(task->coordinator->dispatcher, task->ticket);
 }
 
 gsync_status gsync_task_wait(gsync_task *task, gsync_operation_result *result) {
     REQUIRE(task);
     gsync_coordinator *coordinator = task->coordinator;
     TRY(coordinator_check(coordinator));
-    worker_wait(coordinator->dispatcher, task->ticket);
+    job_queue_wait(coordinator->dispatcher, task->ticket);
     pthread_mutex_lock(&coordinator->task_lock);
     LIST_REMOVE(task, link);
     pthread_mutex_unlock(&coordinator->task_lock);

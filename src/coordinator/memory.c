@@ -8,36 +8,36 @@
 #include "coordinator/coordinator.h"
 
 /* It travels between ranks, and has no padding. A reading of nothing has a total of 0. */
-struct reading {
+struct memory_reading {
     uint8_t uuid[UUID_BYTES];
     uint64_t total, allocated, free, free_from_driver;
 };
 
-static gsync_status take_reading(gsync_device *device, struct reading *reading) {
+static gsync_status take_reading(gsync_device *device, struct memory_reading *reading) {
     struct device_usage usage;
     TRY(device_get_usage(device, &usage));
-    *reading = (struct reading){.total = device_info(device)->memory_total,
-                                .allocated = usage.allocated,
-                                .free = usage.free,
-                                .free_from_driver = usage.free_from_driver};
+    *reading = (struct memory_reading){.total = device_info(device)->memory_total,
+                                       .allocated = usage.allocated,
+                                       .free = usage.free,
+                                       .free_from_driver = usage.free_from_driver};
     memcpy(reading->uuid, device_info(device)->uuid, UUID_BYTES);
     return GSYNC_OK;
 }
 
 /* Within one memory the best reading comes first: the driver's own, and then the one that sees most. */
 static int compare_readings(const void *left, const void *right) {
-    const struct reading *a = left, *b = right;
+    const struct memory_reading *a = left, *b = right;
     int order = memcmp(a->uuid, b->uuid, UUID_BYTES);
     if (order == 0) order = (int)b->free_from_driver - (int)a->free_from_driver;
     if (order == 0) order = (a->total < b->total) - (a->total > b->total);
     return order ? order : (a->free > b->free) - (a->free < b->free);
 }
 
-static gsync_status write_sum(struct reading *readings, size_t count, gsync_memory_stats *stats) {
+static gsync_status write_sum(struct memory_reading *readings, size_t count, gsync_memory_stats *stats) {
     qsort(readings, count, sizeof *readings, compare_readings);
     gsync_memory_stats sum = {.free_from_driver = true};
     for (size_t i = 0; i < count;) {
-        const struct reading *best = &readings[i];
+        const struct memory_reading *best = &readings[i];
         uint64_t allocated = 0;
         for (; i < count && memcmp(readings[i].uuid, best->uuid, UUID_BYTES) == 0; i++)
             allocated += readings[i].allocated;
@@ -53,25 +53,25 @@ static gsync_status write_sum(struct reading *readings, size_t count, gsync_memo
 
 gsync_status gsync_device_get_memory_stats(gsync_device *device, gsync_memory_stats *stats) {
     REQUIRE(device);
-    struct reading reading;
+    struct memory_reading reading;
     TRY(take_reading(device, &reading));
     return write_sum(&reading, 1, stats);
 }
 
 /* The other ranks would wait for this one. */
-static gsync_status give_up(gsync_group *group, gsync_status status) {
+static gsync_status abort_group(gsync_group *group, gsync_status status) {
     struct saved_error error;
     error_save(status, &error);
     if (group) gsync_group_abort(group, error.text);
     return error_restore(&error);
 }
 
-static gsync_status sum_over_ranks(gsync_group *group, const struct reading *ours, int count,
+static gsync_status sum_over_ranks(gsync_group *group, const struct memory_reading *ours, int count,
                                    gsync_memory_stats *stats) {
     TRY(gsync_allreduce(group, &count, &count, 1, GSYNC_I32, GSYNC_MAX));
     size_t total = (size_t)count * gsync_world_size(group);
-    struct reading *all = calloc(total + 1, sizeof *all);
-    if (!all) return give_up(group, FAIL_MEMORY("memory statistics"));
+    struct memory_reading *all = calloc(total + 1, sizeof *all);
+    if (!all) return abort_group(group, FAIL_MEMORY("memory statistics"));
     gsync_status status = gsync_allgather(group, ours, all, count * sizeof *ours, GSYNC_U8);
     if (status == GSYNC_OK) status = write_sum(all, total, stats);
     free(all);
@@ -82,10 +82,11 @@ gsync_status gsync_coordinator_get_memory_stats(gsync_coordinator *coordinator, 
                                                 gsync_memory_stats *stats) {
     REQUIRE(coordinator);
     REQUIRE(stats);
-    struct reading readings[GSYNC_MAX_DEVICES] = {0};
+    struct memory_reading readings[GSYNC_MAX_DEVICES] = {0};
     for (int d = 0; d < coordinator->count; d++) {
-        gsync_status status = member_blame(d, take_reading(coordinator->members[d].device, &readings[d]));
-        if (status != GSYNC_OK) return give_up(group, status);
+        gsync_status status =
+            coordinator_blame(d, take_reading(coordinator->devices[d].device, &readings[d]));
+        if (status != GSYNC_OK) return abort_group(group, status);
     }
     return group ? sum_over_ranks(group, readings, coordinator->count, stats)
                  : write_sum(readings, coordinator->count, stats);

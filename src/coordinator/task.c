@@ -25,7 +25,7 @@ static gsync_status adopt_ranges(gsync_task *task, const gsync_array *array) {
     return GSYNC_OK;
 }
 
-static gsync_status read_array(gsync_task *task, struct operand *operand) {
+static gsync_status read_array(gsync_task *task, struct task_operand *operand) {
     const gsync_array *array = operand->array;
     if (operand->data) return REFUSE("both data and array are set");
     if (array->coordinator != task->coordinator) return REFUSE("the array is another coordinator's");
@@ -41,7 +41,7 @@ static gsync_status read_array(gsync_task *task, struct operand *operand) {
     return array->is_split ? adopt_ranges(task, array) : GSYNC_OK;
 }
 
-static gsync_status read_data(const gsync_task *task, struct operand *operand) {
+static gsync_status read_data(const gsync_task *task, struct task_operand *operand) {
     if (!dtype_is_valid(operand->dtype)) return REFUSE("%d is not an element type", operand->dtype);
     bool split = operand->kind == GSYNC_ARGUMENT_SPLIT, scalar = operand->kind == GSYNC_ARGUMENT_SCALAR;
     if (scalar || (split && operand->count == 0)) operand->count = 1;
@@ -58,7 +58,7 @@ static gsync_status read_data(const gsync_task *task, struct operand *operand) {
     return GSYNC_OK;
 }
 
-static gsync_status check_reduced(const gsync_task *task, const struct operand *operand) {
+static gsync_status check_reduced(const gsync_task *task, const struct task_operand *operand) {
     if (task->everywhere) return REFUSE("an operation that runs everywhere cannot reduce");
     if ((unsigned)operand->op >= OP_COUNT) return REFUSE("%d is not a reduction", operand->op);
     if ((operand->op == GSYNC_AVG && task->workload.kind != GSYNC_OPERATION_REDUCE) ||
@@ -68,17 +68,18 @@ static gsync_status check_reduced(const gsync_task *task, const struct operand *
     return GSYNC_OK;
 }
 
-static gsync_status read_argument(gsync_task *task, const gsync_argument *argument, struct operand *operand) {
+static gsync_status read_argument(gsync_task *task, const gsync_argument *argument,
+                                  struct task_operand *operand) {
     if ((unsigned)argument->kind > GSYNC_ARGUMENT_SCALAR)
         return REFUSE("%d is not a kind of argument", argument->kind);
-    *operand = (struct operand){.kind = argument->kind,
-                                .dtype = argument->dtype,
-                                .op = argument->op,
-                                .count = argument->count,
-                                .data = (char *)argument->data,
-                                .array = argument->array,
-                                .first_row = argument->first_row,
-                                .reads = !argument->write_only};
+    *operand = (struct task_operand){.kind = argument->kind,
+                                     .dtype = argument->dtype,
+                                     .op = argument->op,
+                                     .count = argument->count,
+                                     .data = (char *)argument->data,
+                                     .array = argument->array,
+                                     .first_row = argument->first_row,
+                                     .reads = !argument->write_only};
     TRY(operand->array ? read_array(task, operand) : read_data(task, operand));
     return operand->kind == GSYNC_ARGUMENT_REDUCED ? check_reduced(task, operand) : GSYNC_OK;
 }
@@ -97,7 +98,7 @@ static gsync_status read_ranges(gsync_task *task, const gsync_operation *operati
     if (operation->everywhere && operation->assignments)
         return REFUSE("everywhere and assignments are both set");
     if (operation->assignments)
-        TRY(check_ranges(task->coordinator, operation->assignments, operation->count));
+        TRY(coordinator_check_ranges(task->coordinator, operation->assignments, operation->count));
     task->everywhere = operation->everywhere;
     task->is_assigned = operation->everywhere || operation->assignments;
     for (int d = 0; d < task->coordinator->count && task->is_assigned; d++)
@@ -114,7 +115,7 @@ static gsync_status read_operation(gsync_task *task, const gsync_operation *oper
                                       .complexity = operation->complexity,
                                       .shared_per_thread = operation->shared_per_thread,
                                       .policy = operation->policy};
-    TRY(check_workload(&task->workload));
+    TRY(coordinator_check_workload(&task->workload));
     TRY(read_ranges(task, operation));
     task->operand_count = operation->argument_count;
     if (task->operand_count < 1 || task->operand_count > GSYNC_MAX_ARGUMENTS || !operation->arguments)

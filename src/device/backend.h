@@ -8,15 +8,15 @@
 #include "base/error.h"
 #include "device/device.h"
 
-enum { HARDWARE_MAX = 64, REPORT_MAX = 384, BUILTINS_MAX = 4, LAUNCH_PREFIX = 3 };
+enum { BACKEND_DEVICES_MAX = 64, BACKEND_REPORT_MAX = 384, BUILTINS_MAX = 4, ENTRY_IMPLICIT_ARGUMENTS = 3 };
 
-struct hardware {
+struct device_inventory {
     int count;
-    gsync_device_info infos[HARDWARE_MAX];
-    char report[REPORT_MAX];
+    gsync_device_info infos[BACKEND_DEVICES_MAX];
+    char report[BACKEND_REPORT_MAX];
 };
 
-struct allocation {
+struct device_allocation {
     void *handle;
     void *native; /* what else the backend needs to free it */
     size_t bytes;
@@ -24,7 +24,7 @@ struct allocation {
 };
 
 struct gsync_device {
-    const struct backend *backend;
+    const struct device_backend *backend;
     gsync_device_info info;
     void *context, *state;
     gsync_queue *queue;
@@ -45,23 +45,23 @@ struct gsync_device {
 struct gsync_program {
     gsync_device *device;
     int kernel_count;
-    struct signature *signatures;
+    struct kernel_signature *signatures;
     void *native, **kernels;
     pthread_mutex_t lock; /* OpenCL sets a kernel's arguments one by one */
 };
 
 /* A launch with every size filled in. */
-struct launch {
-    const struct signature *signature;
+struct kernel_launch {
+    const struct kernel_signature *signature;
     void *kernel;
     uint64_t count, first;
     struct geometry geometry;
     const void *const *arguments;
 };
 
-struct backend {
+struct device_backend {
     const char *name;
-    gsync_status (*discover)(struct hardware *hardware);
+    gsync_status (*discover)(struct device_inventory *inventory);
 
     /* `info` is filled in beforehand, and `close` follows even an `open` that failed. */
     gsync_status (*open)(gsync_device *device, const gsync_device_config *config);
@@ -72,8 +72,8 @@ struct backend {
     gsync_status (*enter)(gsync_device *device);
     void (*leave)(void);
 
-    gsync_status (*alloc)(gsync_device *device, struct allocation *allocation);
-    void (*free)(gsync_device *device, struct allocation *allocation);
+    gsync_status (*alloc)(gsync_device *device, struct device_allocation *allocation);
+    void (*free)(gsync_device *device, struct device_allocation *allocation);
     gsync_status (*pin)(void *memory, size_t bytes); /* as device_pin; NULL if it cannot */
     /* Bytes from `handle` to the end of its allocation, or SIZE_MAX if that is not known. */
     gsync_status (*extent)(gsync_device *device, void *handle, size_t *bytes);
@@ -98,16 +98,16 @@ struct backend {
     /* Sets `native` and `kernels`. `unload` follows even a failure. `exact` forbids fused arithmetic. */
     gsync_status (*compile)(gsync_program *program, const char *text, bool exact);
     void (*unload)(gsync_program *program);
-    gsync_status (*launch)(gsync_program *program, gsync_queue *queue, const struct launch *launch);
+    gsync_status (*launch)(gsync_program *program, gsync_queue *queue, const struct kernel_launch *launch);
 
     gsync_status (*matmul)(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
     void (*blas_close)(gsync_device *device); /* if `blas` is set */
 };
 
-extern const struct backend HOST_BACKEND, OPENCL_BACKEND, CUDA_BACKEND;
+extern const struct device_backend HOST_BACKEND, OPENCL_BACKEND, CUDA_BACKEND;
 
 /* NULL if there is no such backend. */
-const struct backend *backend_of(gsync_device_backend backend);
+const struct device_backend *device_backend_of(gsync_device_backend backend);
 
 static inline gsync_queue *queue_or_default(const gsync_device *device, gsync_queue *queue) {
     return queue ? queue : device->queue;
@@ -136,11 +136,11 @@ const char *entry_name(const gsync_program *program, int kernel, char name[ENTRY
 /* A launch's arguments as an entry point of OpenCL or CUDA takes them, after any that come first. */
 struct entry_arguments {
     int count;
-    void *values[LAUNCH_PREFIX + 2 * GSYNC_MAX_ARGUMENTS];
-    size_t sizes[LAUNCH_PREFIX + 2 * GSYNC_MAX_ARGUMENTS];
+    void *values[ENTRY_IMPLICIT_ARGUMENTS + 2 * GSYNC_MAX_ARGUMENTS];
+    size_t sizes[ENTRY_IMPLICIT_ARGUMENTS + 2 * GSYNC_MAX_ARGUMENTS];
 };
 
-void entry_arguments(const struct launch *launch, bool with_shared, struct entry_arguments *arguments);
+void entry_arguments(const struct kernel_launch *launch, bool with_shared, struct entry_arguments *arguments);
 
 /* The backends' parts that have files of their own. */
 gsync_status host_compile(gsync_program *program, const char *text, bool exact);
@@ -152,7 +152,8 @@ gsync_status cuda_matmul(gsync_device *device, gsync_queue *queue, const struct 
 void cuda_blas_close(gsync_device *device);
 
 /* Queues `run` on a copy of `argument`. */
-gsync_status host_post(gsync_queue *queue, void (*run)(void *argument), const void *argument, size_t bytes);
+gsync_status host_enqueue(gsync_queue *queue, void (*run)(void *argument), const void *argument,
+                          size_t bytes);
 
 /* Compiles for a compute capability such as 90. It needs no GPU. The caller frees *image. */
 gsync_status nvrtc_compile(const char *text, int capability, bool exact, char **image);

@@ -31,11 +31,11 @@ static void run_on_host(void *argument) {
 gsync_status host_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul) {
     (void)device;
     TRY(library_load(&cblas_library));
-    return host_post(queue, run_on_host, matmul, sizeof *matmul);
+    return host_enqueue(queue, run_on_host, matmul, sizeof *matmul);
 }
 
 gsync_status opencl_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul) {
-    static pthread_mutex_t turn =
+    static pthread_mutex_t call_lock =
         PTHREAD_MUTEX_INITIALIZER; /* CLBlast's first calls race to fill its tables */
     TRY(library_load(&clblast_library));
     device->blas = &clblast;
@@ -47,9 +47,9 @@ gsync_status opencl_matmul(gsync_device *device, gsync_queue *queue, const struc
     function(CLBlastLayoutRowMajor, CLBlastTransposeNo, CLBlastTransposeNo, p->m, p->n, p->k, 1,           \
              p->a.handle, p->a.offset / size, p->k, p->b.handle, p->b.offset / size, p->n, 0, p->c.handle, \
              p->c.offset / size, p->n, &native, NULL)
-    pthread_mutex_lock(&turn);
+    pthread_mutex_lock(&call_lock);
     int code = p->dtype == GSYNC_F32 ? GEMM(clblast.sgemm) : GEMM(clblast.dgemm);
-    pthread_mutex_unlock(&turn);
+    pthread_mutex_unlock(&call_lock);
     return code == 0 ? GSYNC_OK : FAIL(GSYNC_ERR_DEVICE, "CLBlast failed with status %d", code);
 }
 

@@ -13,11 +13,11 @@
 enum { CUDA_CONSTANTS(DECLARE_CONSTANT) };
 
 /* Waking from the driver's sleep costs about as much as this. */
-#define SPIN_NS (500 * NS_PER_US)
+#define CUDA_SPIN_NS (500 * NS_PER_US)
 
 static struct { CUDA_FUNCTIONS(DECLARE_FUNCTION) } cu;
 static struct library library = LIBRARY("the CUDA driver", CUDA_FUNCTIONS, cu, "libcuda.so.1");
-static CUdevice ids[HARDWARE_MAX]; /* by ordinal */
+static CUdevice ids[BACKEND_DEVICES_MAX]; /* by ordinal */
 
 static gsync_status check(unsigned code, const char *action) {
     if (code == 0) return GSYNC_OK;
@@ -27,10 +27,10 @@ static gsync_status check(unsigned code, const char *action) {
                 "cannot %s: %s (CUDA error %u)", action, text ? text : "unknown error", code);
 }
 
-static int ask(int ordinal, unsigned question) {
-    int answer = 0;
-    cu.device_attribute(&answer, question, ids[ordinal]);
-    return answer;
+static int query(int ordinal, unsigned attribute) {
+    int value = 0;
+    cu.device_attribute(&value, attribute, ids[ordinal]);
+    return value;
 }
 
 static gsync_status describe(int ordinal, gsync_device_info *info) {
@@ -41,29 +41,30 @@ static gsync_status describe(int ordinal, gsync_device_info *info) {
     TRY(check(cu.device_memory(&total, ids[ordinal]), "size a device"));
     info->is_gpu = info->has_f64 = true;
     info->memory_total = info->max_allocation = total;
-    info->compute_units = ask(ordinal, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-    info->clock_mhz = ask(ordinal, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) / 1000;
-    info->lanes = ask(ordinal, CU_DEVICE_ATTRIBUTE_WARP_SIZE);
-    info->max_grid_size = ask(ordinal, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X);
-    info->max_block_size = ask(ordinal, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
-    info->max_shared_bytes = ask(ordinal, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK);
+    info->compute_units = query(ordinal, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    info->clock_mhz = query(ordinal, CU_DEVICE_ATTRIBUTE_CLOCK_RATE) / 1000;
+    info->lanes = query(ordinal, CU_DEVICE_ATTRIBUTE_WARP_SIZE);
+    info->max_grid_size = query(ordinal, CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X);
+    info->max_block_size = query(ordinal, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+    info->max_shared_bytes = query(ordinal, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK);
     return GSYNC_OK;
 }
 
-static gsync_status discover(struct hardware *hardware) {
+static gsync_status discover(struct device_inventory *inventory) {
     int version, count;
     TRY(library_load(&library));
     TRY(check(cu.init(0), "start the CUDA driver"));
     TRY(check(cu.version(&version), "ask the driver's version"));
     TRY(check(cu.device_count(&count), "count devices"));
-    hardware->count = (int)min_size(count, HARDWARE_MAX);
-    char driver[sizeof hardware->infos->driver];
+    inventory->count = (int)min_size(count, BACKEND_DEVICES_MAX);
+    char driver[sizeof inventory->infos->driver];
     snprintf(driver, sizeof driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);
-    for (int i = 0; i < hardware->count; i++) {
-        TRY(describe(i, &hardware->infos[i]));
-        snprintf(hardware->infos[i].driver, sizeof driver, "%s", driver);
+    for (int i = 0; i < inventory->count; i++) {
+        TRY(describe(i, &inventory->infos[i]));
+        snprintf(inventory->infos[i].driver, sizeof driver, "%s", driver);
     }
-    snprintf(hardware->report, REPORT_MAX, "%d device(s) with a driver for %s", hardware->count, driver);
+    snprintf(inventory->report, BACKEND_REPORT_MAX, "%d device(s) with a driver for %s", inventory->count,
+             driver);
     return GSYNC_OK;
 }
 
@@ -94,7 +95,7 @@ static gsync_status free_bytes(gsync_device *device, uint64_t *bytes) {
 
 static CUdeviceptr address(gsync_memory memory) { return (uintptr_t)memory.handle + memory.offset; }
 
-static gsync_status alloc(gsync_device *device, struct allocation *allocation) {
+static gsync_status alloc(gsync_device *device, struct device_allocation *allocation) {
     (void)device;
     if (allocation->pinned)
         return check(cu.alloc_pinned(&allocation->handle, allocation->bytes, CU_MEMHOSTALLOC_PORTABLE),
@@ -105,7 +106,7 @@ static gsync_status alloc(gsync_device *device, struct allocation *allocation) {
     return GSYNC_OK;
 }
 
-static void release(gsync_device *device, struct allocation *allocation) {
+static void release(gsync_device *device, struct device_allocation *allocation) {
     (void)device;
     if (allocation->pinned) cu.free_pinned(allocation->handle);
     else cu.free((uintptr_t)allocation->handle);
@@ -182,7 +183,7 @@ static gsync_status is_done(void *event, bool *done) {
 
 static gsync_status event_finish(void *event) {
     unsigned code;
-    int64_t sleep_at = clock_ns() + SPIN_NS;
+    int64_t sleep_at = clock_ns() + CUDA_SPIN_NS;
     while ((code = cu.event_query(event)) == CUDA_ERROR_NOT_READY && clock_ns() < sleep_at) cpu_relax();
     return check(code == CUDA_ERROR_NOT_READY ? cu.event_finish(event) : code, "finish its work");
 }
@@ -202,8 +203,8 @@ static void event_destroy(void *event) { cu.event_destroy(event); }
 
 static gsync_status compile(gsync_program *program, const char *text, bool exact) {
     int ordinal = program->device->info.ordinal;
-    int capability = 10 * ask(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                     ask(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    int capability = 10 * query(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                     query(ordinal, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     char *image, name[ENTRY_NAME_MAX];
     TRY(nvrtc_compile(text, capability, exact, &image));
     CUmodule module;
@@ -221,7 +222,8 @@ static gsync_status compile(gsync_program *program, const char *text, bool exact
 
 static void unload(gsync_program *program) { cu.module_unload(program->native); }
 
-static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue, const struct launch *launch) {
+static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue,
+                                  const struct kernel_launch *launch) {
     (void)program;
     struct entry_arguments arguments;
     entry_arguments(launch, false, &arguments);
@@ -231,7 +233,7 @@ static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue, co
                  "launch a kernel");
 }
 
-const struct backend CUDA_BACKEND = {
+const struct device_backend CUDA_BACKEND = {
     .name = "cuda",
     .discover = discover,
     .open = open_cuda,

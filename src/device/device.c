@@ -30,8 +30,8 @@ void device_leave(gsync_device *device) {
     if (device->backend->leave) device->backend->leave();
 }
 
-static gsync_status find_hardware(const gsync_device_config *config, const gsync_device_info **info) {
-    if (!backend_of(config->backend))
+static gsync_status find_device_info(const gsync_device_config *config, const gsync_device_info **info) {
+    if (!device_backend_of(config->backend))
         return FAIL(GSYNC_ERR_ARGUMENT, "%d is not a device backend", config->backend);
     const char *name = gsync_device_backend_name(config->backend);
     const gsync_device_info *infos;
@@ -53,10 +53,10 @@ gsync_status gsync_device_create(const gsync_device_config *config, gsync_device
     TRY(sized_read("gsync_device_config", config, &ours, sizeof ours));
     if (ours.opencl_queue && ours.backend != GSYNC_DEVICE_OPENCL)
         return FAIL(GSYNC_ERR_ARGUMENT, "opencl_queue is set, but the backend is not GSYNC_DEVICE_OPENCL");
-    TRY(find_hardware(&ours, &info));
+    TRY(find_device_info(&ours, &info));
     gsync_device *opened = malloc(sizeof *opened);
     if (!opened) return FAIL_MEMORY("a device");
-    *opened = (gsync_device){.backend = backend_of(ours.backend),
+    *opened = (gsync_device){.backend = device_backend_of(ours.backend),
                              .info = *info,
                              .process = process_token(),
                              .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -72,26 +72,26 @@ gsync_status gsync_device_create(const gsync_device_config *config, gsync_device
     return GSYNC_OK;
 }
 
-static struct allocation *allocation_at(const void *node) {
-    return node ? *(struct allocation *const *)node : NULL;
+static struct device_allocation *allocation_at(const void *node) {
+    return node ? *(struct device_allocation *const *)node : NULL;
 }
 
 static int compare_handles(const void *left, const void *right) {
-    uintptr_t a = (uintptr_t)((const struct allocation *)left)->handle,
-              b = (uintptr_t)((const struct allocation *)right)->handle;
+    uintptr_t a = (uintptr_t)((const struct device_allocation *)left)->handle,
+              b = (uintptr_t)((const struct device_allocation *)right)->handle;
     return (a > b) - (a < b);
 }
 
 static int compare_within(const void *key, const void *entry) {
-    const struct allocation *inside = key, *whole = entry;
+    const struct device_allocation *inside = key, *whole = entry;
     return (uintptr_t)inside->handle - (uintptr_t)whole->handle < whole->bytes ? 0
                                                                                : compare_handles(key, entry);
 }
 
 size_t allocation_extent(gsync_device *device, void *pointer) {
     pthread_mutex_lock(&device->lock);
-    const struct allocation *found =
-        allocation_at(tfind(&(struct allocation){.handle = pointer}, &device->allocations, compare_within));
+    const struct device_allocation *found = allocation_at(
+        tfind(&(struct device_allocation){.handle = pointer}, &device->allocations, compare_within));
     size_t bytes = found ? found->bytes - ((uintptr_t)pointer - (uintptr_t)found->handle) : SIZE_MAX;
     pthread_mutex_unlock(&device->lock);
     return bytes;
@@ -110,16 +110,16 @@ void gsync_device_destroy(gsync_device *device) {
     free(device);
 }
 
-static uint64_t less(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+static uint64_t saturating_sub(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
 
 gsync_status device_get_usage(gsync_device *device, struct device_usage *usage) {
     pthread_mutex_lock(&device->lock);
     usage->allocated = device->allocated;
     pthread_mutex_unlock(&device->lock);
-    usage->free = less(device->info.memory_total, usage->allocated);
+    usage->free = saturating_sub(device->info.memory_total, usage->allocated);
     usage->free_from_driver = device->backend->free_bytes != NULL;
     if (usage->free_from_driver) TRY(ON_DEVICE(device, device->backend->free_bytes(device, &usage->free)));
-    usage->available = min_size(usage->free, less(device->limit, usage->allocated));
+    usage->available = min_size(usage->free, saturating_sub(device->limit, usage->allocated));
     return GSYNC_OK;
 }
 
@@ -134,9 +134,9 @@ gsync_status gsync_device_get_info(gsync_device *device, gsync_device_info *info
 }
 
 /* OpenCL and Linux promise memory that they may not have, so the total is checked here. */
-static gsync_status check_room(const gsync_device *device, size_t bytes) {
+static gsync_status check_capacity(const gsync_device *device, size_t bytes) {
     uint64_t most = min_size(device->limit, device->info.memory_total);
-    if (bytes > less(most, device->allocated))
+    if (bytes > saturating_sub(most, device->allocated))
         return FAIL(GSYNC_ERR_MEMORY,
                     "out of memory: %zu bytes wanted, with %" PRIu64 " of %" PRIu64 " allocated", bytes,
                     device->allocated, most);
@@ -146,8 +146,8 @@ static gsync_status check_room(const gsync_device *device, size_t bytes) {
     return GSYNC_OK;
 }
 
-static gsync_status allocate_and_list(gsync_device *device, struct allocation *allocation) {
-    if (!allocation->pinned) TRY(check_room(device, allocation->bytes));
+static gsync_status allocate_and_list(gsync_device *device, struct device_allocation *allocation) {
+    if (!allocation->pinned) TRY(check_capacity(device, allocation->bytes));
     TRY(device->backend->alloc(device, allocation));
     if (!tsearch(allocation, &device->allocations, compare_handles)) {
         device->backend->free(device, allocation);
@@ -158,9 +158,9 @@ static gsync_status allocate_and_list(gsync_device *device, struct allocation *a
 }
 
 static gsync_status allocate(gsync_device *device, size_t bytes, bool pinned, void **handle) {
-    struct allocation *allocation = malloc(sizeof *allocation);
+    struct device_allocation *allocation = malloc(sizeof *allocation);
     if (!allocation) return FAIL_MEMORY("an allocation");
-    *allocation = (struct allocation){.bytes = max_size(bytes, 1), .pinned = pinned};
+    *allocation = (struct device_allocation){.bytes = max_size(bytes, 1), .pinned = pinned};
     pthread_mutex_lock(&device->lock);
     gsync_status status = ON_DEVICE(device, allocate_and_list(device, allocation));
     if (status == GSYNC_OK) *handle = allocation->handle;
@@ -186,8 +186,8 @@ gsync_status gsync_device_alloc_pinned(gsync_device *device, size_t bytes, void 
 void gsync_device_free(gsync_device *device, void *handle) {
     if (!device || device_is_inherited(device)) return;
     pthread_mutex_lock(&device->lock);
-    struct allocation *allocation =
-        allocation_at(tfind(&(struct allocation){.handle = handle}, &device->allocations, compare_handles));
+    struct device_allocation *allocation = allocation_at(
+        tfind(&(struct device_allocation){.handle = handle}, &device->allocations, compare_handles));
     if (allocation) {
         tdelete(allocation, &device->allocations, compare_handles);
         device->allocated -= allocation->pinned ? 0 : allocation->bytes;

@@ -97,7 +97,7 @@ gsync_status device_geometry(const gsync_device *device, size_t count, double co
 
 /* Fails with a list of the kernels that there are. */
 gsync_status program_signature(const gsync_program *program, const char *kernel,
-                               const struct signature **signature);
+                               const struct kernel_signature **signature);
 
 /* The library's own kernels. They are compiled into it for the host, which then needs no compiler. */
 typedef void host_entry(uint64_t count, uint64_t first, uint32_t block, uint32_t blocks, void *shared,

@@ -5,30 +5,30 @@
 #include "base/sized.h"
 #include "device/backend.h"
 
-const struct backend *backend_of(gsync_device_backend backend) {
-    static const struct backend *const BACKENDS[DEVICE_BACKENDS] = {&HOST_BACKEND, &OPENCL_BACKEND,
-                                                                    &CUDA_BACKEND};
+const struct device_backend *device_backend_of(gsync_device_backend backend) {
+    static const struct device_backend *const BACKENDS[DEVICE_BACKENDS] = {&HOST_BACKEND, &OPENCL_BACKEND,
+                                                                           &CUDA_BACKEND};
     return (unsigned)backend < DEVICE_BACKENDS ? BACKENDS[backend] : NULL;
 }
 
-static void discover(gsync_device_backend backend, struct hardware *hardware) {
+static void discover(gsync_device_backend backend, struct device_inventory *inventory) {
     struct saved_error earlier; /* a missing driver is no failure of the caller's */
     error_save(GSYNC_ERR_STATE, &earlier);
-    if (backend_of(backend)->discover(hardware) != GSYNC_OK) {
-        hardware->count = 0;
-        snprintf(hardware->report, REPORT_MAX, "%s", gsync_last_error());
+    if (device_backend_of(backend)->discover(inventory) != GSYNC_OK) {
+        inventory->count = 0;
+        snprintf(inventory->report, BACKEND_REPORT_MAX, "%s", gsync_last_error());
     }
     error_restore(&earlier);
-    for (int i = 0; i < hardware->count; i++) {
-        hardware->infos[i].size = sizeof(gsync_device_info);
-        hardware->infos[i].backend = backend;
-        hardware->infos[i].ordinal = i;
+    for (int i = 0; i < inventory->count; i++) {
+        inventory->infos[i].size = sizeof(gsync_device_info);
+        inventory->infos[i].backend = backend;
+        inventory->infos[i].ordinal = i;
     }
 }
 
-static const struct hardware *hardware_of(gsync_device_backend backend) {
+static const struct device_inventory *inventory_of(gsync_device_backend backend) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static struct hardware found[DEVICE_BACKENDS];
+    static struct device_inventory found[DEVICE_BACKENDS];
     pthread_mutex_lock(&lock);
     if (!found[backend].report[0]) discover(backend, &found[backend]);
     pthread_mutex_unlock(&lock);
@@ -36,26 +36,26 @@ static const struct hardware *hardware_of(gsync_device_backend backend) {
 }
 
 int device_hardware(gsync_device_backend backend, const gsync_device_info **infos) {
-    const struct hardware *hardware = hardware_of(backend);
-    *infos = hardware->infos;
-    return hardware->count;
+    const struct device_inventory *inventory = inventory_of(backend);
+    *infos = inventory->infos;
+    return inventory->count;
 }
 
 const char *gsync_device_backend_name(gsync_device_backend backend) {
-    return backend_of(backend) ? backend_of(backend)->name : "unknown";
+    return device_backend_of(backend) ? device_backend_of(backend)->name : "unknown";
 }
 
 int gsync_device_backend_count(gsync_device_backend backend) {
-    return backend_of(backend) ? hardware_of(backend)->count : 0;
+    return device_backend_of(backend) ? inventory_of(backend)->count : 0;
 }
 
 const char *gsync_device_backend_report(gsync_device_backend backend) {
-    return backend_of(backend) ? hardware_of(backend)->report : "no such backend";
+    return device_backend_of(backend) ? inventory_of(backend)->report : "no such backend";
 }
 
 static bool is_listed(const gsync_device_info *info) {
     if (info->backend != GSYNC_DEVICE_OPENCL) return true;
-    const struct hardware *cuda = hardware_of(GSYNC_DEVICE_CUDA);
+    const struct device_inventory *cuda = inventory_of(GSYNC_DEVICE_CUDA);
     for (int i = 0; i < cuda->count; i++)
         if (memcmp(cuda->infos[i].uuid, info->uuid, UUID_BYTES) == 0) return false;
     return true;
@@ -63,9 +63,9 @@ static bool is_listed(const gsync_device_info *info) {
 
 static const gsync_device_info *listed_at(int index) {
     for (int backend = DEVICE_BACKENDS - 1; backend >= 0; backend--) {
-        const struct hardware *hardware = hardware_of(backend);
-        for (int i = 0; i < hardware->count; i++)
-            if (is_listed(&hardware->infos[i]) && index-- == 0) return &hardware->infos[i];
+        const struct device_inventory *inventory = inventory_of(backend);
+        for (int i = 0; i < inventory->count; i++)
+            if (is_listed(&inventory->infos[i]) && index-- == 0) return &inventory->infos[i];
     }
     return NULL;
 }
@@ -85,7 +85,7 @@ gsync_status gsync_device_describe(int index, gsync_device_info *info) {
         .size = sizeof config, .backend = listed->backend, .ordinal = listed->ordinal};
     gsync_device *device;
     /* A GPU that another process holds exclusively cannot be opened, but can still be described. */
-    if (!backend_of(listed->backend)->free_bytes || gsync_device_create(&config, &device) != GSYNC_OK)
+    if (!device_backend_of(listed->backend)->free_bytes || gsync_device_create(&config, &device) != GSYNC_OK)
         return sized_write("gsync_device_info", listed, sizeof *listed, info);
     gsync_status status = gsync_device_get_info(device, info);
     gsync_device_destroy(device);

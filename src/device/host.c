@@ -13,10 +13,10 @@
 #include "os/cpu.h"
 #include "os/system.h"
 
-enum { SHARED_BYTES = 64 << 10, THREADS_MAX = 1024 };
+enum { HOST_SHARED_BYTES = 64 << 10, HOST_THREADS_MAX = 1024 };
 
-struct host {
-    struct pool *pool;
+struct host_device {
+    struct thread_pool *pool;
     int queue_cpu; /* a queue's thread is thread 0 of the kernels that it runs */
     char *shared;
 };
@@ -36,8 +36,8 @@ static int vector_lanes(void) {
     return 4;
 }
 
-static gsync_status discover(struct hardware *hardware) {
-    gsync_device_info *info = &hardware->infos[hardware->count++];
+static gsync_status discover(struct device_inventory *inventory) {
+    gsync_device_info *info = &inventory->infos[inventory->count++];
     struct utsname system;
     char model[SYSTEM_TEXT_MAX];
     uname(&system);
@@ -51,25 +51,25 @@ static gsync_status discover(struct hardware *hardware) {
     info->memory_total = info->max_allocation = (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     info->max_grid_size = INT32_MAX;
     info->max_block_size = 1;
-    info->max_shared_bytes = SHARED_BYTES;
-    snprintf(hardware->report, REPORT_MAX, "%d usable cores", info->compute_units);
+    info->max_shared_bytes = HOST_SHARED_BYTES;
+    snprintf(inventory->report, BACKEND_REPORT_MAX, "%d usable cores", info->compute_units);
     return GSYNC_OK;
 }
 
 static gsync_status queue_create(gsync_device *device, gsync_queue **queue) {
-    struct worker *worker;
-    TRY(worker_create("gsync-queue", ((struct host *)device->state)->queue_cpu, &worker));
-    *queue = (gsync_queue *)worker;
+    struct job_queue *jobs;
+    TRY(job_queue_create("gsync-queue", ((struct host_device *)device->state)->queue_cpu, &jobs));
+    *queue = (gsync_queue *)jobs;
     return GSYNC_OK;
 }
 
-static void queue_destroy(gsync_queue *queue) { worker_destroy((struct worker *)queue); }
+static void queue_destroy(gsync_queue *queue) { job_queue_destroy((struct job_queue *)queue); }
 
-static void queue_drain(gsync_queue *queue) { worker_drain((struct worker *)queue); }
+static void queue_drain(gsync_queue *queue) { job_queue_drain((struct job_queue *)queue); }
 
 static gsync_status check_threads(const gsync_device_config *config) {
-    if (config->threads < 0 || config->threads > THREADS_MAX)
-        return FAIL(GSYNC_ERR_ARGUMENT, "threads is %d: expected 0 to %d", config->threads, THREADS_MAX);
+    if (config->threads < 0 || config->threads > HOST_THREADS_MAX)
+        return FAIL(GSYNC_ERR_ARGUMENT, "threads is %d: expected 0 to %d", config->threads, HOST_THREADS_MAX);
     if (config->cpus && config->threads == 0)
         return FAIL(GSYNC_ERR_ARGUMENT, "cpus is set, but threads is not");
     for (int t = 0; config->cpus && t < config->threads; t++)
@@ -81,19 +81,20 @@ static gsync_status check_threads(const gsync_device_config *config) {
 static gsync_status open_host(gsync_device *device, const gsync_device_config *config) {
     TRY(check_threads(config));
     if (config->threads) device->info.compute_units = config->threads;
-    struct host *host = device->state = calloc(1, sizeof *host);
-    if (host) host->shared = aligned_alloc(CACHE_LINE, (size_t)device->info.compute_units * SHARED_BYTES);
+    struct host_device *host = device->state = calloc(1, sizeof *host);
+    if (host)
+        host->shared = aligned_alloc(CACHE_LINE, (size_t)device->info.compute_units * HOST_SHARED_BYTES);
     if (!host || !host->shared) return FAIL_MEMORY("a device");
     host->queue_cpu = config->cpus ? config->cpus[0] : ANY_CPU;
-    TRY(pool_create("gsync-kernel", device->info.compute_units, config->cpus, &host->pool));
+    TRY(thread_pool_create("gsync-kernel", device->info.compute_units, config->cpus, &host->pool));
     return queue_create(device, &device->queue);
 }
 
 static void close_host(gsync_device *device) {
-    struct host *host = device->state;
+    struct host_device *host = device->state;
     if (!host) return;
     queue_destroy(device->queue);
-    pool_destroy(host->pool);
+    thread_pool_destroy(host->pool);
     free(host->shared);
     free(host);
 }
@@ -103,14 +104,14 @@ static gsync_status free_bytes(gsync_device *device, uint64_t *bytes) {
     return GSYNC_OK;
 }
 
-static gsync_status alloc(gsync_device *device, struct allocation *allocation) {
+static gsync_status alloc(gsync_device *device, struct device_allocation *allocation) {
     if (allocation->bytes <= device->info.memory_total &&
         posix_memalign(&allocation->handle, CACHE_LINE, allocation->bytes) == 0)
         return GSYNC_OK;
     return FAIL(GSYNC_ERR_MEMORY, "out of memory for %zu bytes", allocation->bytes);
 }
 
-static void release(gsync_device *device, struct allocation *allocation) {
+static void release(gsync_device *device, struct device_allocation *allocation) {
     (void)device;
     free(allocation->handle);
 }
@@ -120,46 +121,49 @@ static gsync_status extent(gsync_device *device, void *handle, size_t *bytes) {
     return GSYNC_OK;
 }
 
-struct command {
-    struct worker_job job;
+struct host_command {
+    struct queued_job job;
     void (*run)(void *argument);
     max_align_t argument[];
 };
 
-static void run_command(struct worker_job *job) {
-    struct command *command = (struct command *)job;
+static void run_command(struct queued_job *job) {
+    struct host_command *command = (struct host_command *)job;
     command->run(command->argument);
     free(command);
 }
 
-gsync_status host_post(gsync_queue *queue, void (*run)(void *argument), const void *argument, size_t bytes) {
-    struct command *command = malloc(sizeof *command + bytes);
+gsync_status host_enqueue(gsync_queue *queue, void (*run)(void *argument), const void *argument,
+                          size_t bytes) {
+    struct host_command *command = malloc(sizeof *command + bytes);
     if (!command) return FAIL_MEMORY("a queue's work");
     command->job.run = run_command;
     command->run = run;
     memcpy(command->argument, argument, bytes);
-    worker_post((struct worker *)queue, &command->job);
+    job_queue_post((struct job_queue *)queue, &command->job);
     return GSYNC_OK;
 }
 
-struct move {
+struct host_copy {
     void *to;
     const void *from; /* NULL for zeroes */
     size_t bytes;
 };
 
-static void run_move(void *argument) {
-    const struct move *move = argument;
-    if (move->from) memmove(move->to, move->from, move->bytes);
-    else memset(move->to, 0, move->bytes);
+static void run_copy(void *argument) {
+    const struct host_copy *transfer = argument;
+    if (transfer->from) memmove(transfer->to, transfer->from, transfer->bytes);
+    else memset(transfer->to, 0, transfer->bytes);
 }
 
 static gsync_status read_memory(gsync_queue *queue, void *to, gsync_memory from, size_t bytes) {
-    return host_post(queue, run_move, &(struct move){to, memory_pointer(from), bytes}, sizeof(struct move));
+    return host_enqueue(queue, run_copy, &(struct host_copy){to, memory_pointer(from), bytes},
+                        sizeof(struct host_copy));
 }
 
 static gsync_status write_memory(gsync_queue *queue, gsync_memory to, const void *from, size_t bytes) {
-    return host_post(queue, run_move, &(struct move){memory_pointer(to), from, bytes}, sizeof(struct move));
+    return host_enqueue(queue, run_copy, &(struct host_copy){memory_pointer(to), from, bytes},
+                        sizeof(struct host_copy));
 }
 
 static gsync_status zero(gsync_queue *queue, gsync_memory to, size_t bytes) {
@@ -172,47 +176,48 @@ static gsync_status copy(gsync_queue *queue, gsync_memory to, gsync_memory from,
 
 static bool reaches(gsync_device *device, gsync_device *other) { return device->backend == other->backend; }
 
-struct event {
+struct host_event {
     pthread_mutex_t lock;
-    pthread_cond_t reached;
+    pthread_cond_t completed;
     int64_t time; /* 0 until then */
     atomic_int references;
 };
 
 static void event_destroy(void *native) {
-    struct event *event = native;
+    struct host_event *event = native;
     if (atomic_fetch_sub(&event->references, 1) == 1) free(event);
 }
 
-static gsync_status post_with_event(gsync_queue *queue, void (*run)(void *argument), struct event *event) {
+static gsync_status post_with_event(gsync_queue *queue, void (*run)(void *argument),
+                                    struct host_event *event) {
     event->references++;
-    gsync_status status = host_post(queue, run, &event, sizeof event);
+    gsync_status status = host_enqueue(queue, run, &event, sizeof event);
     if (status != GSYNC_OK) event->references--;
     return status;
 }
 
-static void reach_event(void *argument) {
-    struct event *event = *(struct event **)argument;
+static void complete_event(void *argument) {
+    struct host_event *event = *(struct host_event **)argument;
     pthread_mutex_lock(&event->lock);
     event->time = clock_ns();
     pthread_mutex_unlock(&event->lock);
-    pthread_cond_broadcast(&event->reached);
+    pthread_cond_broadcast(&event->completed);
     event_destroy(event);
 }
 
 static gsync_status event_record(gsync_queue *queue, void **native) {
-    struct event *event = malloc(sizeof *event);
+    struct host_event *event = malloc(sizeof *event);
     if (!event) return FAIL_MEMORY("an event");
-    *event = (struct event){
-        .lock = PTHREAD_MUTEX_INITIALIZER, .reached = PTHREAD_COND_INITIALIZER, .references = 1};
-    gsync_status status = post_with_event(queue, reach_event, event);
+    *event = (struct host_event){
+        .lock = PTHREAD_MUTEX_INITIALIZER, .completed = PTHREAD_COND_INITIALIZER, .references = 1};
+    gsync_status status = post_with_event(queue, complete_event, event);
     if (status == GSYNC_OK) *native = event;
     else free(event);
     return status;
 }
 
 static gsync_status is_done(void *native, bool *done) {
-    struct event *event = native;
+    struct host_event *event = native;
     pthread_mutex_lock(&event->lock);
     *done = event->time != 0;
     pthread_mutex_unlock(&event->lock);
@@ -220,16 +225,16 @@ static gsync_status is_done(void *native, bool *done) {
 }
 
 static gsync_status event_finish(void *native) {
-    struct event *event = native;
+    struct host_event *event = native;
     pthread_mutex_lock(&event->lock);
-    while (event->time == 0) pthread_cond_wait(&event->reached, &event->lock);
+    while (event->time == 0) pthread_cond_wait(&event->completed, &event->lock);
     pthread_mutex_unlock(&event->lock);
     return GSYNC_OK;
 }
 
 static void await_event(void *argument) {
-    event_finish(*(struct event **)argument);
-    event_destroy(*(struct event **)argument);
+    event_finish(*(struct host_event **)argument);
+    event_destroy(*(struct host_event **)argument);
 }
 
 static gsync_status event_wait(gsync_queue *queue, void *native) {
@@ -237,12 +242,12 @@ static gsync_status event_wait(gsync_queue *queue, void *native) {
 }
 
 static gsync_status event_seconds(void *start, void *end, double *seconds) {
-    *seconds = (double)(((struct event *)end)->time - ((struct event *)start)->time) / NS_PER_S;
+    *seconds = (double)(((struct host_event *)end)->time - ((struct host_event *)start)->time) / NS_PER_S;
     return GSYNC_OK;
 }
 
-struct kernel_run {
-    struct host *host;
+struct host_launch {
+    struct host_device *host;
     host_entry *entry;
     uint64_t count, first;
     uint32_t blocks;
@@ -252,35 +257,36 @@ struct kernel_run {
 };
 
 static void run_block(void *context, size_t block, int thread) {
-    const struct kernel_run *run = context;
+    const struct host_launch *run = context;
     run->entry(run->count, run->first, (uint32_t)block, run->blocks,
-               run->host->shared + (size_t)thread * SHARED_BYTES, run->values);
+               run->host->shared + (size_t)thread * HOST_SHARED_BYTES, run->values);
 }
 
 static void run_kernel(void *argument) {
-    struct kernel_run *run = argument;
+    struct host_launch *run = argument;
     for (int i = 0; i < GSYNC_MAX_ARGUMENTS; i++)
         if (run->scalar_mask >> i & 1) run->values[i] = &run->scalars[i];
-    pool_run(run->host->pool, run->blocks, run_block, run);
+    thread_pool_run(run->host->pool, run->blocks, run_block, run);
 }
 
-static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue, const struct launch *launch) {
-    struct kernel_run run = {.host = program->device->state,
-                             .count = launch->count,
-                             .first = launch->first,
-                             .blocks = (uint32_t)launch->geometry.grid_size};
+static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue,
+                                  const struct kernel_launch *launch) {
+    struct host_launch run = {.host = program->device->state,
+                              .count = launch->count,
+                              .first = launch->first,
+                              .blocks = (uint32_t)launch->geometry.grid_size};
     memcpy(&run.entry, &launch->kernel, sizeof run.entry);
     for (int i = 0; i < launch->signature->parameter_count; i++) {
-        const struct parameter *parameter = &launch->signature->parameters[i];
+        const struct kernel_parameter *parameter = &launch->signature->parameters[i];
         if (parameter->is_pointer)
             run.values[i] = memory_pointer(*(const gsync_memory *)launch->arguments[i]);
         else memcpy(&run.scalars[i], launch->arguments[i], dtype_size(parameter->dtype));
         run.scalar_mask |= (uint32_t)!parameter->is_pointer << i;
     }
-    return host_post(queue, run_kernel, &run, sizeof run);
+    return host_enqueue(queue, run_kernel, &run, sizeof run);
 }
 
-const struct backend HOST_BACKEND = {
+const struct device_backend HOST_BACKEND = {
     .name = "host",
     .discover = discover,
     .open = open_host,

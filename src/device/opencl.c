@@ -12,7 +12,7 @@ enum { OPENCL_CONSTANTS(DECLARE_CONSTANT) PLATFORMS_MAX = 16 };
 static struct { OPENCL_FUNCTIONS(DECLARE_FUNCTION) } cl;
 static struct library library =
     LIBRARY("the OpenCL loader", OPENCL_FUNCTIONS, cl, "libOpenCL.so.1", "libOpenCL.so");
-static cl_device_id ids[HARDWARE_MAX]; /* by ordinal */
+static cl_device_id ids[BACKEND_DEVICES_MAX]; /* by ordinal */
 
 static gsync_status check(int code, const char *action) {
     if (code == 0) return GSYNC_OK;
@@ -22,51 +22,52 @@ static gsync_status check(int code, const char *action) {
 }
 
 /* Any integer, on a little-endian host; 0 if the driver does not know the question. */
-static uint64_t ask(cl_device_id id, uint32_t question) {
-    uint64_t answer = 0;
-    return cl.device_info(id, question, sizeof answer, &answer, NULL) == 0 ? answer : 0;
+static uint64_t query(cl_device_id id, uint32_t attribute) {
+    uint64_t value = 0;
+    return cl.device_info(id, attribute, sizeof value, &value, NULL) == 0 ? value : 0;
 }
 
-static void ask_text(cl_device_id id, uint32_t question, const char *prefix, char *text, size_t capacity) {
-    char answer[1024] = "";
-    cl.device_info(id, question, sizeof answer - 1, answer, NULL);
-    snprintf(text, capacity, "%s%.*s", prefix, (int)(capacity - strlen(prefix) - 1), answer);
+static void query_text(cl_device_id id, uint32_t attribute, const char *prefix, char *text, size_t capacity) {
+    char value[1024] = "";
+    cl.device_info(id, attribute, sizeof value - 1, value, NULL);
+    snprintf(text, capacity, "%s%.*s", prefix, (int)(capacity - strlen(prefix) - 1), value);
 }
 
 static void describe(cl_device_id id, int ordinal, gsync_device_info *info) {
-    ask_text(id, CL_DEVICE_NAME, "", info->name, sizeof info->name);
-    ask_text(id, CL_DRIVER_VERSION, "OpenCL driver ", info->driver, sizeof info->driver);
-    info->is_gpu = !(ask(id, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU);
+    query_text(id, CL_DEVICE_NAME, "", info->name, sizeof info->name);
+    query_text(id, CL_DRIVER_VERSION, "OpenCL driver ", info->driver, sizeof info->driver);
+    info->is_gpu = !(query(id, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU);
     if (!info->is_gpu || cl.device_info(id, CL_DEVICE_UUID_KHR, UUID_BYTES, info->uuid, NULL) != 0) {
         host_uuid(info->uuid);
         if (info->is_gpu) info->uuid[0] ^= (uint8_t)(ordinal + 1);
     }
-    info->has_f64 = ask(id, CL_DEVICE_DOUBLE_FP_CONFIG) != 0;
-    info->compute_units = (int)ask(id, CL_DEVICE_MAX_COMPUTE_UNITS);
-    info->clock_mhz = (int)ask(id, CL_DEVICE_MAX_CLOCK_FREQUENCY);
-    info->lanes = (int)ask(id, info->is_gpu ? CL_DEVICE_PREFERRED_WORK_GROUP_SIZE_MULTIPLE
-                                            : CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT);
-    info->memory_total = ask(id, CL_DEVICE_GLOBAL_MEM_SIZE);
-    info->max_allocation = ask(id, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
+    info->has_f64 = query(id, CL_DEVICE_DOUBLE_FP_CONFIG) != 0;
+    info->compute_units = (int)query(id, CL_DEVICE_MAX_COMPUTE_UNITS);
+    info->clock_mhz = (int)query(id, CL_DEVICE_MAX_CLOCK_FREQUENCY);
+    info->lanes = (int)query(id, info->is_gpu ? CL_DEVICE_PREFERRED_WORK_GROUP_SIZE_MULTIPLE
+                                              : CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT);
+    info->memory_total = query(id, CL_DEVICE_GLOBAL_MEM_SIZE);
+    info->max_allocation = query(id, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
     info->max_grid_size = INT32_MAX;
-    info->max_block_size = ask(id, CL_DEVICE_MAX_WORK_GROUP_SIZE);
-    info->max_shared_bytes = ask(id, CL_DEVICE_LOCAL_MEM_SIZE);
+    info->max_block_size = query(id, CL_DEVICE_MAX_WORK_GROUP_SIZE);
+    info->max_shared_bytes = query(id, CL_DEVICE_LOCAL_MEM_SIZE);
 }
 
-static gsync_status discover(struct hardware *hardware) {
+static gsync_status discover(struct device_inventory *inventory) {
     TRY(library_load(&library));
     cl_platform_id platforms[PLATFORMS_MAX];
     uint32_t platform_count = 0;
     if (cl.platforms(PLATFORMS_MAX, platforms, &platform_count) != 0 || platform_count == 0)
         return FAIL(GSYNC_ERR_UNSUPPORTED, "the OpenCL loader is installed, but finds no driver");
     for (size_t p = 0; p < min_size(platform_count, PLATFORMS_MAX); p++) {
-        uint32_t room = HARDWARE_MAX - hardware->count, found = 0;
+        uint32_t room = BACKEND_DEVICES_MAX - inventory->count, found = 0;
         uint64_t types = CL_DEVICE_TYPE_CPU | CL_DEVICE_TYPE_GPU | CL_DEVICE_TYPE_ACCELERATOR;
-        if (cl.devices(platforms[p], types, room, ids + hardware->count, &found) == 0)
-            hardware->count += (int)min_size(found, room);
+        if (cl.devices(platforms[p], types, room, ids + inventory->count, &found) == 0)
+            inventory->count += (int)min_size(found, room);
     }
-    for (int i = 0; i < hardware->count; i++) describe(ids[i], i, &hardware->infos[i]);
-    snprintf(hardware->report, REPORT_MAX, "%d device(s) on %u platform(s)", hardware->count, platform_count);
+    for (int i = 0; i < inventory->count; i++) describe(ids[i], i, &inventory->infos[i]);
+    snprintf(inventory->report, BACKEND_REPORT_MAX, "%d device(s) on %u platform(s)", inventory->count,
+             platform_count);
     return GSYNC_OK;
 }
 
@@ -90,7 +91,7 @@ static gsync_status adopt(gsync_device *device, cl_command_queue queue) {
               "use opencl_queue"));
     if (properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)
         return FAIL(GSYNC_ERR_ARGUMENT, "opencl_queue must be an in-order queue");
-    for (int i = 0; i < HARDWARE_MAX; i++)
+    for (int i = 0; i < BACKEND_DEVICES_MAX; i++)
         if (ids[i] == id) device->info.ordinal = i;
     describe(id, device->info.ordinal, &device->info);
     cl.context_retain(context);
@@ -116,7 +117,7 @@ static void close_opencl(gsync_device *device) {
 }
 
 /* Pinned memory is a mapping of a buffer that the driver keeps on the host. */
-static gsync_status alloc(gsync_device *device, struct allocation *allocation) {
+static gsync_status alloc(gsync_device *device, struct device_allocation *allocation) {
     int code;
     uint64_t flags = CL_MEM_READ_WRITE | (allocation->pinned ? CL_MEM_ALLOC_HOST_PTR : 0);
     if (allocation->bytes > device->info.max_allocation) return check(CL_OUT_OF_HOST_MEMORY, "allocate");
@@ -129,7 +130,7 @@ static gsync_status alloc(gsync_device *device, struct allocation *allocation) {
     return check(code, "pin memory");
 }
 
-static void release(gsync_device *device, struct allocation *allocation) {
+static void release(gsync_device *device, struct device_allocation *allocation) {
     if (allocation->pinned) {
         cl.unmap((cl_command_queue)device->queue, allocation->native, allocation->handle, 0, NULL, NULL);
         gsync_queue_synchronize(device, NULL);
@@ -221,7 +222,7 @@ static gsync_status fail_with_log(const gsync_program *program) {
 
 static gsync_status compile(gsync_program *program, const char *text, bool exact) {
     cl_device_id id = program->device->state;
-    bool divides = ask(id, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
+    bool divides = query(id, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
     const char *options = !exact    ? "-w"
                           : divides ? "-w -DEXACT -cl-fp32-correctly-rounded-divide-sqrt"
                                     : "-w -DEXACT";
@@ -241,7 +242,8 @@ static void unload(gsync_program *program) {
     cl.program_release(program->native);
 }
 
-static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue, const struct launch *launch) {
+static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue,
+                                  const struct kernel_launch *launch) {
     struct entry_arguments arguments;
     entry_arguments(launch, true, &arguments);
     size_t block = launch->geometry.block_size, threads = launch->geometry.grid_size * block;
@@ -255,7 +257,7 @@ static gsync_status launch_kernel(gsync_program *program, gsync_queue *queue, co
     return check(code, "launch a kernel");
 }
 
-const struct backend OPENCL_BACKEND = {
+const struct device_backend OPENCL_BACKEND = {
     .name = "opencl",
     .discover = discover,
     .open = open_opencl,

@@ -21,7 +21,7 @@ void gsync_program_destroy(gsync_program *program) {
 
 static gsync_status build(gsync_program *program, const char *source, const struct builtin *builtin) {
     gsync_device *device = program->device;
-    TRY(device_blame(device, signatures_parse(source, &program->signatures, &program->kernel_count)));
+    TRY(device_blame(device, kernel_signatures_parse(source, &program->signatures, &program->kernel_count)));
     program->kernels = calloc(program->kernel_count, sizeof *program->kernels);
     if (!program->kernels) return FAIL_MEMORY("a program");
     if (builtin && device->backend == &HOST_BACKEND) {
@@ -74,7 +74,7 @@ const char *entry_name(const gsync_program *program, int kernel, char name[ENTRY
 }
 
 gsync_status program_signature(const gsync_program *program, const char *kernel,
-                               const struct signature **signature) {
+                               const struct kernel_signature **signature) {
     for (int k = 0; k < program->kernel_count; k++)
         if (strcmp(program->signatures[k].name, kernel) == 0) {
             *signature = &program->signatures[k];
@@ -97,9 +97,9 @@ static size_t preferred_block(const gsync_device_info *info, bool cooperates) {
 
 /* Enough blocks to balance the compute units, but none with too little work to pay for starting it. */
 static size_t grid_for(const gsync_device_info *info, size_t count, double complexity, size_t block) {
-    double worth_a_thread = info->is_gpu ? 4 : 16384;
+    double work_per_thread = info->is_gpu ? 4 : 16384;
     size_t per_thread =
-        (size_t)fmax(1, fmin(worth_a_thread, worth_a_thread / (complexity > 0 ? complexity : 1)));
+        (size_t)fmax(1, fmin(work_per_thread, work_per_thread / (complexity > 0 ? complexity : 1)));
     size_t most = min_size((size_t)info->compute_units * (info->is_gpu ? 32 : 16), info->max_grid_size);
     return max_size(1, min_size(most, divide_up(count, block * per_thread)));
 }
@@ -117,8 +117,8 @@ gsync_status device_geometry(const gsync_device *device, size_t count, double co
     return GSYNC_OK;
 }
 
-static gsync_status shape(const gsync_device_info *info, const gsync_launch *given,
-                          struct geometry *geometry) {
+static gsync_status resolve_geometry(const gsync_device_info *info, const gsync_launch *given,
+                                     struct geometry *geometry) {
     size_t block = given->block_size ? given->block_size : preferred_block(info, given->shared_bytes > 0);
     if (block > info->max_block_size || given->grid_size > info->max_grid_size ||
         given->shared_bytes > info->max_shared_bytes)
@@ -132,7 +132,7 @@ static gsync_status shape(const gsync_device_info *info, const gsync_launch *giv
     return GSYNC_OK;
 }
 
-static gsync_status check_arguments(const struct signature *kernel, const gsync_launch *given) {
+static gsync_status check_arguments(const struct kernel_signature *kernel, const gsync_launch *given) {
     if (given->argument_count != kernel->parameter_count)
         return FAIL(GSYNC_ERR_ARGUMENT, "kernel %s takes %d arguments, not %d", kernel->name,
                     kernel->parameter_count, given->argument_count);
@@ -150,10 +150,10 @@ gsync_status gsync_program_launch(gsync_program *program, gsync_queue *queue, co
     gsync_launch given;
     TRY(sized_read("gsync_launch", launch, &given, sizeof given));
     REQUIRE(given.kernel);
-    struct launch whole = {.count = given.count, .first = given.first, .arguments = given.arguments};
+    struct kernel_launch whole = {.count = given.count, .first = given.first, .arguments = given.arguments};
     TRY(program_signature(program, given.kernel, &whole.signature));
     TRY(device_blame(device, check_arguments(whole.signature, &given)));
-    TRY(device_blame(device, shape(&device->info, &given, &whole.geometry)));
+    TRY(device_blame(device, resolve_geometry(&device->info, &given, &whole.geometry)));
     whole.kernel = program->kernels[whole.signature - program->signatures];
     return ON_DEVICE(device, device->backend->launch(program, queue_or_default(device, queue), &whole));
 }
@@ -171,13 +171,14 @@ static void add_argument(struct entry_arguments *arguments, const void *value, s
     arguments->sizes[arguments->count++] = size;
 }
 
-void entry_arguments(const struct launch *launch, bool with_shared, struct entry_arguments *arguments) {
+void entry_arguments(const struct kernel_launch *launch, bool with_shared,
+                     struct entry_arguments *arguments) {
     arguments->count = 0;
     add_argument(arguments, &launch->count, sizeof launch->count);
     add_argument(arguments, &launch->first, sizeof launch->first);
     if (with_shared) add_argument(arguments, NULL, max_size(launch->geometry.shared_bytes, sizeof(uint64_t)));
     for (int i = 0; i < launch->signature->parameter_count; i++) {
-        const struct parameter *parameter = &launch->signature->parameters[i];
+        const struct kernel_parameter *parameter = &launch->signature->parameters[i];
         if (parameter->is_pointer) {
             const gsync_memory *memory = launch->arguments[i];
             add_argument(arguments, &memory->handle, sizeof memory->handle);

@@ -4,7 +4,7 @@
 #include "base/types.h"
 #include "device/backend.h"
 
-enum { RELAY_BYTES = 8 << 20 };
+enum { BOUNCE_BUFFER_BYTES = 8 << 20 };
 
 struct gsync_event {
     gsync_device *device;
@@ -26,7 +26,7 @@ void gsync_queue_destroy(gsync_device *device, gsync_queue *queue) {
 }
 
 /* Whoever cleans up after running out of memory waits here before freeing what the queue still uses. */
-static gsync_status finish(const struct backend *backend, gsync_queue *queue) {
+static gsync_status finish(const struct device_backend *backend, gsync_queue *queue) {
     if (backend->queue_drain) {
         backend->queue_drain(queue);
         return GSYNC_OK;
@@ -84,20 +84,20 @@ bool device_reaches(gsync_device *device, gsync_device *other) {
     return device == other || (device->backend == other->backend && device->backend->reaches(device, other));
 }
 
-static gsync_status relay(gsync_device *device, gsync_queue *queue, gsync_memory to, gsync_device *source,
-                          gsync_memory from, size_t bytes) {
+static gsync_status copy_through_host(gsync_device *device, gsync_queue *queue, gsync_memory to,
+                                      gsync_device *source, gsync_memory from, size_t bytes) {
     TRY(gsync_queue_synchronize(device, queue));
     if (device->backend == &HOST_BACKEND)
         return device_read_now(source, NULL, memory_pointer(to), from, bytes);
-    void *piece = malloc(min_size(bytes, RELAY_BYTES));
-    if (!piece) return FAIL_MEMORY("a copy between devices");
+    void *bounce = malloc(min_size(bytes, BOUNCE_BUFFER_BYTES));
+    if (!bounce) return FAIL_MEMORY("a copy between devices");
     gsync_status status = GSYNC_OK;
-    for (size_t done = 0; done < bytes && status == GSYNC_OK; done += RELAY_BYTES) {
-        size_t length = min_size(bytes - done, RELAY_BYTES);
-        status = device_read_now(source, NULL, piece, memory_at(from, done), length);
-        if (status == GSYNC_OK) status = device_write_now(device, queue, memory_at(to, done), piece, length);
+    for (size_t done = 0; done < bytes && status == GSYNC_OK; done += BOUNCE_BUFFER_BYTES) {
+        size_t length = min_size(bytes - done, BOUNCE_BUFFER_BYTES);
+        status = device_read_now(source, NULL, bounce, memory_at(from, done), length);
+        if (status == GSYNC_OK) status = device_write_now(device, queue, memory_at(to, done), bounce, length);
     }
-    free(piece);
+    free(bounce);
     return status;
 }
 
@@ -108,7 +108,7 @@ gsync_status gsync_device_copy(gsync_device *device, gsync_queue *queue, gsync_m
     if (bytes == 0) return GSYNC_OK;
     TRY(device_check_memory(device, to, bytes));
     TRY(device_check_memory(source, from, bytes));
-    if (!device_reaches(device, source)) return relay(device, queue, to, source, from, bytes);
+    if (!device_reaches(device, source)) return copy_through_host(device, queue, to, source, from, bytes);
     return ON_DEVICE(device, device->backend->copy(queue_or_default(device, queue), to, from, bytes));
 }
 

@@ -12,14 +12,14 @@ static const char DIALECT[] = {
 #include "dialect.kernel.inc"
     0};
 
-struct token {
+struct source_token {
     const char *text;
     int length; /* 0 at the end of the source */
 };
 
 static bool is_word(char c) { return isalnum((unsigned char)c) || c == '_'; }
 
-static bool token_is(struct token token, const char *word) {
+static bool token_is(struct source_token token, const char *word) {
     return strlen(word) == (size_t)token.length && strncmp(token.text, word, token.length) == 0;
 }
 
@@ -39,15 +39,15 @@ static const char *skip_blanks(const char *at) {
 }
 
 /* A word or one other character. */
-static struct token next_token(const char **at) {
+static struct source_token next_token(const char **at) {
     const char *start = skip_blanks(*at), *end = start;
     while (is_word(*end)) end++;
     if (end == start && *end) end++;
     *at = end;
-    return (struct token){start, (int)(end - start)};
+    return (struct source_token){start, (int)(end - start)};
 }
 
-static bool names_dtype(struct token word, gsync_dtype *dtype) {
+static bool names_dtype(struct source_token word, gsync_dtype *dtype) {
     static const char *const C_NAMES[DTYPE_COUNT] = {
         [GSYNC_F32] = "float", [GSYNC_F64] = "double", [GSYNC_I32] = "int"};
     for (int d = 0; d < DTYPE_COUNT; d++)
@@ -58,7 +58,7 @@ static bool names_dtype(struct token word, gsync_dtype *dtype) {
     return false;
 }
 
-static bool append_to_type(struct parameter *parameter, struct token token) {
+static bool append_to_type(struct kernel_parameter *parameter, struct source_token token) {
     if (token_is(token, "*")) parameter->is_pointer = true;
     if (token_is(token, "const") && !parameter->is_pointer) parameter->is_const = true;
     if (names_dtype(token, &parameter->dtype)) parameter->has_dtype = true;
@@ -67,14 +67,14 @@ static bool append_to_type(struct parameter *parameter, struct token token) {
                             token.text) < room;
 }
 
-static bool copy_name(struct token token, char name[KERNEL_NAME_MAX]) {
+static bool copy_name(struct source_token token, char name[KERNEL_NAME_MAX]) {
     return is_word(*token.text) &&
            snprintf(name, KERNEL_NAME_MAX, "%.*s", token.length, token.text) < KERNEL_NAME_MAX;
 }
 
 /* Reads up to and including the comma or parenthesis that ends the parameter, which it leaves in *end. */
-static bool parse_parameter(const char **at, struct parameter *parameter, struct token *end) {
-    struct token last = next_token(at);
+static bool parse_parameter(const char **at, struct kernel_parameter *parameter, struct source_token *end) {
+    struct source_token last = next_token(at);
     for (*end = next_token(at); !token_is(*end, ",") && !token_is(*end, ")"); *end = next_token(at)) {
         if (end->length == 0 || !append_to_type(parameter, last)) return false;
         last = *end;
@@ -83,9 +83,9 @@ static bool parse_parameter(const char **at, struct parameter *parameter, struct
     return copy_name(last, parameter->name) && (parameter->is_pointer || parameter->has_dtype);
 }
 
-static gsync_status parse_kernel(const char **at, struct signature *signature) {
+static gsync_status parse_kernel(const char **at, struct kernel_signature *signature) {
     memset(signature, 0, sizeof *signature);
-    struct token end;
+    struct source_token end;
     if (!token_is(next_token(at), "(") || !copy_name(next_token(at), signature->name) ||
         !token_is(end = next_token(at), ","))
         return FAIL(GSYNC_ERR_ARGUMENT,
@@ -105,16 +105,16 @@ static gsync_status parse_kernel(const char **at, struct signature *signature) {
 }
 
 static bool find_kernel(const char **at) {
-    for (struct token token; (token = next_token(at)).length;)
+    for (struct source_token token; (token = next_token(at)).length;)
         if (token_is(token, "KERNEL")) return true;
     return false;
 }
 
-gsync_status signatures_parse(const char *source, struct signature **signatures, int *count) {
+gsync_status kernel_signatures_parse(const char *source, struct kernel_signature **signatures, int *count) {
     int found = 0;
     for (const char *at = source; find_kernel(&at);) found++;
     if (found == 0) return FAIL(GSYNC_ERR_ARGUMENT, "the source declares no KERNEL(name, parameters)");
-    struct signature *parsed = malloc(found * sizeof *parsed);
+    struct kernel_signature *parsed = malloc(found * sizeof *parsed);
     if (!parsed) return FAIL_MEMORY("a program");
     int done = 0;
     for (const char *at = source; find_kernel(&at);) {
@@ -129,7 +129,7 @@ gsync_status signatures_parse(const char *source, struct signature **signatures,
 }
 
 /* A pointer arrives as a handle and an offset, because OpenCL cannot point into a buffer from the host. */
-static void write_entry(FILE *out, gsync_device_backend backend, const struct signature *kernel) {
+static void write_entry(FILE *out, gsync_device_backend backend, const struct kernel_signature *kernel) {
     bool host = backend == GSYNC_DEVICE_HOST;
     fprintf(out, "ENTRY(%s", kernel->name);
     for (int i = 0; i < kernel->parameter_count && !host; i++) {
@@ -155,7 +155,7 @@ int source_first_line(void) {
 }
 
 gsync_status source_translate(gsync_device_backend backend, const char *source,
-                              const struct signature *signatures, int count, char **text) {
+                              const struct kernel_signature *signatures, int count, char **text) {
     char *whole = NULL;
     size_t length;
     FILE *out = open_memstream(&whole, &length);

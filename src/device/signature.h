@@ -7,25 +7,25 @@
 
 enum { KERNEL_NAME_MAX = 64, PARAMETER_TYPE_MAX = 96 };
 
-struct parameter {
+struct kernel_parameter {
     char type[PARAMETER_TYPE_MAX], name[KERNEL_NAME_MAX];
     bool is_pointer, is_const;
     bool has_dtype; /* a scalar always has */
     gsync_dtype dtype;
 };
 
-struct signature {
+struct kernel_signature {
     char name[KERNEL_NAME_MAX];
     int parameter_count;
-    struct parameter parameters[GSYNC_MAX_ARGUMENTS];
+    struct kernel_parameter parameters[GSYNC_MAX_ARGUMENTS];
 };
 
 /* The caller frees *signatures. */
-gsync_status signatures_parse(const char *source, struct signature **signatures, int *count);
+gsync_status kernel_signatures_parse(const char *source, struct kernel_signature **signatures, int *count);
 
 /* The dialect, the source, and an entry point `entry_NAME` for each kernel. The caller frees *text. */
 gsync_status source_translate(gsync_device_backend backend, const char *source,
-                              const struct signature *signatures, int count, char **text);
+                              const struct kernel_signature *signatures, int count, char **text);
 
 /* The line of that text on which the source begins. */
 int source_first_line(void);

@@ -38,7 +38,7 @@ static bool overlap(gsync_device *device, gsync_memory a, size_t a_bytes, gsync_
 
 /* In place, the part always becomes this device's own part of the whole. */
 static gsync_status place_buffers(const gsync_exchange *exchange, struct device_call *call, int d) {
-    gsync_device *device = exchange->ports[d].device;
+    gsync_device *device = exchange->local[d].device;
     bool scatters = call->call.kind == CALL_REDUCE_SCATTER,
          has_parts = scatters || call->call.kind == CALL_ALLGATHER;
     gsync_memory *part = scatters ? &call->recv[d] : &call->send[d],
@@ -55,7 +55,7 @@ static gsync_status place_buffers(const gsync_exchange *exchange, struct device_
 }
 
 /* Chunks and NCCL would both let calls that differ run part of the way, or for ever. */
-static gsync_status agree(gsync_exchange *exchange, const struct call_signature *call) {
+static gsync_status check_consistency(gsync_exchange *exchange, const struct call_signature *call) {
     if (!exchange->group) return GSYNC_OK;
     struct disagreement found;
     TRY(agree_on_record(exchange->group, call, sizeof *call, &found));
@@ -70,7 +70,7 @@ static gsync_status agree(gsync_exchange *exchange, const struct call_signature 
 static gsync_status move_to_start(gsync_exchange *exchange, const struct device_call *call,
                                   const gsync_memory *recv) {
     for (int d = 0; d < exchange->devices; d++) {
-        gsync_device *device = exchange->ports[d].device;
+        gsync_device *device = exchange->local[d].device;
         if (is_same(device, recv[d], call->recv[d])) continue;
         TRY(gsync_device_copy(device, call->queues[d], recv[d], device, call->recv[d],
                               call->call.count * dtype_size(call->call.dtype)));
@@ -80,13 +80,13 @@ static gsync_status move_to_start(gsync_exchange *exchange, const struct device_
     return GSYNC_OK;
 }
 
-static void hand_back(const gsync_exchange *exchange, gsync_queue *const *queues, gsync_device *source,
-                      gsync_queue *ours) {
+static void order_caller_after(const gsync_exchange *exchange, gsync_queue *const *queues,
+                               gsync_device *source, gsync_queue *ours) {
     gsync_event *event = NULL;
     if (queue_mark(source, ours, &event) != GSYNC_OK) return;
     bool all_wait = true;
     for (int d = 0; d < exchange->devices; d++) {
-        gsync_device *device = exchange->ports[d].device;
+        gsync_device *device = exchange->local[d].device;
         all_wait &=
             device_reaches(device, source) && gsync_queue_wait_event(device, queues[d], event) == GSYNC_OK;
     }
@@ -96,18 +96,19 @@ static void hand_back(const gsync_exchange *exchange, gsync_queue *const *queues
 
 /* A call that fails half way leaves copies queued, and the caller's next use of its buffers must follow them.
  */
-static gsync_status abandon(gsync_exchange *exchange, const struct device_call *call, gsync_status status) {
+static gsync_status fail_call(gsync_exchange *exchange, const struct device_call *call, gsync_status status) {
     struct saved_error error;
     error_save(exchange_fail(exchange, status), &error);
-    for (const struct port *port = exchange->ports; port < exchange->ports + exchange->devices; port++) {
-        hand_back(exchange, call->queues, port->device, port->collecting);
-        hand_back(exchange, call->queues, port->device, port->delivering);
+    for (const struct exchange_device *local = exchange->local; local < exchange->local + exchange->devices;
+         local++) {
+        order_caller_after(exchange, call->queues, local->device, local->outbound);
+        order_caller_after(exchange, call->queues, local->device, local->inbound);
     }
     return error_restore(&error);
 }
 
-static gsync_status carry(gsync_exchange *exchange, const struct device_call *call,
-                          const gsync_memory *recv) {
+static gsync_status dispatch(gsync_exchange *exchange, const struct device_call *call,
+                             const gsync_memory *recv) {
     bool by_nccl = exchange->nccl && nccl_can_run(&call->call);
     exchange->path = by_nccl ? GSYNC_DEVICE_PATH_NCCL : GSYNC_DEVICE_PATH_OWN;
     TRY(by_nccl ? nccl_run(exchange, call) : staged_run(exchange, call));
@@ -133,9 +134,9 @@ static gsync_status run(gsync_exchange *exchange, enum call_kind kind, const gsy
             return FAIL(GSYNC_ERR_ARGUMENT, "%s on device %d: %s", name, d, gsync_last_error());
     }
     call.call.number = exchange->call_count + 1;
-    TRY(agree(exchange, &call.call));
-    gsync_status status = count ? carry(exchange, &call, recv) : GSYNC_OK;
-    if (status != GSYNC_OK) return abandon(exchange, &call, status);
+    TRY(check_consistency(exchange, &call.call));
+    gsync_status status = count ? dispatch(exchange, &call, recv) : GSYNC_OK;
+    if (status != GSYNC_OK) return fail_call(exchange, &call, status);
     exchange->call_count++;
     return GSYNC_OK;
 }

@@ -12,13 +12,13 @@
 #include "group/group.h"
 
 /* Between ranks, chunks are small enough to overlap well; alone, large enough to hide their launches. */
-enum { CHUNK_BETWEEN_RANKS = 2 << 20, CHUNK_ALONE = 16 << 20, CHUNK_MAX = 1 << 30 };
+enum { CHUNK_BETWEEN_RANKS = 2 << 20, CHUNK_SINGLE_RANK = 16 << 20, CHUNK_MAX = 1 << 30 };
 
-#define SPIN_NS (300 * NS_PER_US)
+#define EXCHANGE_SPIN_NS (300 * NS_PER_US)
 
 /* Enough for queued copies, and for NCCL's guard to notice; not so long that a stuck device hides a failure.
  */
-#define GRACE_NS (10 * CHECK_INTERVAL_NS)
+#define EXCHANGE_DRAIN_NS (10 * CHECK_INTERVAL_NS)
 
 const char *gsync_device_path_name(gsync_device_path path) {
     return (unsigned)path <= GSYNC_DEVICE_PATH_OWN ? setting_get(SETTING_DEVICE_PATH)->choices[path]
@@ -44,7 +44,7 @@ gsync_status exchange_pause(gsync_exchange *exchange, struct patience *patience,
     int64_t now = clock_ns();
     if (!patience->since) patience->since = now;
     int64_t waited = now - patience->since;
-    if (waited < SPIN_NS) {
+    if (waited < EXCHANGE_SPIN_NS) {
         sched_yield();
         return GSYNC_OK;
     }
@@ -79,7 +79,7 @@ gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device,
 void exchange_let_end(gsync_event *event) {
     struct saved_error earlier;
     error_save(GSYNC_ERR_STATE, &earlier);
-    int64_t deadline = clock_ns() + GRACE_NS;
+    int64_t deadline = clock_ns() + EXCHANGE_DRAIN_NS;
     bool done;
     while (event_is_done(event, &done) == GSYNC_OK && !done && clock_ns() < deadline) clock_sleep(NS_PER_MS);
     error_restore(&earlier);
@@ -151,7 +151,7 @@ static gsync_status connect_ranks(gsync_exchange *exchange) {
     gsync_status status = offers ? agree_on_path(exchange, offers) : FAIL_MEMORY("an exchange");
     free(offers);
     if (status == GSYNC_ERR_UNSUPPORTED) return status;
-    if (status == GSYNC_OK) status = ports_open(exchange);
+    if (status == GSYNC_OK) status = local_devices_open(exchange);
     if (status == GSYNC_OK && exchange->path == GSYNC_DEVICE_PATH_NCCL) status = nccl_open(exchange);
     if (status == GSYNC_OK && exchange->group) status = gsync_barrier(exchange->group);
     return exchange_fail(exchange, status);
@@ -160,8 +160,8 @@ static gsync_status connect_ranks(gsync_exchange *exchange) {
 static void close_exchange(gsync_exchange *exchange) {
     exchange_wait(exchange, exchange->last);
     nccl_close(exchange);
-    ports_close(exchange);
-    for (int slot = 0; slot < SLOTS; slot++) gsync_event_destroy(exchange->slot_events[slot]);
+    local_devices_close(exchange);
+    for (int slot = 0; slot < STAGED_SLOTS; slot++) gsync_event_destroy(exchange->slot_events[slot]);
     gsync_event_destroy(exchange->last);
     if (exchange->owns_group) gsync_group_destroy(exchange->group);
     free(exchange);
@@ -178,7 +178,7 @@ gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *gr
     made->devices = recipe->count;
     size_t chunk = recipe->config.chunk_bytes ? recipe->config.chunk_bytes
                    : made->ranks > 1          ? CHUNK_BETWEEN_RANKS
-                                              : CHUNK_ALONE;
+                                              : CHUNK_SINGLE_RANK;
     made->chunk_bytes = round_up(max_size(chunk, made->ranks * sizeof(uint64_t)), sizeof(uint64_t));
     struct saved_error error;
     error_save(connect_ranks(made), &error);
@@ -187,7 +187,7 @@ gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *gr
     return error_restore(&error);
 }
 
-static gsync_status read_recipe(gsync_device *const *devices, int count, const gsync_exchange_config *config,
+static gsync_status read_config(gsync_device *const *devices, int count, const gsync_exchange_config *config,
                                 struct exchange_recipe *recipe) {
     int64_t path;
     TRY(sized_read("gsync_exchange_config", config, &recipe->config, sizeof recipe->config));
@@ -211,7 +211,7 @@ gsync_status gsync_exchange_create(gsync_group *group, gsync_device *const *devi
     REQUIRE(exchange);
     struct exchange_recipe recipe = {0};
     gsync_group *own = NULL;
-    TRY(read_recipe(devices, device_count, config, &recipe));
+    TRY(read_config(devices, device_count, config, &recipe));
     if (group) TRY(gsync_group_duplicate(group, NULL, &own));
     struct saved_error error;
     error_save(exchange_open(&recipe, own, exchange), &error);

@@ -17,8 +17,8 @@ static void join_subtrees(uint32_t *tree, const int *ends, int count) {
 }
 
 /* Devices within a rank, then ranks within a host, then hosts. `ends` has room for one of each. */
-static void plant_tree(uint32_t *tree, int devices, const int *order, const int *starts, int hosts,
-                       int *ends) {
+static void encode_sum_tree(uint32_t *tree, int devices, const int *order, const int *starts, int hosts,
+                            int *ends) {
     for (int place = 0; place < starts[hosts]; place++) {
         for (int d = 0; d < devices; d++) {
             tree[place * devices + d] = (uint32_t)(order[place] * devices + d) << TREE_INDEX_SHIFT;
@@ -33,37 +33,37 @@ static void plant_tree(uint32_t *tree, int devices, const int *order, const int 
 }
 
 /* In the group's shared memory, the ranks of a host reduce each other's chunks with no further copy. */
-static gsync_status allocate_staging(gsync_exchange *exchange, struct port *port) {
-    size_t bytes = SLOTS * exchange->chunk_bytes;
+static gsync_status allocate_staging(gsync_exchange *exchange, struct exchange_device *local) {
+    size_t bytes = STAGED_SLOTS * exchange->chunk_bytes;
     void *staging;
     TRY(gsync_alloc(exchange->group, bytes, &staging));
-    port->pinned = device_pin(port->device, staging, bytes);
-    port->shared = port->pinned || !device_info(port->device)->is_gpu;
-    if (!port->shared) {
+    local->pinned = device_pin(local->device, staging, bytes);
+    local->shared = local->pinned || !device_info(local->device)->is_gpu;
+    if (!local->shared) {
         gsync_free(exchange->group, staging);
-        TRY(gsync_device_alloc_pinned(port->device, bytes, &staging));
+        TRY(gsync_device_alloc_pinned(local->device, bytes, &staging));
     }
-    port->staging = staging;
+    local->staging = staging;
     return GSYNC_OK;
 }
 
-static gsync_status open_port(gsync_exchange *exchange, struct port *port, const uint32_t *trees,
-                              size_t tree_bytes) {
-    TRY(gsync_queue_create(port->device, &port->collecting));
-    TRY(gsync_queue_create(port->device, &port->delivering));
-    TRY(gsync_device_alloc(port->device, tree_bytes, &port->trees));
-    TRY(device_write_now(port->device, port->collecting, port->trees, trees, tree_bytes));
-    if (exchange->ranks > 1) TRY(allocate_staging(exchange, port));
+static gsync_status open_local_device(gsync_exchange *exchange, struct exchange_device *local,
+                                      const uint32_t *trees, size_t tree_bytes) {
+    TRY(gsync_queue_create(local->device, &local->outbound));
+    TRY(gsync_queue_create(local->device, &local->inbound));
+    TRY(gsync_device_alloc(local->device, tree_bytes, &local->trees));
+    TRY(device_write_now(local->device, local->outbound, local->trees, trees, tree_bytes));
+    if (exchange->ranks > 1) TRY(allocate_staging(exchange, local));
     if (exchange->devices == 1) return GSYNC_OK;
-    TRY(gsync_device_alloc(port->device, exchange->devices * exchange->chunk_bytes, &port->gathered));
+    TRY(gsync_device_alloc(local->device, exchange->devices * exchange->chunk_bytes, &local->gathered));
     if (exchange->ranks > 1)
-        TRY(gsync_device_alloc(port->device, SLOTS * exchange->chunk_bytes, &port->partials));
-    return vector_prepare(port->device);
+        TRY(gsync_device_alloc(local->device, STAGED_SLOTS * exchange->chunk_bytes, &local->partials));
+    return vector_prepare(local->device);
 }
 
-gsync_status ports_open(gsync_exchange *exchange) {
-    static const int ALONE[] = {0, 1};
-    const int *order = ALONE, *starts = ALONE;
+gsync_status local_devices_open(gsync_exchange *exchange) {
+    static const int ONE_RANK[] = {0, 1};
+    const int *order = ONE_RANK, *starts = ONE_RANK;
     int devices = exchange->devices,
         hosts = exchange->group ? group_sum_tree(exchange->group, &order, &starts) : 1;
     size_t entries = (size_t)devices * (exchange->ranks + 1);
@@ -71,30 +71,30 @@ gsync_status ports_open(gsync_exchange *exchange) {
     int *ends = calloc(entries, sizeof *ends);
     gsync_status status = trees && ends ? GSYNC_OK : FAIL_MEMORY("an exchange");
     if (status == GSYNC_OK) {
-        plant_tree(trees, devices, ALONE, ALONE, 1, ends);
-        plant_tree(trees + devices, devices, order, starts, hosts, ends);
+        encode_sum_tree(trees, devices, ONE_RANK, ONE_RANK, 1, ends);
+        encode_sum_tree(trees + devices, devices, order, starts, hosts, ends);
     }
     for (int d = 0; d < devices && status == GSYNC_OK; d++) {
-        exchange->ports[d].device = exchange->recipe.devices[d];
-        status = open_port(exchange, &exchange->ports[d], trees, entries * sizeof *trees);
+        exchange->local[d].device = exchange->recipe.devices[d];
+        status = open_local_device(exchange, &exchange->local[d], trees, entries * sizeof *trees);
     }
     free(trees);
     free(ends);
     return status;
 }
 
-void ports_close(gsync_exchange *exchange) {
+void local_devices_close(gsync_exchange *exchange) {
     for (int d = 0; d < exchange->devices; d++) {
-        gsync_queue_destroy(exchange->ports[d].device, exchange->ports[d].collecting);
-        gsync_queue_destroy(exchange->ports[d].device, exchange->ports[d].delivering);
+        gsync_queue_destroy(exchange->local[d].device, exchange->local[d].outbound);
+        gsync_queue_destroy(exchange->local[d].device, exchange->local[d].inbound);
     }
     for (int d = 0; d < exchange->devices; d++) {
-        struct port *port = &exchange->ports[d];
-        gsync_device_free(port->device, port->trees.handle);
-        gsync_device_free(port->device, port->gathered.handle);
-        gsync_device_free(port->device, port->partials.handle);
-        if (port->pinned) device_pin(port->device, port->staging, 0);
-        if (port->shared) gsync_free(exchange->group, port->staging);
-        else gsync_device_free(port->device, port->staging);
+        struct exchange_device *local = &exchange->local[d];
+        gsync_device_free(local->device, local->trees.handle);
+        gsync_device_free(local->device, local->gathered.handle);
+        gsync_device_free(local->device, local->partials.handle);
+        if (local->pinned) device_pin(local->device, local->staging, 0);
+        if (local->shared) gsync_free(exchange->group, local->staging);
+        else gsync_device_free(local->device, local->staging);
     }
 }

@@ -14,19 +14,19 @@
 enum { NCCL_CONSTANTS(DECLARE_CONSTANT) };
 
 /* How long a rank that leaves waits for what it has sent to be taken, and one that has failed for NCCL. */
-#define FAREWELL_NS (5 * NS_PER_S)
+#define NCCL_CLOSE_NS (5 * NS_PER_S)
 
 static struct { NCCL_FUNCTIONS(DECLARE_FUNCTION) } api;
 static struct library library = LIBRARY("NCCL", NCCL_FUNCTIONS, api, "libnccl.so.2");
 
-enum stage { GUARDING, ENDING, ENDED };
+enum nccl_monitor_state { NCCL_MONITORING, NCCL_CLOSING, NCCL_CLOSED };
 
-struct nccl {
+struct nccl_path {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     ncclComm_t communicator; /* NULL once the guard is ending it */
-    pthread_t guard;
-    _Atomic enum stage stage;
+    pthread_t monitor;
+    _Atomic enum nccl_monitor_state state;
     bool failed, closing; /* each tells the guard to end it */
     bool orphaned;        /* the exchange is gone, so the guard frees this */
     int64_t give_up_at;
@@ -37,7 +37,7 @@ gsync_status nccl_load(void) { return library_load(&library); }
 static gsync_status check(const gsync_exchange *exchange, unsigned code) {
     if (code == 0 || code == ncclInProgress) return GSYNC_OK;
     return device_blame(
-        exchange->ports[0].device,
+        exchange->local[0].device,
         FAIL(GSYNC_ERR_DEVICE,
              "NCCL failed: %s (NCCL_DEBUG=WARN says more; GRADSYNC_DEVICE_PATH=own avoids it)",
              api.error_text(code)));
@@ -49,7 +49,7 @@ static unsigned state_of(ncclComm_t communicator) {
 }
 
 /* With the lock held. Without a group to fail, NCCL's errors are left for the caller to find. */
-static bool is_sound(gsync_exchange *exchange) {
+static bool is_healthy(gsync_exchange *exchange) {
     if (exchange->nccl->failed) return false;
     if (exchange->group) exchange_fail(exchange, check(exchange, state_of(exchange->nccl->communicator)));
     return exchange_status(exchange) == GSYNC_OK;
@@ -58,62 +58,62 @@ static bool is_sound(gsync_exchange *exchange) {
 static bool finalize(ncclComm_t communicator) {
     if (state_of(communicator) != 0) return false;
     unsigned code = api.finalize(communicator);
-    int64_t deadline = clock_ns() + FAREWELL_NS;
+    int64_t deadline = clock_ns() + NCCL_CLOSE_NS;
     if (code != 0 && code != ncclInProgress) return false;
     while ((code = state_of(communicator)) == ncclInProgress && clock_ns() < deadline) clock_sleep(NS_PER_MS);
     return code == 0;
 }
 
 /* An aborted kernel lets its peers go on with data that it never wrote, so news of the failure goes first. */
-static void end_communicator(ncclComm_t communicator, bool sound) {
-    if (!sound) clock_sleep(CHECK_INTERVAL_NS);
-    (sound && finalize(communicator) ? api.destroy : api.abort)(communicator);
+static void close_communicator(ncclComm_t communicator, bool healthy) {
+    if (!healthy) clock_sleep(CHECK_INTERVAL_NS);
+    (healthy && finalize(communicator) ? api.destroy : api.abort)(communicator);
 }
 
-static void *guard(void *argument) {
+static void *monitor(void *argument) {
     gsync_exchange *exchange = argument;
-    struct nccl *nccl = exchange->nccl;
-    gsync_device *device = exchange->ports[0].device;
+    struct nccl_path *nccl = exchange->nccl;
+    gsync_device *device = exchange->local[0].device;
     pthread_mutex_lock(&nccl->lock);
-    bool sound;
-    while ((sound = is_sound(exchange)) && !nccl->closing)
+    bool healthy;
+    while ((healthy = is_healthy(exchange)) && !nccl->closing)
         thread_wait(&nccl->wake, &nccl->lock, CHECK_INTERVAL_NS);
     bool entered = device_enter(device) == GSYNC_OK; /* or NCCL would open GPU 0 on this thread */
     ncclComm_t communicator = nccl->communicator;
     nccl->communicator = NULL;
-    nccl->stage = ENDING;
+    nccl->state = NCCL_CLOSING;
     pthread_mutex_unlock(&nccl->lock);
 
-    if (communicator) end_communicator(communicator, sound);
+    if (communicator) close_communicator(communicator, healthy);
 
     pthread_mutex_lock(&nccl->lock);
     bool orphaned = nccl->orphaned;
     if (entered && !orphaned) device_leave(device);
-    nccl->stage = ENDED;
+    nccl->state = NCCL_CLOSED;
     pthread_mutex_unlock(&nccl->lock);
     if (orphaned) free(nccl);
     return NULL;
 }
 
-static void tell_guard(struct nccl *nccl, bool *news) {
+static void signal_monitor(struct nccl_path *nccl, bool *flag) {
     pthread_mutex_lock(&nccl->lock);
-    *news = true;
+    *flag = true;
     pthread_cond_signal(&nccl->wake);
     pthread_mutex_unlock(&nccl->lock);
 }
 
 /* After a failure. On return the guard has no more need of the exchange. */
-static void let_guard_end(const gsync_exchange *exchange) {
-    struct nccl *nccl = exchange->nccl;
-    int64_t timeout = exchange->group ? group_health(exchange->group)->timeout_ns : FAREWELL_NS;
-    if (!nccl->give_up_at) nccl->give_up_at = clock_ns() + min_ns(timeout, FAREWELL_NS);
-    while (nccl->stage == GUARDING || (nccl->stage == ENDING && clock_ns() < nccl->give_up_at))
+static void await_monitor(const gsync_exchange *exchange) {
+    struct nccl_path *nccl = exchange->nccl;
+    int64_t timeout = exchange->group ? group_health(exchange->group)->timeout_ns : NCCL_CLOSE_NS;
+    if (!nccl->give_up_at) nccl->give_up_at = clock_ns() + min_ns(timeout, NCCL_CLOSE_NS);
+    while (nccl->state == NCCL_MONITORING || (nccl->state == NCCL_CLOSING && clock_ns() < nccl->give_up_at))
         clock_sleep(NS_PER_MS);
 }
 
 /* With the lock held. Older releases keep a finished call in its thread's own storage until the communicator
  * is next used, and by then that thread may have ended, or be using another. Any query clears it. */
-static unsigned poll_call(const struct nccl *nccl) {
+static unsigned poll_call(const struct nccl_path *nccl) {
     unsigned state = state_of(nccl->communicator);
     return state == 0 && nccl->communicator ? api.count(nccl->communicator, &(int){0}) : state;
 }
@@ -132,20 +132,20 @@ static gsync_status await_call(gsync_exchange *exchange, unsigned code) {
 
 /* Waits until NCCL has taken the last call in hand: for a collective, until it is on the stream. One that
  * fails is aborted here, or NCCL's thread might still start it after we have returned. */
-static gsync_status settle(gsync_exchange *exchange, unsigned code) {
+static gsync_status complete_call(gsync_exchange *exchange, unsigned code) {
     struct saved_error error;
     error_save(exchange_fail(exchange, await_call(exchange, code ? code : ncclInProgress)), &error);
     if (error.status == GSYNC_OK) return GSYNC_OK;
-    tell_guard(exchange->nccl, &exchange->nccl->failed);
-    let_guard_end(exchange);
+    signal_monitor(exchange->nccl, &exchange->nccl->failed);
+    await_monitor(exchange);
     return error_restore(&error);
 }
 
-static gsync_status start_guard(gsync_exchange *exchange) {
-    struct nccl *nccl = exchange->nccl = malloc(sizeof *nccl);
+static gsync_status start_monitor(gsync_exchange *exchange) {
+    struct nccl_path *nccl = exchange->nccl = malloc(sizeof *nccl);
     if (!nccl) return FAIL_MEMORY("NCCL");
-    *nccl = (struct nccl){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-    gsync_status status = thread_start("gsync-nccl", guard, exchange, &nccl->guard);
+    *nccl = (struct nccl_path){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    gsync_status status = thread_start("gsync-nccl", monitor, exchange, &nccl->monitor);
     if (status == GSYNC_OK) return GSYNC_OK;
     free(nccl);
     exchange->nccl = NULL;
@@ -153,33 +153,33 @@ static gsync_status start_guard(gsync_exchange *exchange) {
 }
 
 gsync_status nccl_open(gsync_exchange *exchange) {
-    TRY(start_guard(exchange));
-    struct nccl *nccl = exchange->nccl;
+    TRY(start_monitor(exchange));
+    struct nccl_path *nccl = exchange->nccl;
     struct nccl_id id = {0};
     struct nccl_config config = NCCL_CONFIG_OF_2_14;
     if (exchange->rank == 0) TRY(check(exchange, api.unique_id(&id)));
     if (exchange->group) TRY(gsync_broadcast(exchange->group, &id, sizeof id, GSYNC_U8, 0));
-    TRY(device_enter(exchange->ports[0].device));
+    TRY(device_enter(exchange->local[0].device));
     pthread_mutex_lock(&nccl->lock);
-    unsigned code = nccl->stage == GUARDING
+    unsigned code = nccl->state == NCCL_MONITORING
                         ? api.init(&nccl->communicator, exchange->ranks, id, exchange->rank, &config)
                         : 0;
     pthread_mutex_unlock(&nccl->lock);
-    device_leave(exchange->ports[0].device);
-    return settle(exchange, code);
+    device_leave(exchange->local[0].device);
+    return complete_call(exchange, code);
 }
 
 void nccl_close(gsync_exchange *exchange) {
-    struct nccl *nccl = exchange->nccl;
+    struct nccl_path *nccl = exchange->nccl;
     if (!nccl) return;
-    tell_guard(nccl, &nccl->closing);
+    signal_monitor(nccl, &nccl->closing);
     struct patience patience = {0};
-    while (nccl->stage != ENDED && !nccl->failed)
+    while (nccl->state != NCCL_CLOSED && !nccl->failed)
         if (exchange_pause(exchange, &patience, "the other ranks to close NCCL") != GSYNC_OK) break;
-    let_guard_end(exchange);
+    await_monitor(exchange);
     pthread_mutex_lock(&nccl->lock);
-    pthread_t thread = nccl->guard;
-    bool orphaned = nccl->orphaned = nccl->stage != ENDED;
+    pthread_t thread = nccl->monitor;
+    bool orphaned = nccl->orphaned = nccl->state != NCCL_CLOSED;
     pthread_mutex_unlock(&nccl->lock);
     if (orphaned) {
         pthread_detach(thread);
@@ -220,9 +220,9 @@ static unsigned enqueue(ncclComm_t communicator, const struct device_call *job, 
 /* NCCL launches from a thread of its own, where cudaStreamPerThread would name another stream than the
  * caller's. So it gets our queue, which the caller's comes before and after. */
 gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) {
-    struct nccl *nccl = exchange->nccl;
-    gsync_device *device = exchange->ports[0].device;
-    gsync_queue *ours = exchange->ports[0].collecting;
+    struct nccl_path *nccl = exchange->nccl;
+    gsync_device *device = exchange->local[0].device;
+    gsync_queue *ours = exchange->local[0].outbound;
     if (!exchange->group && nccl->failed)
         return device_blame(device, FAIL(GSYNC_ERR_STATE, "NCCL was aborted when an earlier call failed"));
     if (exchange->last)
@@ -233,7 +233,7 @@ gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) 
     unsigned code = nccl->communicator ? enqueue(nccl->communicator, call, (CUstream)ours) : 0;
     pthread_mutex_unlock(&nccl->lock);
     device_leave(device);
-    TRY(settle(exchange, code));
+    TRY(complete_call(exchange, code));
     exchange->nccl_bytes += call->call.count * dtype_size(call->call.dtype) *
                             (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
     TRY(queue_mark(device, ours, &exchange->last));

@@ -11,7 +11,7 @@
 #include "base/types.h"
 #include "exchange/state.h"
 
-struct chunk {
+struct staged_chunk {
     size_t first, count;
     int owner, slot;
 };
@@ -20,38 +20,40 @@ static gsync_memory element_at(gsync_memory memory, size_t index, gsync_dtype dt
     return memory_at(memory, index * dtype_size(dtype));
 }
 
-static gsync_status pull(gsync_exchange *exchange, const struct port *port, gsync_queue *queue,
-                         gsync_memory to, int source, gsync_memory from, size_t bytes) {
+static gsync_status copy_from_peer(gsync_exchange *exchange, const struct exchange_device *local,
+                                   gsync_queue *queue, gsync_memory to, int source, gsync_memory from,
+                                   size_t bytes) {
     exchange->peer_bytes += bytes;
-    return gsync_device_copy(port->device, queue, to, exchange->ports[source].device, from, bytes);
+    return gsync_device_copy(local->device, queue, to, exchange->local[source].device, from, bytes);
 }
 
 /* `how` gives the output, the types, the operation and the divisor. */
 static gsync_status combine_devices(gsync_exchange *exchange, int owner, const gsync_memory *buffers,
-                                    size_t first, size_t count, struct combination how) {
-    const struct port *port = &exchange->ports[owner];
+                                    size_t first, size_t count, struct tree_reduction how) {
+    const struct exchange_device *local = &exchange->local[owner];
     for (int d = 0; d < exchange->devices; d++)
         if (d != owner)
-            TRY(pull(exchange, port, port->collecting, element_at(port->gathered, d * count, how.in_type), d,
-                     element_at(buffers[d], first, how.in_type), count * dtype_size(how.in_type)));
+            TRY(copy_from_peer(exchange, local, local->outbound,
+                               element_at(local->gathered, d * count, how.in_type), d,
+                               element_at(buffers[d], first, how.in_type), count * dtype_size(how.in_type)));
     how.mine = element_at(buffers[owner], first, how.in_type);
-    how.others = port->gathered;
-    how.tree = port->trees;
+    how.others = local->gathered;
+    how.tree = local->trees;
     how.stride = count;
     how.own = owner;
     how.inputs = exchange->devices;
-    return vector_combine(port->device, port->collecting, &how, count);
+    return vector_combine(local->device, local->outbound, &how, count);
 }
 
 /* The other devices copy a range of the owner's buffer, once `queue` has written it. */
-static gsync_status spread(gsync_exchange *exchange, int owner, gsync_queue *queue,
-                           const gsync_memory *buffers, size_t offset, size_t bytes) {
+static gsync_status broadcast_locally(gsync_exchange *exchange, int owner, gsync_queue *queue,
+                                      const gsync_memory *buffers, size_t offset, size_t bytes) {
     for (int d = 0; d < exchange->devices; d++) {
-        const struct port *port = &exchange->ports[d];
+        const struct exchange_device *local = &exchange->local[d];
         if (d == owner) continue;
-        TRY(queue_follow(port->device, port->delivering, exchange->ports[owner].device, queue));
-        TRY(pull(exchange, port, port->delivering, memory_at(buffers[d], offset), owner,
-                 memory_at(buffers[owner], offset), bytes));
+        TRY(queue_follow(local->device, local->inbound, exchange->local[owner].device, queue));
+        TRY(copy_from_peer(exchange, local, local->inbound, memory_at(buffers[d], offset), owner,
+                           memory_at(buffers[owner], offset), bytes));
     }
     return GSYNC_OK;
 }
@@ -74,48 +76,50 @@ static uint32_t divisor_of(const gsync_exchange *exchange, const struct call_sig
 }
 
 /* Where the chunk lies in a buffer with a part for every device, for the owner's counterpart on `rank`. */
-static size_t place_in_whole(const gsync_exchange *exchange, const struct call_signature *call,
-                             struct chunk chunk, int rank) {
+static size_t index_in_whole(const gsync_exchange *exchange, const struct call_signature *call,
+                             struct staged_chunk chunk, int rank) {
     return chunk.first +
            (has_parts(call) ? call->count * ((size_t)rank * exchange->devices + chunk.owner) : 0);
 }
 
-static gsync_status run_alone(gsync_exchange *exchange, const struct device_call *job, struct chunk chunk) {
+static gsync_status run_single_rank(gsync_exchange *exchange, const struct device_call *job,
+                                    struct staged_chunk chunk) {
     const struct call_signature *call = &job->call;
-    const struct port *port = &exchange->ports[chunk.owner];
-    size_t size = dtype_size(call->dtype), place = place_in_whole(exchange, call, chunk, 0);
+    const struct exchange_device *local = &exchange->local[chunk.owner];
+    size_t size = dtype_size(call->dtype), place = index_in_whole(exchange, call, chunk, 0);
     bool scatters = call->kind == CALL_REDUCE_SCATTER;
     gsync_memory to = element_at(job->recv[chunk.owner], scatters ? chunk.first : place, call->dtype);
     gsync_memory from = element_at(job->send[chunk.owner], scatters ? place : chunk.first, call->dtype);
     if (reduces(call) && exchange->devices > 1)
         TRY(combine_devices(exchange, chunk.owner, job->send, place, chunk.count,
-                            (struct combination){.out = to,
-                                                 .in_type = call->dtype,
-                                                 .out_type = call->dtype,
-                                                 .op = call->op,
-                                                 .divisor = divisor_of(exchange, call)}));
+                            (struct tree_reduction){.out = to,
+                                                    .in_type = call->dtype,
+                                                    .out_type = call->dtype,
+                                                    .op = call->op,
+                                                    .divisor = divisor_of(exchange, call)}));
     else if (to.handle != from.handle || to.offset != from.offset)
-        TRY(gsync_device_copy(port->device, port->collecting, to, port->device, from, chunk.count * size));
-    return scatters
-               ? GSYNC_OK
-               : spread(exchange, chunk.owner, port->collecting, job->recv, place * size, chunk.count * size);
+        TRY(gsync_device_copy(local->device, local->outbound, to, local->device, from, chunk.count * size));
+    return scatters ? GSYNC_OK
+                    : broadcast_locally(exchange, chunk.owner, local->outbound, job->recv, place * size,
+                                        chunk.count * size);
 }
 
-static char *staging_of(const gsync_exchange *exchange, struct chunk chunk) {
-    return exchange->ports[chunk.owner].staging + chunk.slot * exchange->chunk_bytes;
+static char *staging_of(const gsync_exchange *exchange, struct staged_chunk chunk) {
+    return exchange->local[chunk.owner].staging + chunk.slot * exchange->chunk_bytes;
 }
 
-static gsync_memory partials_of(const gsync_exchange *exchange, struct chunk chunk) {
-    return memory_at(exchange->ports[chunk.owner].partials, chunk.slot * exchange->chunk_bytes);
+static gsync_memory partials_of(const gsync_exchange *exchange, struct staged_chunk chunk) {
+    return memory_at(exchange->local[chunk.owner].partials, chunk.slot * exchange->chunk_bytes);
 }
 
 static bool is_root_here(const gsync_exchange *exchange, const struct call_signature *call) {
     return call->root / exchange->devices == exchange->rank;
 }
 
-static gsync_status collect(gsync_exchange *exchange, const struct device_call *job, struct chunk chunk) {
+static gsync_status copy_out(gsync_exchange *exchange, const struct device_call *job,
+                             struct staged_chunk chunk) {
     const struct call_signature *call = &job->call;
-    const struct port *port = &exchange->ports[chunk.owner];
+    const struct exchange_device *local = &exchange->local[chunk.owner];
     gsync_dtype staged = staged_type(exchange, call);
     size_t bytes = chunk.count * dtype_size(staged);
     int pieces = call->kind == CALL_REDUCE_SCATTER
@@ -123,24 +127,25 @@ static gsync_status collect(gsync_exchange *exchange, const struct device_call *
                      : call->kind != CALL_BROADCAST || is_root_here(exchange, call);
     TRY(exchange_wait(exchange, exchange->slot_events[chunk.slot]));
     for (int piece = 0; piece < pieces; piece++) {
-        size_t first = reduces(call) ? place_in_whole(exchange, call, chunk, piece) : chunk.first;
+        size_t first = reduces(call) ? index_in_whole(exchange, call, chunk, piece) : chunk.first;
         gsync_memory from = element_at(job->send[chunk.owner], first, call->dtype);
         if (reduces(call) && exchange->devices > 1) {
             from = partials_of(exchange, chunk);
             TRY(combine_devices(
                 exchange, chunk.owner, job->send, first, chunk.count,
-                (struct combination){
+                (struct tree_reduction){
                     .out = from, .in_type = call->dtype, .out_type = staged, .op = call->op, .divisor = 1}));
         }
         char *to =
             staging_of(exchange, chunk) + bytes * (call->kind == CALL_ALLGATHER ? exchange->rank : piece);
-        TRY(gsync_device_read(port->device, port->collecting, to, from, bytes));
+        TRY(gsync_device_read(local->device, local->outbound, to, from, bytes));
         exchange->staged_bytes += bytes;
     }
-    return queue_mark(port->device, port->collecting, &exchange->slot_events[chunk.slot]);
+    return queue_mark(local->device, local->outbound, &exchange->slot_events[chunk.slot]);
 }
 
-static gsync_status cross(gsync_exchange *exchange, const struct call_signature *call, struct chunk chunk) {
+static gsync_status run_host_collective(gsync_exchange *exchange, const struct call_signature *call,
+                                        struct staged_chunk chunk) {
     gsync_dtype staged = staged_type(exchange, call);
     gsync_op op = call->op == GSYNC_AVG && exchange->devices > 1 ? GSYNC_SUM : call->op;
     char *all = staging_of(exchange, chunk);
@@ -154,82 +159,85 @@ static gsync_status cross(gsync_exchange *exchange, const struct call_signature 
     return gsync_reduce_scatter(exchange->group, all, ours, chunk.count, staged, op);
 }
 
-static gsync_status take_back(gsync_exchange *exchange, const struct call_signature *call, struct chunk chunk,
-                              gsync_memory to, const void *from) {
-    const struct port *port = &exchange->ports[chunk.owner];
+static gsync_status upload_result(gsync_exchange *exchange, const struct call_signature *call,
+                                  struct staged_chunk chunk, gsync_memory to, const void *from) {
+    const struct exchange_device *local = &exchange->local[chunk.owner];
     gsync_dtype staged = staged_type(exchange, call);
     bool finishes = reduces(call) && exchange->devices > 1;
     gsync_memory partials = partials_of(exchange, chunk);
-    TRY(gsync_device_write(port->device, port->delivering, finishes ? partials : to, from,
+    TRY(gsync_device_write(local->device, local->inbound, finishes ? partials : to, from,
                            chunk.count * dtype_size(staged)));
     if (!finishes) return GSYNC_OK;
-    struct combination how = {.out = to,
-                              .mine = partials,
-                              .tree = port->trees,
-                              .inputs = 1,
-                              .in_type = staged,
-                              .out_type = call->dtype,
-                              .op = call->op,
-                              .divisor = divisor_of(exchange, call)};
-    return vector_combine(port->device, port->delivering, &how, chunk.count);
+    struct tree_reduction how = {.out = to,
+                                 .mine = partials,
+                                 .tree = local->trees,
+                                 .inputs = 1,
+                                 .in_type = staged,
+                                 .out_type = call->dtype,
+                                 .op = call->op,
+                                 .divisor = divisor_of(exchange, call)};
+    return vector_combine(local->device, local->inbound, &how, chunk.count);
 }
 
-static gsync_status deliver(gsync_exchange *exchange, const struct device_call *job, struct chunk chunk) {
+static gsync_status copy_in(gsync_exchange *exchange, const struct device_call *job,
+                            struct staged_chunk chunk) {
     const struct call_signature *call = &job->call;
-    const struct port *port = &exchange->ports[chunk.owner];
+    const struct exchange_device *local = &exchange->local[chunk.owner];
     size_t size = dtype_size(call->dtype), bytes = chunk.count * dtype_size(staged_type(exchange, call));
     bool scatters = call->kind == CALL_REDUCE_SCATTER;
     for (int piece = 0; piece < (call->kind == CALL_ALLGATHER ? exchange->ranks : 1); piece++) {
-        size_t first = scatters ? chunk.first : place_in_whole(exchange, call, chunk, piece);
+        size_t first = scatters ? chunk.first : index_in_whole(exchange, call, chunk, piece);
         if (call->kind != CALL_BROADCAST || !is_root_here(exchange, call))
-            TRY(take_back(exchange, call, chunk, element_at(job->recv[chunk.owner], first, call->dtype),
-                          staging_of(exchange, chunk) + bytes * (scatters ? exchange->rank : piece)));
+            TRY(upload_result(exchange, call, chunk, element_at(job->recv[chunk.owner], first, call->dtype),
+                              staging_of(exchange, chunk) + bytes * (scatters ? exchange->rank : piece)));
         if (!scatters)
-            TRY(spread(exchange, chunk.owner, port->delivering, job->recv, first * size, chunk.count * size));
+            TRY(broadcast_locally(exchange, chunk.owner, local->inbound, job->recv, first * size,
+                                  chunk.count * size));
     }
-    return queue_mark(port->device, port->delivering, &exchange->slot_events[chunk.slot]);
+    return queue_mark(local->device, local->inbound, &exchange->slot_events[chunk.slot]);
 }
 
 /* Where one device cannot wait for another, the host does, and the caller's kernels may never end. */
-static gsync_status follow_caller(gsync_exchange *exchange, const struct port *port, gsync_device *source,
-                                  gsync_queue *earlier) {
-    return device_reaches(port->device, source)
-               ? queue_follow(port->device, port->collecting, source, earlier)
+static gsync_status follow_caller(gsync_exchange *exchange, const struct exchange_device *local,
+                                  gsync_device *source, gsync_queue *earlier) {
+    return device_reaches(local->device, source)
+               ? queue_follow(local->device, local->outbound, source, earlier)
                : exchange_wait_queue(exchange, source, earlier);
 }
 
 /* Our queues wait for all of the caller's, by way of the first. */
-static gsync_status begin(gsync_exchange *exchange, gsync_queue *const *queues) {
-    const struct port *hub = &exchange->ports[0];
+static gsync_status wait_for_caller(gsync_exchange *exchange, gsync_queue *const *queues) {
+    const struct exchange_device *lead = &exchange->local[0];
     for (int d = 0; d < exchange->devices; d++)
-        TRY(follow_caller(exchange, hub, exchange->ports[d].device, queues[d]));
+        TRY(follow_caller(exchange, lead, exchange->local[d].device, queues[d]));
     for (int d = 1; d < exchange->devices; d++)
-        TRY(follow_caller(exchange, &exchange->ports[d], hub->device, hub->collecting));
+        TRY(follow_caller(exchange, &exchange->local[d], lead->device, lead->outbound));
     return GSYNC_OK;
 }
 
-static gsync_status end(gsync_exchange *exchange, gsync_queue *const *queues) {
-    const struct port *hub = &exchange->ports[0];
+static gsync_status release_caller(gsync_exchange *exchange, gsync_queue *const *queues) {
+    const struct exchange_device *lead = &exchange->local[0];
     for (int d = 0; d < exchange->devices; d++) {
-        const struct port *port = &exchange->ports[d];
+        const struct exchange_device *local = &exchange->local[d];
         if (exchange->ranks == 1 || exchange->devices > 1)
-            TRY(queue_follow(hub->device, hub->delivering, port->device, port->collecting));
-        TRY(queue_follow(hub->device, hub->delivering, port->device, port->delivering));
+            TRY(queue_follow(lead->device, lead->inbound, local->device, local->outbound));
+        TRY(queue_follow(lead->device, lead->inbound, local->device, local->inbound));
     }
     if (exchange->nccl && exchange->last)
-        TRY(gsync_queue_wait_event(hub->device, hub->delivering, exchange->last));
-    TRY(queue_mark(hub->device, hub->delivering, &exchange->last));
+        TRY(gsync_queue_wait_event(lead->device, lead->inbound, exchange->last));
+    TRY(queue_mark(lead->device, lead->inbound, &exchange->last));
     for (int d = 0; d < exchange->devices; d++)
-        TRY(gsync_queue_wait_event(exchange->ports[d].device, queues[d], exchange->last));
+        TRY(gsync_queue_wait_event(exchange->local[d].device, queues[d], exchange->last));
     return GSYNC_OK;
 }
 
 /* With parts, each device looks after its own; otherwise they take turns. */
-static struct chunk chunk_at(const gsync_exchange *exchange, const struct call_signature *call, size_t step,
-                             size_t index) {
+static struct staged_chunk chunk_at(const gsync_exchange *exchange, const struct call_signature *call,
+                                    size_t step, size_t index) {
     size_t first = step * (has_parts(call) ? index / exchange->devices : index);
     int owner = (int)((call->kind == CALL_BROADCAST ? (size_t)call->root : index) % exchange->devices);
-    return (struct chunk){first, min_size(step, call->count - first), owner, (int)(index % SLOTS)};
+    return (struct staged_chunk){first, min_size(step, call->count - first), owner,
+                                 (int)(index % STAGED_SLOTS)};
 }
 
 gsync_status staged_run(gsync_exchange *exchange, const struct device_call *call) {
@@ -237,52 +245,52 @@ gsync_status staged_run(gsync_exchange *exchange, const struct device_call *call
     size_t step =
         exchange->chunk_bytes / dtype_size(staged_type(exchange, id)) / (has_parts(id) ? exchange->ranks : 1);
     size_t chunks = divide_up(id->count, step) * (has_parts(id) ? exchange->devices : 1);
-    TRY(begin(exchange, call->queues));
+    TRY(wait_for_caller(exchange, call->queues));
     for (size_t c = 0; c < chunks && exchange->ranks == 1; c++)
-        TRY(run_alone(exchange, call, chunk_at(exchange, id, step, c)));
+        TRY(run_single_rank(exchange, call, chunk_at(exchange, id, step, c)));
     for (size_t c = 0; c <= chunks && exchange->ranks > 1; c++) {
-        if (c < chunks) TRY(collect(exchange, call, chunk_at(exchange, id, step, c)));
+        if (c < chunks) TRY(copy_out(exchange, call, chunk_at(exchange, id, step, c)));
         if (c == 0) continue;
-        TRY(cross(exchange, id, chunk_at(exchange, id, step, c - 1)));
-        TRY(deliver(exchange, call, chunk_at(exchange, id, step, c - 1)));
+        TRY(run_host_collective(exchange, id, chunk_at(exchange, id, step, c - 1)));
+        TRY(copy_in(exchange, call, chunk_at(exchange, id, step, c - 1)));
     }
-    return end(exchange, call->queues);
+    return release_caller(exchange, call->queues);
 }
 
 gsync_status exchange_sum_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                   gsync_dtype dtype, gsync_memory total, gsync_queue *const *queues) {
     size_t step = exchange->chunk_bytes / dtype_size(dtype);
-    TRY(begin(exchange, queues));
+    TRY(wait_for_caller(exchange, queues));
     for (size_t first = 0; first < count; first += step)
         TRY(combine_devices(exchange, 0, buffers, first, min_size(step, count - first),
-                            (struct combination){.out = element_at(total, first, dtype_wide(dtype)),
-                                                 .in_type = dtype,
-                                                 .out_type = dtype_wide(dtype),
-                                                 .op = GSYNC_SUM,
-                                                 .divisor = 1}));
-    return end(exchange, queues);
+                            (struct tree_reduction){.out = element_at(total, first, dtype_wide(dtype)),
+                                                    .in_type = dtype,
+                                                    .out_type = dtype_wide(dtype),
+                                                    .op = GSYNC_SUM,
+                                                    .divisor = 1}));
+    return release_caller(exchange, queues);
 }
 
 gsync_status exchange_spread_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                      gsync_dtype dtype, gsync_queue *const *queues) {
-    TRY(begin(exchange, queues));
-    TRY(spread(exchange, 0, exchange->ports[0].collecting, buffers, 0, count * dtype_size(dtype)));
-    return end(exchange, queues);
+    TRY(wait_for_caller(exchange, queues));
+    TRY(broadcast_locally(exchange, 0, exchange->local[0].outbound, buffers, 0, count * dtype_size(dtype)));
+    return release_caller(exchange, queues);
 }
 
 gsync_status exchange_sum_gathered(gsync_exchange *exchange, int device, gsync_queue *queue,
                                    gsync_memory gathered, size_t count, gsync_dtype dtype, int divisor,
                                    gsync_memory to) {
-    const struct port *port = &exchange->ports[device];
-    struct combination how = {.out = to,
-                              .mine = gathered,
-                              .others = gathered,
-                              .tree = memory_at(port->trees, exchange->devices * sizeof(uint32_t)),
-                              .stride = count,
-                              .inputs = exchange->ranks * exchange->devices,
-                              .in_type = dtype,
-                              .out_type = dtype,
-                              .op = GSYNC_SUM,
-                              .divisor = divisor};
-    return vector_combine(port->device, queue, &how, count);
+    const struct exchange_device *local = &exchange->local[device];
+    struct tree_reduction how = {.out = to,
+                                 .mine = gathered,
+                                 .others = gathered,
+                                 .tree = memory_at(local->trees, exchange->devices * sizeof(uint32_t)),
+                                 .stride = count,
+                                 .inputs = exchange->ranks * exchange->devices,
+                                 .in_type = dtype,
+                                 .out_type = dtype,
+                                 .op = GSYNC_SUM,
+                                 .divisor = divisor};
+    return vector_combine(local->device, queue, &how, count);
 }

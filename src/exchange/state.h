@@ -9,11 +9,11 @@
 #include "exchange/exchange.h"
 
 /* One chunk leaves a device while another crosses between ranks and a third returns. */
-enum { SLOTS = 3 };
+enum { STAGED_SLOTS = 3 };
 
-struct port {
+struct exchange_device {
     gsync_device *device;
-    gsync_queue *collecting, *delivering;
+    gsync_queue *outbound, *inbound;
     gsync_memory trees;    /* the sum tree of the local devices, and then that of all */
     gsync_memory gathered; /* a chunk of each local device */
     gsync_memory partials; /* by slot: their sum, on its way to and from the other ranks */
@@ -27,10 +27,10 @@ struct gsync_exchange {
     bool owns_group;
     int rank, ranks, devices;
     size_t chunk_bytes;
-    struct port ports[EXCHANGE_DEVICES_MAX];
-    gsync_event *slot_events[SLOTS]; /* the last use of each */
-    gsync_event *last;               /* the end of the last call */
-    struct nccl *nccl;               /* NULL on our own path */
+    struct exchange_device local[EXCHANGE_DEVICES_MAX];
+    gsync_event *slot_events[STAGED_SLOTS]; /* the last use of each */
+    gsync_event *last;                      /* the end of the last call */
+    struct nccl_path *nccl;                 /* NULL on our own path */
 
     _Atomic gsync_device_path path;
     _Atomic uint64_t call_count, peer_bytes, staged_bytes, nccl_bytes;
@@ -57,20 +57,20 @@ struct patience {
 /* Lets a little time pass. Fails once the group has, at its timeout, or on an interrupt. */
 gsync_status exchange_pause(gsync_exchange *exchange, struct patience *patience, const char *awaited);
 
-gsync_status ports_open(gsync_exchange *exchange);
-void ports_close(gsync_exchange *exchange);
+gsync_status local_devices_open(gsync_exchange *exchange);
+void local_devices_close(gsync_exchange *exchange);
 
 gsync_status staged_run(gsync_exchange *exchange, const struct device_call *call);
 
 /* out = the inputs combined along a tree, over `divisor`. Input `own` is at `mine`, and input i at
  * others + i x stride elements. */
-struct combination {
+struct tree_reduction {
     gsync_memory out, mine, others, tree;
     uint64_t stride;
     uint32_t own, inputs, in_type, out_type, op, divisor;
 };
 
-gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct combination *combination,
+gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct tree_reduction *reduction,
                             size_t count);
 
 /* A tree is its inputs in order, each with the number of combinations that follow it. */

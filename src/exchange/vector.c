@@ -11,9 +11,9 @@ gsync_status vector_prepare(gsync_device *device) {
     return device_builtin(device, &VECTOR_KERNELS, &(gsync_program *){NULL});
 }
 
-gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct combination *combination,
+gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct tree_reduction *reduction,
                             size_t count) {
-    const struct combination *c = combination;
+    const struct tree_reduction *c = reduction;
     TRY(device_check_dtype(device, c->in_type));
     return builtin_launch(
         device, queue, &VECTOR_KERNELS,

@@ -6,7 +6,7 @@
 #include "kernels/float_mode.h"
 #include "kernels/reduce.h"
 
-enum { TILE_COUNT = 1024 };
+enum { CONVERT_TILE_COUNT = 1024 };
 
 /* A reduction of one input only converts it. */
 static void convert_half(gsync_dtype half, bool widen, const void *from, size_t count, void *to) {
@@ -49,10 +49,10 @@ static void from_floats(const float *from, size_t count, void *to, gsync_dtype t
 
 static void convert_by_tiles(const char *from, gsync_dtype from_type, size_t count, char *to,
                              gsync_dtype to_type) {
-    for (size_t first = 0; first < count; first += TILE_COUNT) {
-        size_t length = min_size(TILE_COUNT, count - first);
+    for (size_t first = 0; first < count; first += CONVERT_TILE_COUNT) {
+        size_t length = min_size(CONVERT_TILE_COUNT, count - first);
         const void *source = from + first * dtype_size(from_type);
-        float tile[TILE_COUNT];
+        float tile[CONVERT_TILE_COUNT];
         if (from_type == GSYNC_F64)
             for (size_t i = 0; i < length; i++) tile[i] = round_to_odd(((const double *)source)[i]);
         else to_floats(source, from_type, length, tile);

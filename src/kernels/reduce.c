@@ -7,13 +7,13 @@
 #include "kernels/isa.h"
 
 /* Small enough that the partial results of a deep tree stay in the first-level cache. */
-enum { TILE_BYTES = 2048 };
+enum { REDUCE_TILE_BYTES = 2048 };
 
 enum { TINY_COUNT = 4 }; /* the fewest floats that fill a vector */
 
 union tile {
-    _Alignas(CACHE_LINE) int64_t i64[TILE_BYTES / 8];
-    uint64_t u64[TILE_BYTES / 8];
+    _Alignas(CACHE_LINE) int64_t i64[REDUCE_TILE_BYTES / 8];
+    uint64_t u64[REDUCE_TILE_BYTES / 8];
 };
 
 static size_t element_size(gsync_dtype dtype, bool wide) {
@@ -79,7 +79,7 @@ static bool needs_tiles(const struct reduction *reduction) {
 
 /* Not inlined, so that the common path does not pay for its stack. */
 __attribute__((noinline)) static void reduce_by_tiles(const struct reduction *reduction, size_t count) {
-    size_t tile_count = TILE_BYTES / element_size(reduction->dtype, true);
+    size_t tile_count = REDUCE_TILE_BYTES / element_size(reduction->dtype, true);
     size_t size = element_size(reduction->dtype, reduction->wide_output);
     for (size_t first = 0; first < count; first += tile_count) {
         size_t length = min_size(tile_count, count - first);

@@ -15,43 +15,43 @@
 
 enum {
     TILE_MARKS = 16,
-    TILE_COUNT = TILE_MARKS * MARK_COUNT,
-    LEAST_ROOM = 8192, /* beyond k; it also holds the sample */
+    TOPK_TILE_COUNT = TILE_MARKS * MARK_COUNT,
+    SPARE_CANDIDATES_MIN = 8192, /* beyond k; it also holds the sample */
     SAMPLE_MAX = 32768,
     SAMPLE_SPACING = 128,
     SAMPLE_MIN = 32,
     RADIX_BITS = 11,
 };
 
-struct order {
+struct topk_key_format {
     uint64_t magnitude_mask;
     uint64_t nan; /* the key of every NaN: one above that of infinity */
 };
 
 /* Ascending by index. */
-struct candidates {
-    struct order order;
+struct topk_candidates {
+    struct topk_key_format format;
     size_t count, limit; /* beyond the limit there is room for one more tile */
     uint64_t *bits;
     int32_t *indices;
 };
 
 /* The k-th largest key, and how many of the k largest equal it. */
-struct cut {
+struct topk_threshold {
     uint64_t key;
     size_t ties;
 };
 
-static const struct order ORDERS[] = {
+static const struct topk_key_format KEY_FORMATS[] = {
     [GSYNC_F32] = {INT32_MAX, 0x7f800001},
     [GSYNC_F64] = {INT64_MAX, UINT64_C(0x7ff0000000000001)},
     [GSYNC_F16] = {INT16_MAX, 0x7c01},
     [GSYNC_BF16] = {INT16_MAX, 0x7f81},
 };
 
-static inline uint64_t key_of(struct order order, uint64_t bits) {
-    uint64_t magnitude = bits & order.magnitude_mask;
-    return magnitude < order.nan ? magnitude : order.nan;
+static inline uint64_t key_of(struct topk_key_format format, uint64_t bits) {
+    uint64_t magnitude = bits & format.magnitude_mask;
+    return magnitude < format.nan ? magnitude : format.nan;
 }
 
 /* `size` is a constant wherever speed matters. Both supported architectures are little-endian. */
@@ -62,11 +62,12 @@ static inline uint64_t bits_at(const void *values, size_t size, size_t index) {
 }
 
 /* Narrows the range that holds the k-th largest key, by RADIX_BITS a pass. */
-__attribute__((noinline)) static struct cut find_cut(const struct candidates *list, size_t k) {
-    struct order order = list->order;
+__attribute__((noinline)) static struct topk_threshold radix_select(const struct topk_candidates *list,
+                                                                    size_t k) {
+    struct topk_key_format format = list->format;
     uint64_t low = UINT64_MAX, high = 0;
     for (size_t i = 0; i < list->count; i++) {
-        uint64_t key = key_of(order, list->bits[i]);
+        uint64_t key = key_of(format, list->bits[i]);
         low = key < low ? key : low;
         high = key > high ? key : high;
     }
@@ -77,37 +78,37 @@ __attribute__((noinline)) static struct cut find_cut(const struct candidates *li
         size_t bin = span >> shift;
         memset(bins, 0, (bin + 1) * sizeof *bins);
         for (size_t i = 0; i < list->count; i++) {
-            uint64_t above_low = key_of(order, list->bits[i]) - low;
+            uint64_t above_low = key_of(format, list->bits[i]) - low;
             if (above_low <= span) bins[above_low >> shift]++;
         }
         for (; bin > 0 && bins[bin] < k; bin--) k -= bins[bin];
         low += (uint64_t)bin << shift;
         span = (UINT64_C(1) << shift) - 1;
     }
-    return (struct cut){low, k};
+    return (struct topk_threshold){low, k};
 }
 
 /* Cuts the list to its best k, and returns the least key among them. */
-__attribute__((noinline)) static uint64_t keep_best(struct candidates *list, size_t k) {
-    struct cut cut = find_cut(list, k);
-    struct candidates all = *list;
+__attribute__((noinline)) static uint64_t keep_best(struct topk_candidates *list, size_t k) {
+    struct topk_threshold threshold = radix_select(list, k);
+    struct topk_candidates all = *list;
     size_t kept = 0;
     for (size_t i = 0; i < all.count; i++) {
-        uint64_t key = key_of(all.order, all.bits[i]);
-        bool tie = (key == cut.key) & (cut.ties > 0);
-        cut.ties -= tie;
+        uint64_t key = key_of(all.format, all.bits[i]);
+        bool tie = (key == threshold.key) & (threshold.ties > 0);
+        threshold.ties -= tie;
         all.bits[kept] = all.bits[i];
         all.indices[kept] = all.indices[i];
-        kept += (key > cut.key) | tie;
+        kept += (key > threshold.key) | tie;
     }
     list->count = kept;
-    return cut.key;
+    return threshold.key;
 }
 
 /* Takes one element from a scrambled place in each stretch, so that no period of the data lines up with it.
  */
-static inline uint64_t estimate_bound(struct candidates list, const void *values, size_t count, size_t size,
-                                      size_t k) {
+static inline uint64_t estimate_bound(struct topk_candidates list, const void *values, size_t count,
+                                      size_t size, size_t k) {
     list.count = min_size(min_size(count / SAMPLE_SPACING, SAMPLE_MAX), list.limit);
     if (list.count < SAMPLE_MIN) return 0;
     double expected = (double)k * (double)list.count / (double)count;
@@ -118,7 +119,7 @@ static inline uint64_t estimate_bound(struct candidates list, const void *values
         random = random * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
         list.bits[i] = bits_at(values, size, i * stretch + ((random >> 32) * stretch >> 32));
     }
-    return find_cut(&list, rank).key;
+    return radix_select(&list, rank).key;
 }
 
 /* Writes the places of the set bits. Most marks have at most two, and taking that many whether or not they
@@ -154,19 +155,19 @@ static inline size_t list_likely(const void *tile, size_t count, size_t size, ui
     return listed;
 }
 
-static inline void collect(struct candidates *list, const char *values, size_t count, size_t size, size_t k,
-                           uint64_t bound) {
+static inline void collect(struct topk_candidates *list, const char *values, size_t count, size_t size,
+                           size_t k, uint64_t bound) {
     list->count = 0;
-    for (size_t first = 0; first < count && bound <= list->order.nan; first += TILE_COUNT) {
-        uint16_t places[TILE_COUNT + 1];
+    for (size_t first = 0; first < count && bound <= list->format.nan; first += TOPK_TILE_COUNT) {
+        uint16_t places[TOPK_TILE_COUNT + 1];
         size_t listed =
-            list_likely(values + first * size, min_size(TILE_COUNT, count - first), size, bound, places);
-        struct candidates grown = *list;
+            list_likely(values + first * size, min_size(TOPK_TILE_COUNT, count - first), size, bound, places);
+        struct topk_candidates grown = *list;
         for (size_t i = 0; i < listed; i++) {
             uint64_t bits = bits_at(values, size, first + places[i]);
             grown.bits[grown.count] = bits;
             grown.indices[grown.count] = (int32_t)(first + places[i]);
-            grown.count += key_of(grown.order, bits) >= bound;
+            grown.count += key_of(grown.format, bits) >= bound;
         }
         list->count = grown.count;
         /* A later element that only ties with the worst of the best k has lost. */
@@ -174,7 +175,7 @@ static inline void collect(struct candidates *list, const char *values, size_t c
     }
 }
 
-static inline void select_sized(struct candidates *list, const void *values, size_t count, size_t size,
+static inline void select_sized(struct topk_candidates *list, const void *values, size_t count, size_t size,
                                 size_t k, char *out) {
     collect(list, values, count, size, k, estimate_bound(*list, values, count, size, k));
     if (list->count < k) collect(list, values, count, size, k, 0);
@@ -183,7 +184,7 @@ static inline void select_sized(struct candidates *list, const void *values, siz
 }
 
 static size_t candidate_room(size_t count, size_t k) {
-    return min_size(count, 2 * k + LEAST_ROOM) + TILE_COUNT;
+    return min_size(count, 2 * k + SPARE_CANDIDATES_MIN) + TOPK_TILE_COUNT;
 }
 
 size_t topk_scratch_bytes(size_t count, size_t k) {
@@ -195,7 +196,8 @@ __attribute__((flatten)) void kernel_topk(const void *values, size_t count, gsyn
                                           void *scratch, void *out_values, int32_t *out_indices) {
     if (k == 0) return;
     size_t room = candidate_room(count, k);
-    struct candidates list = {.order = ORDERS[dtype], .limit = room - TILE_COUNT, .bits = scratch};
+    struct topk_candidates list = {
+        .format = KEY_FORMATS[dtype], .limit = room - TOPK_TILE_COUNT, .bits = scratch};
     list.indices = (int32_t *)(list.bits + room);
     switch (dtype) {
     case GSYNC_F32: select_sized(&list, values, count, sizeof(float), k, out_values); break;

@@ -118,7 +118,7 @@ TEST(measured_shares_start_from_compute_and_then_follow_the_runs) {
         for (int d = 0; d < 2; d++)
             result.devices[d] = (gsync_device_result){.count = shares[d].count,
                                                       .seconds = (double)shares[d].count * (d ? 4 : 1)};
-        throughput_learn(coordinator, &workload, &result);
+        throughput_record(coordinator, &workload, &result);
     }
     workload.name = "other work";
     assign(coordinator, workload, shares);

@@ -17,10 +17,10 @@ static const char MULTI_GPU[] = {
     0};
 
 static gsync_status compile(const char *source, int capability) {
-    struct signature *signatures;
+    struct kernel_signature *signatures;
     int count;
     char *text, *image = NULL;
-    TRY(signatures_parse(source, &signatures, &count));
+    TRY(kernel_signatures_parse(source, &signatures, &count));
     assert_ok(source_translate(GSYNC_DEVICE_CUDA, source, signatures, count, &text));
     gsync_status status = nvrtc_compile(text, capability, true, &image);
     if (status == GSYNC_OK) assert_true(memcmp(image, "\177ELF", 4) == 0 || strstr(image, ".entry entry_"));

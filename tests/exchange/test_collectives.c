@@ -172,14 +172,14 @@ static void run_layout(struct layout layout) {
 
 #define SMALL_CHUNKS .config.chunk_bytes = 512, .largest_count = 400, .trials = 60
 
-TEST(between_the_devices_of_one_process) {
+TEST(collectives_are_exact_between_the_devices_of_one_process) {
     run_layout((struct layout){1, 2, SMALL_CHUNKS});
     run_layout((struct layout){1, 5, .mixed = true, SMALL_CHUNKS});
 }
 
-TEST(between_processes) { run_layout((struct layout){3, 1, SMALL_CHUNKS}); }
+TEST(collectives_are_exact_between_processes) { run_layout((struct layout){3, 1, SMALL_CHUNKS}); }
 
-TEST(between_both_together) {
+TEST(collectives_are_exact_with_several_devices_on_several_ranks) {
     run_layout((struct layout){2, 3, .mixed = true, SMALL_CHUNKS});
     run_layout((struct layout){3, 2, .config.chunk_bytes = 1 << 15, .largest_count = 30000, .trials = 12});
 }
@@ -316,7 +316,7 @@ TEST(bad_arguments_are_refused_and_differing_calls_fail_every_rank) {
     run_ranks((struct ranks){.size = 2}, disagree);
 }
 
-static void bring_different_counts(struct rank *self) {
+static void pass_different_counts(struct rank *self) {
     gsync_device *device = open_device(0);
     gsync_exchange *exchange;
     CHECK_ERROR(gsync_exchange_create(self->group, (gsync_device *[]){device, device}, self->rank + 1, NULL,
@@ -325,7 +325,9 @@ static void bring_different_counts(struct rank *self) {
     gsync_device_destroy(device);
 }
 
-TEST(ranks_must_bring_as_many_devices) { run_ranks((struct ranks){.size = 2}, bring_different_counts); }
+TEST(ranks_must_have_the_same_number_of_devices) {
+    run_ranks((struct ranks){.size = 2}, pass_different_counts);
+}
 
 TEST(paths_have_the_names_of_the_setting) {
     static const char *const NAMES[] = {"auto", "nccl", "own", "unknown"};
@@ -414,7 +416,7 @@ static void count_gpus_with_nccl(struct rank *self) {
         function_of("libnccl.so.2", "ncclAllReduce") ? gsync_device_backend_count(GSYNC_DEVICE_CUDA) : 0;
 }
 
-TEST(nccl_carries_calls_and_is_aborted_with_the_group) {
+TEST(nccl_runs_calls_and_is_aborted_with_the_group) {
     int gpus =
         backend == GSYNC_DEVICE_CUDA ? *(int *)run_ranks((struct ranks){.size = 1}, count_gpus_with_nccl) : 0;
     if (gpus == 0) skip();
@@ -426,17 +428,17 @@ TEST(nccl_carries_calls_and_is_aborted_with_the_group) {
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(between_the_devices_of_one_process),
-        cmocka_unit_test(between_processes),
-        cmocka_unit_test(between_both_together),
+        cmocka_unit_test(collectives_are_exact_between_the_devices_of_one_process),
+        cmocka_unit_test(collectives_are_exact_between_processes),
+        cmocka_unit_test(collectives_are_exact_with_several_devices_on_several_ranks),
         cmocka_unit_test(a_reduction_waits_for_a_kernel_still_writing_on_the_callers_queue),
         cmocka_unit_test(the_callers_own_memory_and_queue_sum_256_1_and_1_to_258),
         cmocka_unit_test(bad_arguments_are_refused_and_differing_calls_fail_every_rank),
-        cmocka_unit_test(ranks_must_bring_as_many_devices),
+        cmocka_unit_test(ranks_must_have_the_same_number_of_devices),
         cmocka_unit_test(paths_have_the_names_of_the_setting),
         cmocka_unit_test(a_killed_rank_is_named),
         cmocka_unit_test(the_callers_queues_follow_what_a_failed_call_left_queued),
-        cmocka_unit_test(nccl_carries_calls_and_is_aborted_with_the_group),
+        cmocka_unit_test(nccl_runs_calls_and_is_aborted_with_the_group),
     };
     return RUN_ON_BACKEND(tests);
 }

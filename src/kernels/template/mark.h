@@ -5,7 +5,7 @@
 #include "kernels/template/vector.h"
 
 /* Keeps memory busy while the caller works through the marks. */
-enum { PREFETCH_BYTES = 2048 };
+enum { MARK_PREFETCH_BYTES = 2048 };
 
 INLINE ints load_magnitudes(const char *address, bool half) {
     if (half) {
@@ -22,7 +22,7 @@ INLINE void mark_words(const char *array, bool half, size_t mark_count, int32_t 
     size_t size = half ? sizeof(uint16_t) : sizeof(uint32_t);
     for (size_t m = 0; m < mark_count; m++, array += MARK_COUNT * size) {
         for (size_t line = 0; line < MARK_COUNT * size; line += CACHE_LINE)
-            __builtin_prefetch(array + line + PREFETCH_BYTES);
+            __builtin_prefetch(array + line + MARK_PREFETCH_BYTES);
         uint64_t bits = 0;
 #pragma GCC unroll 8
         for (size_t i = 0; i < MARK_COUNT; i += LANES)

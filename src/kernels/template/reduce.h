@@ -8,10 +8,10 @@
 enum { UNROLL_MAX = 4 };
 
 /* The hardware's own prefetching starts afresh at each page. */
-enum { AHEAD_BYTES = 1024 };
+enum { REDUCE_PREFETCH_BYTES = 1024 };
 
 /* A private copy of the reduction, which stays in registers because no store can alias it. */
-struct pass {
+struct reduce_loop {
     gsync_op op;
     size_t unroll; /* vectors at a time */
     int input_count, output_count, divisor;
@@ -27,8 +27,8 @@ struct pass {
 
 static const bool NONE_WIDE[FAN_IN_MAX];
 
-INLINE struct pass plan_pass(const struct reduction *reduction, gsync_op op) {
-    return (struct pass){
+INLINE struct reduce_loop loop_for(const struct reduction *reduction, gsync_op op) {
+    return (struct reduce_loop){
         .op = op,
         .input_count = reduction->input_count,
         .output_count = reduction->output_count,
@@ -46,24 +46,24 @@ INLINE struct pass plan_pass(const struct reduction *reduction, gsync_op op) {
     };
 }
 
-INLINE struct pass plan_pair(const struct reduction *reduction) {
-    struct pass pass = plan_pass(reduction, GSYNC_SUM);
-    pass.input_count = 2;
-    pass.output_count = pass.output_count > 1 ? 2 : 1;
-    if (pass.claim_count > 2) pass.claim_count = 2;
-    pass.wide_output = false;
-    pass.wide_inputs = NONE_WIDE;
-    return pass;
+INLINE struct reduce_loop loop_for_pair(const struct reduction *reduction) {
+    struct reduce_loop loop = loop_for(reduction, GSYNC_SUM);
+    loop.input_count = 2;
+    loop.output_count = loop.output_count > 1 ? 2 : 1;
+    if (loop.claim_count > 2) loop.claim_count = 2;
+    loop.wide_output = false;
+    loop.wide_inputs = NONE_WIDE;
+    return loop;
 }
 
-#define UNROLLED(u) _Pragma("GCC unroll 4") for (size_t u = 0; u < pass->unroll; u++)
+#define UNROLLED(u) _Pragma("GCC unroll 4") for (size_t u = 0; u < loop->unroll; u++)
 #define STORE_AT(type, array, vectors) UNROLLED(u) STORE((type *)(array) + at + u * LANE_COUNT, (vectors)[u])
 #define STORE_EVERYWHERE(type, vectors)                                              \
     do {                                                                             \
-        STORE_AT(type, pass->first_outputs[0], vectors);                             \
-        if (pass->output_count > 1) STORE_AT(type, pass->first_outputs[1], vectors); \
-        for (int output = 2; output < pass->output_count; output++) {                \
-            void *array = pass->outputs[output];                                     \
+        STORE_AT(type, loop->first_outputs[0], vectors);                             \
+        if (loop->output_count > 1) STORE_AT(type, loop->first_outputs[1], vectors); \
+        for (int output = 2; output < loop->output_count; output++) {                \
+            void *array = loop->outputs[output];                                     \
             STORE_AT(type, array, vectors);                                          \
         }                                                                            \
     } while (0)

@@ -46,10 +46,10 @@ INLINE lanes NAMED(combine)(gsync_op op, lanes a, lanes b) {
     }
 }
 
-INLINE void NAMED(load)(const struct pass *pass, int input, size_t at, lanes *into) {
-    const void *array = input < 2 ? pass->first_inputs[input] : pass->inputs[input];
+INLINE void NAMED(load)(const struct reduce_loop *loop, int input, size_t at, lanes *into) {
+    const void *array = input < 2 ? loop->first_inputs[input] : loop->inputs[input];
 #ifdef HALF
-    if (!pass->wide_inputs[input]) {
+    if (!loop->wide_inputs[input]) {
         UNROLLED(u) {
             halves narrow;
             LOAD(narrow, (const uint16_t *)array + at + u * LANE_COUNT);
@@ -62,22 +62,22 @@ INLINE void NAMED(load)(const struct pass *pass, int input, size_t at, lanes *in
 }
 
 /* Each level of the sum tree combines two of the level below, or passes one on if inputs have run out. */
-#define TREE_LEVEL(level, below, width)                                                    \
-    INLINE void NAMED(level)(const struct pass *pass, int input, size_t at, lanes *into) { \
-        NAMED(below)(pass, input, at, into);                                               \
-        if (input + (width) >= pass->input_count) return;                                  \
-        lanes right[UNROLL_MAX];                                                           \
-        NAMED(below)(pass, input + (width), at, right);                                    \
-        UNROLLED(u) into[u] = NAMED(combine)(pass->op, into[u], right[u]);                 \
+#define TREE_LEVEL(level, below, width)                                                           \
+    INLINE void NAMED(level)(const struct reduce_loop *loop, int input, size_t at, lanes *into) { \
+        NAMED(below)(loop, input, at, into);                                                      \
+        if (input + (width) >= loop->input_count) return;                                         \
+        lanes right[UNROLL_MAX];                                                                  \
+        NAMED(below)(loop, input + (width), at, right);                                           \
+        UNROLLED(u) into[u] = NAMED(combine)(loop->op, into[u], right[u]);                        \
     }
 TREE_LEVEL(two, load, 1)
 TREE_LEVEL(four, two, 2)
 TREE_LEVEL(eight, four, 4)
 #undef TREE_LEVEL
 
-INLINE void NAMED(store)(const struct pass *pass, size_t at, const lanes *result) {
+INLINE void NAMED(store)(const struct reduce_loop *loop, size_t at, const lanes *result) {
 #ifdef HALF
-    if (!pass->wide_output) {
+    if (!loop->wide_output) {
         halves narrow[UNROLL_MAX];
         UNROLLED(u) narrow[u] = NAMED(narrow)(result[u]);
         STORE_EVERYWHERE(uint16_t, narrow);
@@ -88,9 +88,9 @@ INLINE void NAMED(store)(const struct pass *pass, size_t at, const lanes *result
 }
 
 #ifdef QUIET_NAN
-INLINE void NAMED(finish)(const struct pass *pass, LANE reciprocal, lanes *result) {
-    if (pass->divisor > 1) {
-        if (pass->divisor & (pass->divisor - 1)) UNROLLED(u) result[u] /= (LANE)pass->divisor;
+INLINE void NAMED(finish)(const struct reduce_loop *loop, LANE reciprocal, lanes *result) {
+    if (loop->divisor > 1) {
+        if (loop->divisor & (loop->divisor - 1)) UNROLLED(u) result[u] /= (LANE)loop->divisor;
         else UNROLLED(u) result[u] *= reciprocal; /* exact for a power of two */
     }
     /* CPUs differ in which NaN an operation returns. One sum tells whether any result may hold one. */
@@ -105,81 +105,81 @@ INLINE void NAMED(finish)(const struct pass *pass, LANE reciprocal, lanes *resul
 }
 #endif
 
-INLINE void NAMED(copy)(const struct pass *pass, int which, size_t at) {
+INLINE void NAMED(copy)(const struct reduce_loop *loop, int which, size_t at) {
     elements copied[UNROLL_MAX];
-    UNROLLED(u) LOAD(copied[u], (const ELEMENT *)pass->copies.from[which] + at + u * LANE_COUNT);
-    STORE_AT(ELEMENT, pass->copies.to[which], copied);
+    UNROLLED(u) LOAD(copied[u], (const ELEMENT *)loop->copies.from[which] + at + u * LANE_COUNT);
+    STORE_AT(ELEMENT, loop->copies.to[which], copied);
 }
 
-INLINE void NAMED(prefetch)(const struct pass *pass, const void *array, size_t at) {
-    for (size_t line = 0; line < pass->unroll * sizeof(elements); line += CACHE_LINE)
-        __builtin_prefetch((const char *)array + at * sizeof(ELEMENT) + AHEAD_BYTES + line);
+INLINE void NAMED(prefetch)(const struct reduce_loop *loop, const void *array, size_t at) {
+    for (size_t line = 0; line < loop->unroll * sizeof(elements); line += CACHE_LINE)
+        __builtin_prefetch((const char *)array + at * sizeof(ELEMENT) + REDUCE_PREFETCH_BYTES + line);
 }
 
 /* Nothing past the end, where another core may be at work. */
-INLINE void NAMED(claim)(const struct pass *pass, size_t at, size_t end) {
-    size_t ahead = at * sizeof(ELEMENT) + CLAIM_AHEAD_BYTES, step = pass->unroll * sizeof(elements);
+INLINE void NAMED(claim)(const struct reduce_loop *loop, size_t at, size_t end) {
+    size_t ahead = at * sizeof(ELEMENT) + CLAIM_AHEAD_BYTES, step = loop->unroll * sizeof(elements);
     if (ahead + step > end * sizeof(ELEMENT)) return;
-    cache_claim((const char *)pass->first_claims[0] + ahead, step);
-    if (pass->claim_count > 1) cache_claim((const char *)pass->first_claims[1] + ahead, step);
-    for (int i = 2; i < pass->claim_count; i++) cache_claim((const char *)pass->claims[i] + ahead, step);
+    cache_claim((const char *)loop->first_claims[0] + ahead, step);
+    if (loop->claim_count > 1) cache_claim((const char *)loop->first_claims[1] + ahead, step);
+    for (int i = 2; i < loop->claim_count; i++) cache_claim((const char *)loop->claims[i] + ahead, step);
 }
 
 /* What is constant in `pass` gives each call a loop of its own. The other branches are the same for every
  * vector, and cost little when several share them. */
-INLINE size_t NAMED(run)(struct pass pass, size_t unroll, size_t at, size_t end) {
-    pass.unroll = unroll;
+INLINE size_t NAMED(run)(struct reduce_loop loop, size_t unroll, size_t at, size_t end) {
+    loop.unroll = unroll;
 #ifdef QUIET_NAN
-    LANE reciprocal = pass.divisor > 1 ? 1 / (LANE)pass.divisor : 1;
+    LANE reciprocal = loop.divisor > 1 ? 1 / (LANE)loop.divisor : 1;
 #endif
     for (; end - at >= unroll * LANE_COUNT; at += unroll * LANE_COUNT) {
-        if (VECTOR_BYTES && pass.claim_count) NAMED(claim)(&pass, at, end);
+        if (VECTOR_BYTES && loop.claim_count) NAMED(claim)(&loop, at, end);
         lanes result[UNROLL_MAX];
-        NAMED(eight)(&pass, 0, at, result);
+        NAMED(eight)(&loop, 0, at, result);
 #ifdef QUIET_NAN
-        NAMED(finish)(&pass, reciprocal, result);
+        NAMED(finish)(&loop, reciprocal, result);
 #endif
-        NAMED(store)(&pass, at, result);
-        if (!pass.with_copies) continue;
-        NAMED(copy)(&pass, 0, at);
-        NAMED(copy)(&pass, 1, at);
+        NAMED(store)(&loop, at, result);
+        if (!loop.with_copies) continue;
+        NAMED(copy)(&loop, 0, at);
+        NAMED(copy)(&loop, 1, at);
 
-        NAMED(prefetch)(&pass, pass.first_inputs[0], at);
-        NAMED(prefetch)(&pass, pass.first_inputs[1], at);
-        NAMED(prefetch)(&pass, pass.copies.from[0], at);
+        NAMED(prefetch)(&loop, loop.first_inputs[0], at);
+        NAMED(prefetch)(&loop, loop.first_inputs[1], at);
+        NAMED(prefetch)(&loop, loop.copies.from[0], at);
     }
     return at;
 }
 
-INLINE size_t NAMED(run_sum)(struct pass pass, size_t first, size_t end) {
+INLINE size_t NAMED(run_sum)(struct reduce_loop loop, size_t first, size_t end) {
 #if defined(QUIET_NAN) && VECTOR_BYTES
-    first = NAMED(run)(pass, UNROLL_MAX, first, end);
+    first = NAMED(run)(loop, UNROLL_MAX, first, end);
 #endif
-    return NAMED(run)(pass, 1, first, end);
+    return NAMED(run)(loop, 1, first, end);
 }
 
 __attribute__((noinline)) static size_t NAMED(reduce_any)(const struct reduction *reduction, size_t first,
                                                           size_t end) {
     switch (reduction->op) {
-    case GSYNC_MIN: return NAMED(run)(plan_pass(reduction, GSYNC_MIN), 1, first, end);
-    case GSYNC_MAX: return NAMED(run)(plan_pass(reduction, GSYNC_MAX), 1, first, end);
+    case GSYNC_MIN: return NAMED(run)(loop_for(reduction, GSYNC_MIN), 1, first, end);
+    case GSYNC_MAX: return NAMED(run)(loop_for(reduction, GSYNC_MAX), 1, first, end);
 #ifdef UNSIGNED
     default: return UNSIGNED(reduction, first, end);
 #else
-    case GSYNC_PROD: return NAMED(run)(plan_pass(reduction, GSYNC_PROD), 1, first, end);
+    case GSYNC_PROD: return NAMED(run)(loop_for(reduction, GSYNC_PROD), 1, first, end);
 #ifndef QUIET_NAN
-    case GSYNC_BAND: return NAMED(run)(plan_pass(reduction, GSYNC_BAND), 1, first, end);
-    case GSYNC_BOR: return NAMED(run)(plan_pass(reduction, GSYNC_BOR), 1, first, end);
-    case GSYNC_BXOR: return NAMED(run)(plan_pass(reduction, GSYNC_BXOR), 1, first, end);
+    case GSYNC_BAND: return NAMED(run)(loop_for(reduction, GSYNC_BAND), 1, first, end);
+    case GSYNC_BOR: return NAMED(run)(loop_for(reduction, GSYNC_BOR), 1, first, end);
+    case GSYNC_BXOR: return NAMED(run)(loop_for(reduction, GSYNC_BXOR), 1, first, end);
 #endif
-    default: return NAMED(run_sum)(plan_pass(reduction, GSYNC_SUM), first, end);
+    default: return NAMED(run_sum)(loop_for(reduction, GSYNC_SUM), first, end);
 #endif
     }
 }
 
 static size_t NAMED(reduce)(const struct reduction *reduction, size_t first, size_t end) {
 #ifdef QUIET_NAN
-    if (is_plain_pair(reduction)) return NAMED(run_sum)(plan_pair(reduction), first, end);
+    if (is_plain_pair(reduction)) return NAMED(run_sum)(loop_for_pair(reduction), first, end);
 #endif
     return NAMED(reduce_any)(reduction, first, end);
 }
@@ -187,12 +187,12 @@ static size_t NAMED(reduce)(const struct reduction *reduction, size_t first, siz
 #ifdef QUIET_NAN
 static size_t NAMED(reduce_and_copy)(const struct reduction *reduction, const struct copy_pair *copies,
                                      size_t first, size_t end) {
-    struct pass pass = plan_pair(reduction);
-    pass.claim_count = 0;
-    pass.with_copies = true;
-    pass.copies = *copies;
+    struct reduce_loop loop = loop_for_pair(reduction);
+    loop.claim_count = 0;
+    loop.with_copies = true;
+    loop.copies = *copies;
 
-    return NAMED(run_sum)(pass, first, end);
+    return NAMED(run_sum)(loop, first, end);
 }
 #endif
 
