@@ -1,10 +1,12 @@
 /* The setting by which devices exchange data. */
 #include "doctor/local_checks.h"
-#include "exchange/state.h"
+#include "exchange/path.h"
 
 gsync_status vet_device_path(void) {
     int64_t path;
     TRY(setting_resolve(SETTING_DEVICE_PATH, "config.path", 0, &path));
-    gsync_status status = path == GSYNC_DEVICE_PATH_NCCL ? nccl_load() : GSYNC_OK;
-    return status == GSYNC_OK ? status : FAIL(status, "GRADSYNC_DEVICE_PATH=nccl: %s", gsync_last_error());
+    gsync_status status = device_paths_load((gsync_device_path)path);
+    if (status == GSYNC_OK) return GSYNC_OK;
+    return FAIL(status, "GRADSYNC_DEVICE_PATH=%s: %s", gsync_device_path_name((gsync_device_path)path),
+                gsync_last_error());
 }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/backoff.h"
-#include "base/clock.h"
+#include "base/deadline.h"
 #include "base/types.h"
 #include "device/backend.h"
 #include "device/cuda_api.h"
@@ -183,8 +183,8 @@ static gsync_status is_done(void *event, bool *done) {
 
 static gsync_status event_finish(void *event) {
     unsigned code;
-    int64_t sleep_at = clock_ns() + CUDA_SPIN_NS;
-    while ((code = cu.event_query(event)) == CUDA_ERROR_NOT_READY && clock_ns() < sleep_at) cpu_relax();
+    struct deadline spin = {.limit = CUDA_SPIN_NS};
+    while ((code = cu.event_query(event)) == CUDA_ERROR_NOT_READY && !deadline_passed(&spin)) cpu_relax();
     return check(code == CUDA_ERROR_NOT_READY ? cu.event_finish(event) : code, "finish its work");
 }
 

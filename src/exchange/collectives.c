@@ -2,21 +2,8 @@
 #include "base/types.h"
 #include "exchange/state.h"
 #include "group/agree.h"
+#include "group/arguments.h"
 #include "group/group.h"
-
-static gsync_status check_kind(const gsync_exchange *exchange, const char *name, size_t count,
-                               gsync_dtype dtype, gsync_op op, int root) {
-    int all = exchange->ranks * exchange->devices;
-    if (!dtype_is_valid(dtype)) return FAIL(GSYNC_ERR_ARGUMENT, "%s: %d is not an element type", name, dtype);
-    if ((unsigned)op >= OP_COUNT || (op >= GSYNC_BAND && dtype_is_float(dtype)))
-        return FAIL(GSYNC_ERR_ARGUMENT, "%s: %s cannot be reduced by %s", name, gsync_dtype_name(dtype),
-                    gsync_op_name(op));
-    if (root < 0 || root >= all)
-        return FAIL(GSYNC_ERR_ARGUMENT, "%s: root is %d, but there are %d devices", name, root, all);
-    if (count > PTRDIFF_MAX / sizeof(uint64_t) / all)
-        return FAIL(GSYNC_ERR_ARGUMENT, "%s: a count of %zu overflows", name, count);
-    return GSYNC_OK;
-}
 
 static gsync_status check_buffer(gsync_device *device, const char *name, gsync_memory memory, size_t bytes,
                                  size_t alignment) {
@@ -26,31 +13,29 @@ static gsync_status check_buffer(gsync_device *device, const char *name, gsync_m
     return FAIL(GSYNC_ERR_ARGUMENT, "%s is not aligned to its elements", name);
 }
 
-static bool is_same(gsync_device *device, gsync_memory a, gsync_memory b) {
-    struct device_address x = device_address(device, a), y = device_address(device, b);
-    return x.space == y.space && x.byte == y.byte;
-}
-
-static bool overlap(gsync_device *device, gsync_memory a, size_t a_bytes, gsync_memory b, size_t b_bytes) {
-    struct device_address x = device_address(device, a), y = device_address(device, b);
-    return x.space == y.space && x.byte < y.byte + b_bytes && y.byte < x.byte + a_bytes;
-}
-
-/* In place, the part always becomes this device's own part of the whole. */
-static gsync_status place_buffers(const gsync_exchange *exchange, struct device_call *call, int d) {
+/* Checks the buffers of local device `d`. If the call is in place, it moves the part to the device's own
+ * offset in the whole buffer, so that the paths see only one form of it. */
+static gsync_status prepare_buffers(const gsync_exchange *exchange, struct device_call *call, int d,
+                                    size_t whole_count) {
     gsync_device *device = exchange->local[d].device;
-    bool scatters = call->call.kind == CALL_REDUCE_SCATTER,
-         has_parts = scatters || call->call.kind == CALL_ALLGATHER;
-    gsync_memory *part = scatters ? &call->recv[d] : &call->send[d],
-                 *whole = scatters ? &call->send[d] : &call->recv[d];
+    bool scatters = call->call.kind == CALL_REDUCE_SCATTER;
     size_t size = dtype_size(call->call.dtype), bytes = call->call.count * size;
-    size_t whole_bytes = has_parts ? bytes * exchange->ranks * exchange->devices : bytes;
-    TRY(check_buffer(device, "send", call->send[d], scatters ? whole_bytes : bytes, size));
-    TRY(check_buffer(device, "recv", call->recv[d], scatters ? bytes : whole_bytes, size));
-    gsync_memory own = memory_at(*whole, has_parts ? bytes * (exchange->rank * exchange->devices + d) : 0);
-    if (is_same(device, *part, *whole) || is_same(device, *part, own)) *part = own;
-    else if (overlap(device, *part, bytes, *whole, whole_bytes))
-        return FAIL(GSYNC_ERR_ARGUMENT, "send and recv overlap, but not as in place");
+    size_t send_bytes = scatters ? whole_count * size : bytes,
+           recv_bytes = scatters ? bytes : whole_count * size;
+    if (check_buffer(device, "send", call->send[d], send_bytes, size) != GSYNC_OK ||
+        check_buffer(device, "recv", call->recv[d], recv_bytes, size) != GSYNC_OK)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s on device %d: %s", call_name(&call->call), d, gsync_last_error());
+    struct device_address send = device_address(device, call->send[d]),
+                          recv = device_address(device, call->recv[d]);
+    if (send.space != recv.space) return GSYNC_OK;
+    size_t own = device_call_has_parts(&call->call) ? bytes * (exchange->rank * exchange->devices + d) : 0;
+    if (scatters && arguments_in_place(recv.byte, send.byte, own))
+        call->recv[d] = memory_at(call->send[d], own);
+    else if (!scatters && arguments_in_place(send.byte, recv.byte, own))
+        call->send[d] = memory_at(call->recv[d], own);
+    else if (arguments_check_disjoint(call->call.kind, send.byte, send_bytes, recv.byte, recv_bytes) !=
+             GSYNC_OK)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s (on device %d)", gsync_last_error(), d);
     return GSYNC_OK;
 }
 
@@ -71,7 +56,7 @@ static gsync_status move_to_start(gsync_exchange *exchange, const struct device_
                                   const gsync_memory *recv) {
     for (int d = 0; d < exchange->devices; d++) {
         gsync_device *device = exchange->local[d].device;
-        if (is_same(device, recv[d], call->recv[d])) continue;
+        if (device_address(device, recv[d]).byte == device_address(device, call->recv[d]).byte) continue;
         TRY(gsync_device_copy(device, call->queues[d], recv[d], device, call->recv[d],
                               call->call.count * dtype_size(call->call.dtype)));
         TRY(gsync_queue_wait_event(device, call->queues[d], exchange->last));
@@ -107,14 +92,6 @@ static gsync_status fail_call(gsync_exchange *exchange, const struct device_call
     return error_restore(&error);
 }
 
-static gsync_status dispatch(gsync_exchange *exchange, const struct device_call *call,
-                             const gsync_memory *recv) {
-    bool by_nccl = exchange->nccl && nccl_can_run(&call->call);
-    exchange->path = by_nccl ? GSYNC_DEVICE_PATH_NCCL : GSYNC_DEVICE_PATH_OWN;
-    TRY(by_nccl ? nccl_run(exchange, call) : staged_run(exchange, call));
-    return move_to_start(exchange, call, recv);
-}
-
 static gsync_status run(gsync_exchange *exchange, enum call_kind kind, const gsync_memory *send,
                         const gsync_memory *recv, size_t count, gsync_dtype dtype, gsync_op op, int root,
                         gsync_queue *const *queues) {
@@ -123,19 +100,23 @@ static gsync_status run(gsync_exchange *exchange, enum call_kind kind, const gsy
             .count = count, .root = root, .kind = (uint8_t)kind, .dtype = (uint8_t)dtype, .op = (uint8_t)op}};
     const char *name = call_name(&call.call);
     if (!exchange) return FAIL(GSYNC_ERR_ARGUMENT, "%s: the exchange is NULL", name);
-    TRY(check_kind(exchange, name, count, dtype, op, root));
+    int all_devices = exchange->ranks * exchange->devices;
+    size_t whole_count = count;
+    TRY(arguments_check_op_and_root(kind, dtype, op, root, all_devices, "devices"));
+    if (device_call_has_parts(&call.call)) TRY(arguments_total_count(kind, count, all_devices, &whole_count));
+    TRY(arguments_check_count(kind, kind == CALL_REDUCE_SCATTER ? "send" : "recv", whole_count, dtype));
     if (count && (!send || !recv))
         return FAIL(GSYNC_ERR_ARGUMENT, "%s: an array of device memory is NULL", name);
     for (int d = 0; d < exchange->devices && count; d++) {
         call.send[d] = send[d];
         call.recv[d] = recv[d];
         call.queues[d] = queues ? queues[d] : NULL;
-        if (place_buffers(exchange, &call, d) != GSYNC_OK)
-            return FAIL(GSYNC_ERR_ARGUMENT, "%s on device %d: %s", name, d, gsync_last_error());
+        TRY(prepare_buffers(exchange, &call, d, whole_count));
     }
     call.call.number = exchange->call_count + 1;
     TRY(check_consistency(exchange, &call.call));
-    gsync_status status = count ? dispatch(exchange, &call, recv) : GSYNC_OK;
+    gsync_status status = count ? device_path_run(exchange, &call) : GSYNC_OK;
+    if (count && status == GSYNC_OK) status = move_to_start(exchange, &call, recv);
     if (status != GSYNC_OK) return fail_call(exchange, &call, status);
     exchange->call_count++;
     return GSYNC_OK;

@@ -27,9 +27,9 @@ const char *gsync_device_path_name(gsync_device_path path) {
 
 const struct exchange_recipe *exchange_recipe(const gsync_exchange *exchange) { return &exchange->recipe; }
 
-gsync_device_path exchange_path(const gsync_exchange *exchange) { return exchange->path; }
+gsync_device_path exchange_path(const gsync_exchange *exchange) { return exchange->last_path; }
 
-void exchange_note_own_path(gsync_exchange *exchange) { exchange->path = GSYNC_DEVICE_PATH_OWN; }
+void exchange_note_own_path(gsync_exchange *exchange) { exchange->last_path = GSYNC_DEVICE_PATH_OWN; }
 
 gsync_status exchange_fail(gsync_exchange *exchange, gsync_status status) {
     return status != GSYNC_OK && exchange->group ? health_fail(group_health(exchange->group), status)
@@ -40,10 +40,8 @@ gsync_status exchange_status(gsync_exchange *exchange) {
     return exchange->group ? gsync_group_status(exchange->group) : GSYNC_OK;
 }
 
-gsync_status exchange_pause(gsync_exchange *exchange, struct patience *patience, const char *awaited) {
-    int64_t now = clock_ns();
-    if (!patience->since) patience->since = now;
-    int64_t waited = now - patience->since;
+gsync_status exchange_pause(gsync_exchange *exchange, struct deadline *deadline, const char *awaited) {
+    int64_t waited = deadline_advance(deadline);
     if (waited < EXCHANGE_SPIN_NS) {
         sched_yield();
         return GSYNC_OK;
@@ -54,16 +52,16 @@ gsync_status exchange_pause(gsync_exchange *exchange, struct patience *patience,
     if (exchange->group && waited > group_health(exchange->group)->timeout_ns)
         return exchange_fail(exchange, FAIL_RANK(GSYNC_ERR_TIMEOUT, exchange->rank,
                                                  "rank %d timed out after %.1f s waiting for %s",
-                                                 exchange->rank, (double)waited / NS_PER_S, awaited));
+                                                 exchange->rank, seconds_of(waited), awaited));
     clock_sleep((int64_t)min_size(waited / 16, 2 * NS_PER_MS));
     return GSYNC_OK;
 }
 
 gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event) {
-    struct patience patience = {0};
+    struct deadline deadline = {0};
     for (bool done = !event; !done;) {
         TRY(exchange_fail(exchange, event_is_done(event, &done)));
-        if (!done) TRY(exchange_pause(exchange, &patience, "its device"));
+        if (!done) TRY(exchange_pause(exchange, &deadline, "its device"));
     }
     return GSYNC_OK;
 }
@@ -79,9 +77,10 @@ gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device,
 void exchange_let_end(gsync_event *event) {
     struct saved_error earlier;
     error_save(GSYNC_ERR_STATE, &earlier);
-    int64_t deadline = clock_ns() + EXCHANGE_DRAIN_NS;
+    struct deadline deadline = deadline_in(EXCHANGE_DRAIN_NS);
     bool done;
-    while (event_is_done(event, &done) == GSYNC_OK && !done && clock_ns() < deadline) clock_sleep(NS_PER_MS);
+    while (event_is_done(event, &done) == GSYNC_OK && !done && !deadline_passed(&deadline))
+        clock_sleep(NS_PER_MS);
     error_restore(&earlier);
 }
 
@@ -91,77 +90,38 @@ gsync_status gsync_exchange_synchronize(gsync_exchange *exchange) {
     return exchange_status(exchange);
 }
 
-/* What a rank brings. It has no padding. */
-struct offer {
-    uint8_t uuid[UUID_BYTES];
-    uint64_t shared[3]; /* the device count, the path and chunk_bytes, which all ranks must share */
-    uint64_t is_cuda, has_nccl;
-};
-
-static int compare_uuids(const void *a, const void *b) { return memcmp(a, b, UUID_BYTES); }
-
-static gsync_status check_offers(const struct offer *offers, int ranks) {
+static gsync_status check_same_config(const gsync_exchange *exchange) {
     static const char *const NAMES[] = {"device_count", "path", "chunk_bytes"};
-    int rank = agree_first_differing(offers->shared, ranks, sizeof *offers, sizeof offers->shared, 0);
-    if (rank == NO_RANK) return GSYNC_OK;
-    int field = 0;
-    while (offers[rank].shared[field] == offers[0].shared[field]) field++;
-    return FAIL_RANK(GSYNC_ERR_MISMATCH, rank, "the exchange's %s is %zu on rank %d, but %zu on rank 0",
-                     NAMES[field], (size_t)offers[rank].shared[field], rank, (size_t)offers[0].shared[field]);
+    size_t first[] = {exchange->devices, exchange->recipe.config.path, exchange->recipe.config.chunk_bytes},
+           theirs[3];
+    struct disagreement found;
+    TRY(agree_on_record(exchange->group, first, sizeof first, &found));
+    if (found.rank == NO_RANK) return GSYNC_OK;
+    memcpy(first, found.first, sizeof first);
+    memcpy(theirs, found.theirs, sizeof theirs);
+    int field = theirs[0] != first[0] ? 0 : theirs[1] != first[1] ? 1 : 2;
+    return FAIL_RANK(GSYNC_ERR_MISMATCH, found.rank, "the exchange's %s is %zu on rank %d, but %zu on rank 0",
+                     NAMES[field], theirs[field], found.rank, first[field]);
 }
 
-/* Sorts the offers. */
-static gsync_status check_nccl(struct offer *offers, int ranks) {
-    for (int r = 0; r < ranks; r++) {
-        if (!offers[r].is_cuda || offers[r].shared[0] != 1)
-            return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, r,
-                             "the nccl path needs exactly one CUDA device on each rank, unlike rank %d", r);
-        if (!offers[r].has_nccl)
-            return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, r,
-                             "rank %d cannot load libnccl.so.2, release 2.14 or later", r);
-    }
-    qsort(offers, ranks, sizeof *offers, compare_uuids);
-    for (int r = 1; r < ranks; r++)
-        if (compare_uuids(&offers[r - 1], &offers[r]) == 0)
-            return FAIL(GSYNC_ERR_UNSUPPORTED,
-                        "the nccl path needs a GPU for each rank, but two ranks share one");
-    return GSYNC_OK;
-}
-
-static gsync_status agree_on_path(gsync_exchange *exchange, struct offer *offers) {
-    gsync_device_path wanted = exchange->recipe.config.path;
-    bool try_nccl =
-        wanted == GSYNC_DEVICE_PATH_NCCL || (wanted == GSYNC_DEVICE_PATH_AUTO && exchange->ranks > 1);
-    const gsync_device_info *info = device_info(exchange->recipe.devices[0]);
-    struct offer *ours = &offers[exchange->rank];
-    *ours = (struct offer){.shared = {exchange->devices, wanted, exchange->recipe.config.chunk_bytes},
-                           .is_cuda = info->backend == GSYNC_DEVICE_CUDA};
-    ours->has_nccl = try_nccl && ours->is_cuda && exchange->devices == 1 && nccl_load() == GSYNC_OK;
-    memcpy(ours->uuid, info->uuid, UUID_BYTES);
-    if (exchange->group) TRY(gsync_allgather(exchange->group, ours, offers, sizeof *ours, GSYNC_U8));
-    TRY(check_offers(offers, exchange->ranks));
-    gsync_status usable = try_nccl ? check_nccl(offers, exchange->ranks) : GSYNC_ERR_UNSUPPORTED;
-    exchange->path = usable == GSYNC_OK ? GSYNC_DEVICE_PATH_NCCL : GSYNC_DEVICE_PATH_OWN;
-    return wanted == GSYNC_DEVICE_PATH_NCCL ? usable : GSYNC_OK;
-}
-
-/* A path that cannot be had is refused alike on all ranks, so their group can go on. */
-static gsync_status connect_ranks(gsync_exchange *exchange) {
-    struct offer *offers = calloc(exchange->ranks, sizeof *offers);
-    gsync_status status = offers ? agree_on_path(exchange, offers) : FAIL_MEMORY("an exchange");
-    free(offers);
+/* A path that the ranks cannot use is refused alike on all of them, so that error alone leaves the group
+ * working. Any other may be this rank's only, and must fail the group or the other ranks would wait. */
+static gsync_status open_paths(gsync_exchange *exchange) {
+    const struct device_path *chosen[DEVICE_PATHS_MAX + 1] = {0};
+    gsync_status status = exchange->group ? check_same_config(exchange) : GSYNC_OK;
+    if (status == GSYNC_OK) status = device_paths_choose(exchange, chosen);
     if (status == GSYNC_ERR_UNSUPPORTED) return status;
     if (status == GSYNC_OK) status = local_devices_open(exchange);
-    if (status == GSYNC_OK && exchange->path == GSYNC_DEVICE_PATH_NCCL) status = nccl_open(exchange);
+    for (int i = 0; chosen[i] && status == GSYNC_OK; i++) status = device_path_open(exchange, chosen[i]);
     if (status == GSYNC_OK && exchange->group) status = gsync_barrier(exchange->group);
     return exchange_fail(exchange, status);
 }
 
 static void close_exchange(gsync_exchange *exchange) {
     exchange_wait(exchange, exchange->last);
-    nccl_close(exchange);
+    for (int i = exchange->path_count - 1; i >= 0; i--)
+        exchange->paths[i].path->close(exchange, exchange->paths[i].state);
     local_devices_close(exchange);
-    for (int slot = 0; slot < STAGED_SLOTS; slot++) gsync_event_destroy(exchange->slot_events[slot]);
     gsync_event_destroy(exchange->last);
     if (exchange->owns_group) gsync_group_destroy(exchange->group);
     free(exchange);
@@ -181,7 +141,7 @@ gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *gr
                                               : CHUNK_SINGLE_RANK;
     made->chunk_bytes = round_up(max_size(chunk, made->ranks * sizeof(uint64_t)), sizeof(uint64_t));
     struct saved_error error;
-    error_save(connect_ranks(made), &error);
+    error_save(open_paths(made), &error);
     if (error.status == GSYNC_OK) *exchange = made;
     else close_exchange(made);
     return error_restore(&error);
@@ -226,7 +186,9 @@ void gsync_exchange_destroy(gsync_exchange *exchange) {
 
 gsync_status gsync_exchange_get_stats(const gsync_exchange *exchange, gsync_exchange_stats *stats) {
     REQUIRE(exchange);
-    gsync_exchange_stats now = {sizeof now,           exchange->path,         exchange->call_count,
-                                exchange->peer_bytes, exchange->staged_bytes, exchange->nccl_bytes};
+    gsync_exchange_stats now = {
+        .size = sizeof now, .path = exchange->last_path, .calls = exchange->call_count};
+    for (int i = 0; i < exchange->path_count; i++)
+        exchange->paths[i].path->add_stats(exchange->paths[i].state, &now);
     return sized_write("gsync_exchange_stats", &now, sizeof now, stats);
 }

@@ -3,7 +3,6 @@
 
 #include "base/types.h"
 #include "exchange/state.h"
-#include "exchange/vector.h"
 #include "group/group.h"
 
 /* Makes one sum tree of subtrees that lie side by side, subtree i ending just before ends[i]. Each
@@ -32,33 +31,12 @@ static void encode_sum_tree(uint32_t *tree, int devices, const int *order, const
     join_subtrees(tree, ends, hosts);
 }
 
-/* In the group's shared memory, the ranks of a host reduce each other's chunks with no further copy. */
-static gsync_status allocate_staging(gsync_exchange *exchange, struct exchange_device *local) {
-    size_t bytes = STAGED_SLOTS * exchange->chunk_bytes;
-    void *staging;
-    TRY(gsync_alloc(exchange->group, bytes, &staging));
-    local->pinned = device_pin(local->device, staging, bytes);
-    local->shared = local->pinned || !device_info(local->device)->is_gpu;
-    if (!local->shared) {
-        gsync_free(exchange->group, staging);
-        TRY(gsync_device_alloc_pinned(local->device, bytes, &staging));
-    }
-    local->staging = staging;
-    return GSYNC_OK;
-}
-
-static gsync_status open_local_device(gsync_exchange *exchange, struct exchange_device *local,
-                                      const uint32_t *trees, size_t tree_bytes) {
+static gsync_status open_local_device(struct exchange_device *local, const uint32_t *trees,
+                                      size_t tree_bytes) {
     TRY(gsync_queue_create(local->device, &local->outbound));
     TRY(gsync_queue_create(local->device, &local->inbound));
     TRY(gsync_device_alloc(local->device, tree_bytes, &local->trees));
-    TRY(device_write_now(local->device, local->outbound, local->trees, trees, tree_bytes));
-    if (exchange->ranks > 1) TRY(allocate_staging(exchange, local));
-    if (exchange->devices == 1) return GSYNC_OK;
-    TRY(gsync_device_alloc(local->device, exchange->devices * exchange->chunk_bytes, &local->gathered));
-    if (exchange->ranks > 1)
-        TRY(gsync_device_alloc(local->device, STAGED_SLOTS * exchange->chunk_bytes, &local->partials));
-    return vector_prepare(local->device);
+    return device_write_now(local->device, local->outbound, local->trees, trees, tree_bytes);
 }
 
 gsync_status local_devices_open(gsync_exchange *exchange) {
@@ -76,7 +54,7 @@ gsync_status local_devices_open(gsync_exchange *exchange) {
     }
     for (int d = 0; d < devices && status == GSYNC_OK; d++) {
         exchange->local[d].device = exchange->recipe.devices[d];
-        status = open_local_device(exchange, &exchange->local[d], trees, entries * sizeof *trees);
+        status = open_local_device(&exchange->local[d], trees, entries * sizeof *trees);
     }
     free(trees);
     free(ends);
@@ -87,14 +65,23 @@ void local_devices_close(gsync_exchange *exchange) {
     for (int d = 0; d < exchange->devices; d++) {
         gsync_queue_destroy(exchange->local[d].device, exchange->local[d].outbound);
         gsync_queue_destroy(exchange->local[d].device, exchange->local[d].inbound);
+        gsync_device_free(exchange->local[d].device, exchange->local[d].trees.handle);
     }
-    for (int d = 0; d < exchange->devices; d++) {
-        struct exchange_device *local = &exchange->local[d];
-        gsync_device_free(local->device, local->trees.handle);
-        gsync_device_free(local->device, local->gathered.handle);
-        gsync_device_free(local->device, local->partials.handle);
-        if (local->pinned) device_pin(local->device, local->staging, 0);
-        if (local->shared) gsync_free(exchange->group, local->staging);
-        else gsync_device_free(local->device, local->staging);
-    }
+}
+
+gsync_status exchange_sum_gathered(gsync_exchange *exchange, int device, gsync_queue *queue,
+                                   gsync_memory gathered, size_t count, gsync_dtype dtype, int divisor,
+                                   gsync_memory to) {
+    const struct exchange_device *local = &exchange->local[device];
+    struct tree_reduction how = {.out = to,
+                                 .mine = gathered,
+                                 .others = gathered,
+                                 .tree = memory_at(local->trees, exchange->devices * sizeof(uint32_t)),
+                                 .stride = count,
+                                 .inputs = exchange->ranks * exchange->devices,
+                                 .in_type = dtype,
+                                 .out_type = dtype,
+                                 .op = GSYNC_SUM,
+                                 .divisor = divisor};
+    return vector_combine(local->device, queue, &how, count);
 }

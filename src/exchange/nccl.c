@@ -22,6 +22,8 @@ static struct library library = LIBRARY("NCCL", NCCL_FUNCTIONS, api, "libnccl.so
 enum nccl_monitor_state { NCCL_MONITORING, NCCL_CLOSING, NCCL_CLOSED };
 
 struct nccl_path {
+    gsync_exchange *exchange;
+    _Atomic uint64_t bytes;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     ncclComm_t communicator; /* NULL once the guard is ending it */
@@ -29,10 +31,45 @@ struct nccl_path {
     _Atomic enum nccl_monitor_state state;
     bool failed, closing; /* each tells the guard to end it */
     bool orphaned;        /* the exchange is gone, so the guard frees this */
-    int64_t give_up_at;
+    struct deadline close_deadline;
 };
 
-gsync_status nccl_load(void) { return library_load(&library); }
+/* The UUID comes first, for compare_uuids. */
+struct nccl_report {
+    uint8_t uuid[UUID_BYTES];
+    bool one_gpu, loaded;
+};
+
+static gsync_status load(void) { return library_load(&library); }
+
+static void report(const gsync_exchange *exchange, void *bytes) {
+    const gsync_device_info *info = device_info(exchange->recipe.devices[0]);
+    struct nccl_report *ours = bytes;
+    memcpy(ours->uuid, info->uuid, UUID_BYTES);
+    ours->one_gpu = info->backend == GSYNC_DEVICE_CUDA && exchange->devices == 1;
+    ours->loaded = ours->one_gpu && load() == GSYNC_OK;
+}
+
+static int compare_uuids(const void *a, const void *b) { return memcmp(a, b, UUID_BYTES); }
+
+/* NCCL refuses a communicator in which two ranks share a GPU. */
+static gsync_status usable(void *bytes, int ranks) {
+    struct nccl_report *reports = bytes;
+    for (int r = 0; r < ranks; r++) {
+        if (!reports[r].one_gpu)
+            return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, r,
+                             "the nccl path needs exactly one CUDA device on each rank, unlike rank %d", r);
+        if (!reports[r].loaded)
+            return FAIL_RANK(GSYNC_ERR_UNSUPPORTED, r,
+                             "rank %d cannot load libnccl.so.2, release 2.14 or later", r);
+    }
+    qsort(reports, ranks, sizeof *reports, compare_uuids);
+    for (int r = 1; r < ranks; r++)
+        if (compare_uuids(&reports[r - 1], &reports[r]) == 0)
+            return FAIL(GSYNC_ERR_UNSUPPORTED,
+                        "the nccl path needs a GPU for each rank, but two ranks share one");
+    return GSYNC_OK;
+}
 
 static gsync_status check(const gsync_exchange *exchange, unsigned code) {
     if (code == 0 || code == ncclInProgress) return GSYNC_OK;
@@ -49,18 +86,19 @@ static unsigned state_of(ncclComm_t communicator) {
 }
 
 /* With the lock held. Without a group to fail, NCCL's errors are left for the caller to find. */
-static bool is_healthy(gsync_exchange *exchange) {
-    if (exchange->nccl->failed) return false;
-    if (exchange->group) exchange_fail(exchange, check(exchange, state_of(exchange->nccl->communicator)));
+static bool is_healthy(gsync_exchange *exchange, const struct nccl_path *nccl) {
+    if (nccl->failed) return false;
+    if (exchange->group) exchange_fail(exchange, check(exchange, state_of(nccl->communicator)));
     return exchange_status(exchange) == GSYNC_OK;
 }
 
 static bool finalize(ncclComm_t communicator) {
     if (state_of(communicator) != 0) return false;
     unsigned code = api.finalize(communicator);
-    int64_t deadline = clock_ns() + NCCL_CLOSE_NS;
+    struct deadline deadline = deadline_in(NCCL_CLOSE_NS);
     if (code != 0 && code != ncclInProgress) return false;
-    while ((code = state_of(communicator)) == ncclInProgress && clock_ns() < deadline) clock_sleep(NS_PER_MS);
+    while ((code = state_of(communicator)) == ncclInProgress && !deadline_passed(&deadline))
+        clock_sleep(NS_PER_MS);
     return code == 0;
 }
 
@@ -71,12 +109,11 @@ static void close_communicator(ncclComm_t communicator, bool healthy) {
 }
 
 static void *monitor(void *argument) {
-    gsync_exchange *exchange = argument;
-    struct nccl_path *nccl = exchange->nccl;
-    gsync_device *device = exchange->local[0].device;
+    struct nccl_path *nccl = argument;
+    gsync_device *device = nccl->exchange->local[0].device;
     pthread_mutex_lock(&nccl->lock);
     bool healthy;
-    while ((healthy = is_healthy(exchange)) && !nccl->closing)
+    while ((healthy = is_healthy(nccl->exchange, nccl)) && !nccl->closing)
         thread_wait(&nccl->wake, &nccl->lock, CHECK_INTERVAL_NS);
     bool entered = device_enter(device) == GSYNC_OK; /* or NCCL would open GPU 0 on this thread */
     ncclComm_t communicator = nccl->communicator;
@@ -103,11 +140,11 @@ static void signal_monitor(struct nccl_path *nccl, bool *flag) {
 }
 
 /* After a failure. On return the guard has no more need of the exchange. */
-static void await_monitor(const gsync_exchange *exchange) {
-    struct nccl_path *nccl = exchange->nccl;
+static void await_monitor(const gsync_exchange *exchange, struct nccl_path *nccl) {
     int64_t timeout = exchange->group ? group_health(exchange->group)->timeout_ns : NCCL_CLOSE_NS;
-    if (!nccl->give_up_at) nccl->give_up_at = clock_ns() + min_ns(timeout, NCCL_CLOSE_NS);
-    while (nccl->state == NCCL_MONITORING || (nccl->state == NCCL_CLOSING && clock_ns() < nccl->give_up_at))
+    nccl->close_deadline.limit = min_ns(timeout, NCCL_CLOSE_NS);
+    while (nccl->state != NCCL_CLOSED &&
+           (!deadline_passed(&nccl->close_deadline) || nccl->state == NCCL_MONITORING))
         clock_sleep(NS_PER_MS);
 }
 
@@ -118,13 +155,13 @@ static unsigned poll_call(const struct nccl_path *nccl) {
     return state == 0 && nccl->communicator ? api.count(nccl->communicator, &(int){0}) : state;
 }
 
-static gsync_status await_call(gsync_exchange *exchange, unsigned code) {
-    struct patience patience = {0};
+static gsync_status await_call(gsync_exchange *exchange, struct nccl_path *nccl, unsigned code) {
+    struct deadline deadline = {0};
     while (code == ncclInProgress) {
-        TRY(exchange_pause(exchange, &patience, "NCCL"));
-        pthread_mutex_lock(&exchange->nccl->lock);
-        code = poll_call(exchange->nccl);
-        pthread_mutex_unlock(&exchange->nccl->lock);
+        TRY(exchange_pause(exchange, &deadline, "NCCL"));
+        pthread_mutex_lock(&nccl->lock);
+        code = poll_call(nccl);
+        pthread_mutex_unlock(&nccl->lock);
     }
     TRY(check(exchange, code));
     return exchange_status(exchange);
@@ -132,29 +169,26 @@ static gsync_status await_call(gsync_exchange *exchange, unsigned code) {
 
 /* Waits until NCCL has taken the last call in hand: for a collective, until it is on the stream. One that
  * fails is aborted here, or NCCL's thread might still start it after we have returned. */
-static gsync_status complete_call(gsync_exchange *exchange, unsigned code) {
+static gsync_status complete_call(gsync_exchange *exchange, struct nccl_path *nccl, unsigned code) {
     struct saved_error error;
-    error_save(exchange_fail(exchange, await_call(exchange, code ? code : ncclInProgress)), &error);
+    error_save(exchange_fail(exchange, await_call(exchange, nccl, code ? code : ncclInProgress)), &error);
     if (error.status == GSYNC_OK) return GSYNC_OK;
-    signal_monitor(exchange->nccl, &exchange->nccl->failed);
-    await_monitor(exchange);
+    signal_monitor(nccl, &nccl->failed);
+    await_monitor(exchange, nccl);
     return error_restore(&error);
 }
 
-static gsync_status start_monitor(gsync_exchange *exchange) {
-    struct nccl_path *nccl = exchange->nccl = malloc(sizeof *nccl);
+static gsync_status open_nccl(gsync_exchange *exchange, void **state) {
+    struct nccl_path *nccl = malloc(sizeof *nccl);
     if (!nccl) return FAIL_MEMORY("NCCL");
-    *nccl = (struct nccl_path){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-    gsync_status status = thread_start("gsync-nccl", monitor, exchange, &nccl->monitor);
-    if (status == GSYNC_OK) return GSYNC_OK;
-    free(nccl);
-    exchange->nccl = NULL;
-    return status;
-}
-
-gsync_status nccl_open(gsync_exchange *exchange) {
-    TRY(start_monitor(exchange));
-    struct nccl_path *nccl = exchange->nccl;
+    *nccl = (struct nccl_path){
+        .exchange = exchange, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    gsync_status status = thread_start("gsync-nccl", monitor, nccl, &nccl->monitor);
+    if (status != GSYNC_OK) {
+        free(nccl);
+        return status;
+    }
+    *state = nccl;
     struct nccl_id id = {0};
     struct nccl_config config = NCCL_CONFIG_OF_2_14;
     if (exchange->rank == 0) TRY(check(exchange, api.unique_id(&id)));
@@ -166,17 +200,16 @@ gsync_status nccl_open(gsync_exchange *exchange) {
                         : 0;
     pthread_mutex_unlock(&nccl->lock);
     device_leave(exchange->local[0].device);
-    return complete_call(exchange, code);
+    return complete_call(exchange, nccl, code);
 }
 
-void nccl_close(gsync_exchange *exchange) {
-    struct nccl_path *nccl = exchange->nccl;
-    if (!nccl) return;
+static void close_nccl(gsync_exchange *exchange, void *state) {
+    struct nccl_path *nccl = state;
     signal_monitor(nccl, &nccl->closing);
-    struct patience patience = {0};
+    struct deadline deadline = {0};
     while (nccl->state != NCCL_CLOSED && !nccl->failed)
-        if (exchange_pause(exchange, &patience, "the other ranks to close NCCL") != GSYNC_OK) break;
-    await_monitor(exchange);
+        if (exchange_pause(exchange, &deadline, "the other ranks to close NCCL") != GSYNC_OK) break;
+    await_monitor(exchange, nccl);
     pthread_mutex_lock(&nccl->lock);
     pthread_t thread = nccl->monitor;
     bool orphaned = nccl->orphaned = nccl->state != NCCL_CLOSED;
@@ -189,7 +222,7 @@ void nccl_close(gsync_exchange *exchange) {
     free(nccl);
 }
 
-bool nccl_can_run(const struct call_signature *call) {
+static bool can_run(const struct call_signature *call) {
     if (call->kind == CALL_BROADCAST || call->kind == CALL_ALLGATHER) return true;
     return call->op <= GSYNC_MAX && call->dtype != GSYNC_I16 && call->dtype != GSYNC_U16 &&
            !is_narrow_mean(call->dtype, call->op);
@@ -219,8 +252,8 @@ static unsigned enqueue(ncclComm_t communicator, const struct device_call *job, 
 
 /* NCCL launches from a thread of its own, where cudaStreamPerThread would name another stream than the
  * caller's. So it gets our queue, which the caller's comes before and after. */
-gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) {
-    struct nccl_path *nccl = exchange->nccl;
+static gsync_status run_nccl(gsync_exchange *exchange, void *state, const struct device_call *call) {
+    struct nccl_path *nccl = state;
     gsync_device *device = exchange->local[0].device;
     gsync_queue *ours = exchange->local[0].outbound;
     if (!exchange->group && nccl->failed)
@@ -233,9 +266,25 @@ gsync_status nccl_run(gsync_exchange *exchange, const struct device_call *call) 
     unsigned code = nccl->communicator ? enqueue(nccl->communicator, call, (CUstream)ours) : 0;
     pthread_mutex_unlock(&nccl->lock);
     device_leave(device);
-    TRY(complete_call(exchange, code));
-    exchange->nccl_bytes += call->call.count * dtype_size(call->call.dtype) *
-                            (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
+    TRY(complete_call(exchange, nccl, code));
+    nccl->bytes += call->call.count * dtype_size(call->call.dtype) *
+                   (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
     TRY(queue_mark(device, ours, &exchange->last));
     return gsync_queue_wait_event(device, call->queues[0], exchange->last);
 }
+
+static void add_stats(const void *state, gsync_exchange_stats *stats) {
+    stats->nccl_bytes += ((const struct nccl_path *)state)->bytes;
+}
+
+const struct device_path NCCL_PATH = {.name = "nccl",
+                                      .kind = GSYNC_DEVICE_PATH_NCCL,
+                                      .load = load,
+                                      .report_bytes = sizeof(struct nccl_report),
+                                      .report = report,
+                                      .usable = usable,
+                                      .open = open_nccl,
+                                      .close = close_nccl,
+                                      .can_run = can_run,
+                                      .run = run_nccl,
+                                      .add_stats = add_stats};

@@ -7,14 +7,92 @@
  * The three steps of neighbouring chunks overlap. With one rank nothing touches the host, and the call only
  * queues work. Partial sums stay wide until the last step, and follow the sum tree. */
 #include <gradsync/collectives.h>
+#include <stdlib.h>
 
 #include "base/types.h"
 #include "exchange/state.h"
+#include "exchange/vector.h"
+
+/* One chunk leaves a device while a second is in the host collective and a third returns. */
+enum { STAGED_SLOTS = 3 };
+
+struct staged_buffers {
+    gsync_memory gathered; /* a chunk from each local device */
+    gsync_memory partials; /* for each slot, their sum on its way to and from the other ranks */
+    char *staging;         /* for each slot, a chunk of host memory */
+    bool shared, pinned;   /* whether `staging` is from gsync_alloc, and whether we pinned that */
+};
+
+struct staged_path {
+    struct staged_buffers buffers[EXCHANGE_DEVICES_MAX];
+    gsync_event *slot_events[STAGED_SLOTS]; /* the last use of each slot */
+    _Atomic uint64_t peer_bytes, staged_bytes;
+};
 
 struct staged_chunk {
     size_t first, count;
-    int owner, slot;
+    int owner; /* the local device that reduces and stages it */
+    /* These belong to the chunk's slot. */
+    char *staging;
+    gsync_memory partials;
+    gsync_event **event;
 };
+
+/* This path is the fallback, so it is always the first to be opened. */
+static struct staged_path *staged_of(const gsync_exchange *exchange) { return exchange->paths[0].state; }
+
+/* Staging memory comes from the group's shared memory if the device can pin that, because the ranks of a host
+ * then reduce each other's chunks zero-copy. Otherwise it is the driver's own pinned memory. */
+static gsync_status allocate_staging(gsync_exchange *exchange, gsync_device *device,
+                                     struct staged_buffers *buffers) {
+    size_t bytes = STAGED_SLOTS * exchange->chunk_bytes;
+    void *staging;
+    TRY(gsync_alloc(exchange->group, bytes, &staging));
+    buffers->pinned = device_pin(device, staging, bytes);
+    buffers->shared = buffers->pinned || !device_info(device)->is_gpu;
+    if (!buffers->shared) {
+        gsync_free(exchange->group, staging);
+        TRY(gsync_device_alloc_pinned(device, bytes, &staging));
+    }
+    buffers->staging = staging;
+    return GSYNC_OK;
+}
+
+/* All buffers are allocated here, and the kernels compiled, because either would stall a GPU during a call.
+ */
+static gsync_status open_staged(gsync_exchange *exchange, void **state) {
+    struct staged_path *path = *state = calloc(1, sizeof *path);
+    if (!path) return FAIL_MEMORY("an exchange");
+    for (int d = 0; d < exchange->devices; d++) {
+        gsync_device *device = exchange->local[d].device;
+        if (exchange->ranks > 1) TRY(allocate_staging(exchange, device, &path->buffers[d]));
+        if (exchange->devices == 1) break;
+        TRY(gsync_device_alloc(device, exchange->devices * exchange->chunk_bytes,
+                               &path->buffers[d].gathered));
+        if (exchange->ranks > 1)
+            TRY(gsync_device_alloc(device, STAGED_SLOTS * exchange->chunk_bytes, &path->buffers[d].partials));
+        TRY(vector_prepare(device));
+    }
+    return GSYNC_OK;
+}
+
+/* A failed call may have left work queued. Only a device's own queues touch its buffers. */
+static void close_staged(gsync_exchange *exchange, void *state) {
+    struct staged_path *path = state;
+    for (int d = 0; d < exchange->devices; d++) {
+        gsync_device *device = exchange->local[d].device;
+        const struct staged_buffers *buffers = &path->buffers[d];
+        gsync_queue_synchronize(device, exchange->local[d].outbound);
+        gsync_queue_synchronize(device, exchange->local[d].inbound);
+        gsync_device_free(device, buffers->gathered.handle);
+        gsync_device_free(device, buffers->partials.handle);
+        if (buffers->pinned) device_pin(device, buffers->staging, 0);
+        if (buffers->shared) gsync_free(exchange->group, buffers->staging);
+        else gsync_device_free(device, buffers->staging);
+    }
+    for (int slot = 0; slot < STAGED_SLOTS; slot++) gsync_event_destroy(path->slot_events[slot]);
+    free(path);
+}
 
 static gsync_memory element_at(gsync_memory memory, size_t index, gsync_dtype dtype) {
     return memory_at(memory, index * dtype_size(dtype));
@@ -23,7 +101,7 @@ static gsync_memory element_at(gsync_memory memory, size_t index, gsync_dtype dt
 static gsync_status copy_from_peer(gsync_exchange *exchange, const struct exchange_device *local,
                                    gsync_queue *queue, gsync_memory to, int source, gsync_memory from,
                                    size_t bytes) {
-    exchange->peer_bytes += bytes;
+    staged_of(exchange)->peer_bytes += bytes;
     return gsync_device_copy(local->device, queue, to, exchange->local[source].device, from, bytes);
 }
 
@@ -31,13 +109,13 @@ static gsync_status copy_from_peer(gsync_exchange *exchange, const struct exchan
 static gsync_status combine_devices(gsync_exchange *exchange, int owner, const gsync_memory *buffers,
                                     size_t first, size_t count, struct tree_reduction how) {
     const struct exchange_device *local = &exchange->local[owner];
+    how.others = staged_of(exchange)->buffers[owner].gathered;
     for (int d = 0; d < exchange->devices; d++)
         if (d != owner)
             TRY(copy_from_peer(exchange, local, local->outbound,
-                               element_at(local->gathered, d * count, how.in_type), d,
+                               element_at(how.others, d * count, how.in_type), d,
                                element_at(buffers[d], first, how.in_type), count * dtype_size(how.in_type)));
     how.mine = element_at(buffers[owner], first, how.in_type);
-    how.others = local->gathered;
     how.tree = local->trees;
     how.stride = count;
     how.own = owner;
@@ -62,10 +140,6 @@ static bool reduces(const struct call_signature *call) {
     return call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE_SCATTER;
 }
 
-static bool has_parts(const struct call_signature *call) {
-    return call->kind == CALL_ALLGATHER || call->kind == CALL_REDUCE_SCATTER;
-}
-
 static gsync_dtype staged_type(const gsync_exchange *exchange, const struct call_signature *call) {
     if (!reduces(call) || exchange->devices == 1) return call->dtype;
     return is_narrow_mean(call->dtype, call->op) ? GSYNC_I64 : dtype_wide(call->dtype);
@@ -79,7 +153,7 @@ static uint32_t divisor_of(const gsync_exchange *exchange, const struct call_sig
 static size_t index_in_whole(const gsync_exchange *exchange, const struct call_signature *call,
                              struct staged_chunk chunk, int rank) {
     return chunk.first +
-           (has_parts(call) ? call->count * ((size_t)rank * exchange->devices + chunk.owner) : 0);
+           (device_call_has_parts(call) ? call->count * ((size_t)rank * exchange->devices + chunk.owner) : 0);
 }
 
 static gsync_status run_single_rank(gsync_exchange *exchange, const struct device_call *job,
@@ -104,14 +178,6 @@ static gsync_status run_single_rank(gsync_exchange *exchange, const struct devic
                                         chunk.count * size);
 }
 
-static char *staging_of(const gsync_exchange *exchange, struct staged_chunk chunk) {
-    return exchange->local[chunk.owner].staging + chunk.slot * exchange->chunk_bytes;
-}
-
-static gsync_memory partials_of(const gsync_exchange *exchange, struct staged_chunk chunk) {
-    return memory_at(exchange->local[chunk.owner].partials, chunk.slot * exchange->chunk_bytes);
-}
-
 static bool is_root_here(const gsync_exchange *exchange, const struct call_signature *call) {
     return call->root / exchange->devices == exchange->rank;
 }
@@ -125,31 +191,30 @@ static gsync_status copy_out(gsync_exchange *exchange, const struct device_call 
     int pieces = call->kind == CALL_REDUCE_SCATTER
                      ? exchange->ranks
                      : call->kind != CALL_BROADCAST || is_root_here(exchange, call);
-    TRY(exchange_wait(exchange, exchange->slot_events[chunk.slot]));
+    TRY(exchange_wait(exchange, *chunk.event));
     for (int piece = 0; piece < pieces; piece++) {
         size_t first = reduces(call) ? index_in_whole(exchange, call, chunk, piece) : chunk.first;
         gsync_memory from = element_at(job->send[chunk.owner], first, call->dtype);
         if (reduces(call) && exchange->devices > 1) {
-            from = partials_of(exchange, chunk);
+            from = chunk.partials;
             TRY(combine_devices(
                 exchange, chunk.owner, job->send, first, chunk.count,
                 (struct tree_reduction){
                     .out = from, .in_type = call->dtype, .out_type = staged, .op = call->op, .divisor = 1}));
         }
-        char *to =
-            staging_of(exchange, chunk) + bytes * (call->kind == CALL_ALLGATHER ? exchange->rank : piece);
+        char *to = chunk.staging + bytes * (call->kind == CALL_ALLGATHER ? exchange->rank : piece);
         TRY(gsync_device_read(local->device, local->outbound, to, from, bytes));
-        exchange->staged_bytes += bytes;
+        staged_of(exchange)->staged_bytes += bytes;
     }
-    return queue_mark(local->device, local->outbound, &exchange->slot_events[chunk.slot]);
+    return queue_mark(local->device, local->outbound, chunk.event);
 }
 
 static gsync_status run_host_collective(gsync_exchange *exchange, const struct call_signature *call,
                                         struct staged_chunk chunk) {
     gsync_dtype staged = staged_type(exchange, call);
     gsync_op op = call->op == GSYNC_AVG && exchange->devices > 1 ? GSYNC_SUM : call->op;
-    char *all = staging_of(exchange, chunk);
-    TRY(exchange_wait(exchange, exchange->slot_events[chunk.slot]));
+    char *all = chunk.staging;
+    TRY(exchange_wait(exchange, *chunk.event));
     if (call->kind == CALL_BROADCAST)
         return gsync_broadcast(exchange->group, all, chunk.count, staged, call->root / exchange->devices);
     if (call->kind == CALL_ALLREDUCE)
@@ -164,12 +229,11 @@ static gsync_status upload_result(gsync_exchange *exchange, const struct call_si
     const struct exchange_device *local = &exchange->local[chunk.owner];
     gsync_dtype staged = staged_type(exchange, call);
     bool finishes = reduces(call) && exchange->devices > 1;
-    gsync_memory partials = partials_of(exchange, chunk);
-    TRY(gsync_device_write(local->device, local->inbound, finishes ? partials : to, from,
+    TRY(gsync_device_write(local->device, local->inbound, finishes ? chunk.partials : to, from,
                            chunk.count * dtype_size(staged)));
     if (!finishes) return GSYNC_OK;
     struct tree_reduction how = {.out = to,
-                                 .mine = partials,
+                                 .mine = chunk.partials,
                                  .tree = local->trees,
                                  .inputs = 1,
                                  .in_type = staged,
@@ -189,12 +253,12 @@ static gsync_status copy_in(gsync_exchange *exchange, const struct device_call *
         size_t first = scatters ? chunk.first : index_in_whole(exchange, call, chunk, piece);
         if (call->kind != CALL_BROADCAST || !is_root_here(exchange, call))
             TRY(upload_result(exchange, call, chunk, element_at(job->recv[chunk.owner], first, call->dtype),
-                              staging_of(exchange, chunk) + bytes * (scatters ? exchange->rank : piece)));
+                              chunk.staging + bytes * (scatters ? exchange->rank : piece)));
         if (!scatters)
             TRY(broadcast_locally(exchange, chunk.owner, local->inbound, job->recv, first * size,
                                   chunk.count * size));
     }
-    return queue_mark(local->device, local->inbound, &exchange->slot_events[chunk.slot]);
+    return queue_mark(local->device, local->inbound, chunk.event);
 }
 
 /* Where one device cannot wait for another, the host does, and the caller's kernels may never end. */
@@ -223,7 +287,8 @@ static gsync_status release_caller(gsync_exchange *exchange, gsync_queue *const 
             TRY(queue_follow(lead->device, lead->inbound, local->device, local->outbound));
         TRY(queue_follow(lead->device, lead->inbound, local->device, local->inbound));
     }
-    if (exchange->nccl && exchange->last)
+    /* The previous call may have taken another path, whose work the waits above need not cover. */
+    if (exchange->path_count > 1 && exchange->last)
         TRY(gsync_queue_wait_event(lead->device, lead->inbound, exchange->last));
     TRY(queue_mark(lead->device, lead->inbound, &exchange->last));
     for (int d = 0; d < exchange->devices; d++)
@@ -234,28 +299,51 @@ static gsync_status release_caller(gsync_exchange *exchange, gsync_queue *const 
 /* With parts, each device looks after its own; otherwise they take turns. */
 static struct staged_chunk chunk_at(const gsync_exchange *exchange, const struct call_signature *call,
                                     size_t step, size_t index) {
-    size_t first = step * (has_parts(call) ? index / exchange->devices : index);
+    size_t first = step * (device_call_has_parts(call) ? index / exchange->devices : index);
     int owner = (int)((call->kind == CALL_BROADCAST ? (size_t)call->root : index) % exchange->devices);
-    return (struct staged_chunk){first, min_size(step, call->count - first), owner,
-                                 (int)(index % STAGED_SLOTS)};
+    struct staged_path *path = staged_of(exchange);
+    size_t slot = index % STAGED_SLOTS, offset = slot * exchange->chunk_bytes;
+    const struct staged_buffers *buffers = &path->buffers[owner];
+    return (struct staged_chunk){first,
+                                 min_size(step, call->count - first),
+                                 owner,
+                                 buffers->staging ? buffers->staging + offset : NULL,
+                                 memory_at(buffers->partials, offset),
+                                 &path->slot_events[slot]};
 }
 
-gsync_status staged_run(gsync_exchange *exchange, const struct device_call *call) {
-    const struct call_signature *id = &call->call;
+/* The copy out of chunk c is queued before this thread blocks in the host collective of chunk c - 1. */
+static gsync_status run_staged(gsync_exchange *exchange, void *state, const struct device_call *job) {
+    (void)state;
+    const struct call_signature *call = &job->call;
+    bool has_parts = device_call_has_parts(call);
     size_t step =
-        exchange->chunk_bytes / dtype_size(staged_type(exchange, id)) / (has_parts(id) ? exchange->ranks : 1);
-    size_t chunks = divide_up(id->count, step) * (has_parts(id) ? exchange->devices : 1);
-    TRY(wait_for_caller(exchange, call->queues));
+        exchange->chunk_bytes / dtype_size(staged_type(exchange, call)) / (has_parts ? exchange->ranks : 1);
+    size_t chunks = divide_up(call->count, step) * (has_parts ? exchange->devices : 1);
+    TRY(wait_for_caller(exchange, job->queues));
     for (size_t c = 0; c < chunks && exchange->ranks == 1; c++)
-        TRY(run_single_rank(exchange, call, chunk_at(exchange, id, step, c)));
+        TRY(run_single_rank(exchange, job, chunk_at(exchange, call, step, c)));
     for (size_t c = 0; c <= chunks && exchange->ranks > 1; c++) {
-        if (c < chunks) TRY(copy_out(exchange, call, chunk_at(exchange, id, step, c)));
+        if (c < chunks) TRY(copy_out(exchange, job, chunk_at(exchange, call, step, c)));
         if (c == 0) continue;
-        TRY(run_host_collective(exchange, id, chunk_at(exchange, id, step, c - 1)));
-        TRY(copy_in(exchange, call, chunk_at(exchange, id, step, c - 1)));
+        TRY(run_host_collective(exchange, call, chunk_at(exchange, call, step, c - 1)));
+        TRY(copy_in(exchange, job, chunk_at(exchange, call, step, c - 1)));
     }
-    return release_caller(exchange, call->queues);
+    return release_caller(exchange, job->queues);
 }
+
+static void add_stats(const void *state, gsync_exchange_stats *stats) {
+    const struct staged_path *path = state;
+    stats->peer_bytes += path->peer_bytes;
+    stats->staged_bytes += path->staged_bytes;
+}
+
+const struct device_path STAGED_PATH = {.name = "staged",
+                                        .kind = GSYNC_DEVICE_PATH_OWN,
+                                        .open = open_staged,
+                                        .close = close_staged,
+                                        .run = run_staged,
+                                        .add_stats = add_stats};
 
 gsync_status exchange_sum_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                   gsync_dtype dtype, gsync_memory total, gsync_queue *const *queues) {
@@ -276,21 +364,4 @@ gsync_status exchange_spread_locally(gsync_exchange *exchange, const gsync_memor
     TRY(wait_for_caller(exchange, queues));
     TRY(broadcast_locally(exchange, 0, exchange->local[0].outbound, buffers, 0, count * dtype_size(dtype)));
     return release_caller(exchange, queues);
-}
-
-gsync_status exchange_sum_gathered(gsync_exchange *exchange, int device, gsync_queue *queue,
-                                   gsync_memory gathered, size_t count, gsync_dtype dtype, int divisor,
-                                   gsync_memory to) {
-    const struct exchange_device *local = &exchange->local[device];
-    struct tree_reduction how = {.out = to,
-                                 .mine = gathered,
-                                 .others = gathered,
-                                 .tree = memory_at(local->trees, exchange->devices * sizeof(uint32_t)),
-                                 .stride = count,
-                                 .inputs = exchange->ranks * exchange->devices,
-                                 .in_type = dtype,
-                                 .out_type = dtype,
-                                 .op = GSYNC_SUM,
-                                 .divisor = divisor};
-    return vector_combine(local->device, queue, &how, count);
 }

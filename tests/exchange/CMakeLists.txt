@@ -16,3 +16,7 @@ target_include_directories(scripted_nccl PRIVATE $<TARGET_PROPERTY:gradsync_test
 target_compile_definitions(scripted_nccl PRIVATE $<TARGET_PROPERTY:gradsync_testing,INTERFACE_COMPILE_DEFINITIONS>)
 gradsync_test(nccl LABELS threads)
 target_link_libraries(test_exchange_nccl PRIVATE scripted_nccl)
+gradsync_test(paths LABELS threads)
+target_link_libraries(test_exchange_paths PRIVATE scripted_nccl)
+target_link_options(test_exchange_paths PRIVATE LINKER:--no-as-needed) # it names no symbol of that library
+gradsync_test(paths_gpu LABELS gpu release-only)

@@ -2,6 +2,7 @@
 #define EXCHANGE_FIXTURE_H
 
 #include "device/fixture.h"
+#include "exchange/path.h"
 
 enum { NODE_DEVICES_MAX = 5 };
 
@@ -39,6 +40,21 @@ static inline gsync_exchange_stats stats_of(const gsync_exchange *exchange) {
     gsync_exchange_stats stats = GSYNC_INIT(gsync_exchange_stats);
     CHECK_OK(gsync_exchange_get_stats(exchange, &stats));
     return stats;
+}
+
+static inline const struct device_path *path_named(const char *name) {
+    const struct device_path *const *row = DEVICE_PATHS;
+    while (*row && strcmp((*row)->name, name) != 0) row++;
+    CHECK(*row);
+    return *row;
+}
+
+/* Opens a path without asking whether the ranks can use it, which lets the scripted NCCL run on host devices.
+ */
+static inline void force_path(gsync_exchange *exchange, const char *name) {
+    const struct device_path *path = path_named(name);
+    if (path->load) CHECK_OK(path->load());
+    CHECK_OK(device_path_open(exchange, path));
 }
 
 /* A kernel that holds up a queue of a host device until the test lets it end. */

@@ -1,5 +1,6 @@
 /* Collective calls come back though a kernel of the caller's never ends. Only one of the host can be held. */
 #include <pthread.h>
+#include <signal.h>
 
 #include "base/clock.h"
 #include "exchange/fixture.h"
@@ -26,6 +27,50 @@ static void time_out(struct rank *self) {
 }
 
 TEST(an_exchange_times_out) { run_ranks((struct ranks){.size = 1}, time_out); }
+
+enum { TIMEOUT_MS = 2000, STOPPED_MS = 2500 };
+
+struct suspension {
+    struct gate gate;
+    int checks;
+};
+
+/* The interrupt check runs inside the wait, so the stop is sure to fall within it. The kernel is let go only
+ * two checks later, when the wait has compared its time with the timeout again. */
+static bool stop_and_resume(void *context) {
+    struct suspension *suspension = context;
+    if (++suspension->checks == 3) __atomic_store_n(&suspension->gate.open, 1, __ATOMIC_RELEASE);
+    if (suspension->checks > 1) return false;
+    pid_t rank = getpid(), child = fork();
+    if (child == 0) {
+        kill(rank, SIGSTOP);
+        usleep(STOPPED_MS * 1000);
+        _exit(kill(rank, SIGCONT));
+    }
+    int status;
+    CHECK(child > 0 && waitpid(child, &status, 0) == child && status == 0);
+    return false;
+}
+
+static void wait_across_a_stop(struct rank *self) {
+    struct node node = open_node(self->group, 1, true, OWN_PATH);
+    gsync_memory memory = {values, 0};
+    struct suspension suspension = {0};
+    close_gate(&suspension.gate, node.devices[0], node.queues[0]);
+    CHECK_OK(
+        gsync_exchange_allreduce(node.exchange, &memory, &memory, COUNT, GSYNC_F32, GSYNC_SUM, node.queues));
+    CHECK_OK(gsync_group_set_timeout(node.exchange->group, TIMEOUT_MS));
+    gsync_set_interrupt_check(stop_and_resume, &suspension);
+    CHECK_OK(gsync_exchange_synchronize(node.exchange));
+    gsync_set_interrupt_check(NULL, NULL);
+    CHECK(suspension.checks >= 3);
+    open_gate(&suspension.gate);
+    close_node(&node);
+}
+
+TEST(a_rank_stopped_for_longer_than_the_timeout_does_not_time_out) {
+    run_ranks((struct ranks){.size = 1}, wait_across_a_stop);
+}
 
 static void *abort_soon(void *group) {
     clock_sleep(HELD_MS * NS_PER_MS);
@@ -86,6 +131,7 @@ TEST(a_step_can_be_aborted_however_it_moves_its_data) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_exchange_times_out),
+        cmocka_unit_test(a_rank_stopped_for_longer_than_the_timeout_does_not_time_out),
         cmocka_unit_test(a_step_can_be_aborted_however_it_moves_its_data),
     };
     return RUN_ON_BACKEND(tests);

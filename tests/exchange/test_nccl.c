@@ -15,8 +15,7 @@ static const gsync_memory MEMORY = {values, 0};
 
 static struct node open_with_nccl(gsync_group *group) {
     struct node node = open_node(group, 1, false, OWN_PATH);
-    CHECK_OK(nccl_load());
-    CHECK_OK(nccl_open(node.exchange));
+    force_path(node.exchange, "nccl");
     return node;
 }
 

@@ -1,0 +1,71 @@
+/* Device paths. A path is one way to run a collective on device memory, much as a transport is one way to
+ * move a message. Each path is one file that defines a `struct device_path`, and one row of DEVICE_PATHS. */
+#ifndef EXCHANGE_PATH_H
+#define EXCHANGE_PATH_H
+
+#include "base/call.h"
+#include "exchange/exchange.h"
+
+/* A collective whose arguments have been checked, and on which all ranks agree. Each array has an entry for
+ * each local device. In an all-gather or a reduce-scatter, `call.count` is the count of one device's part,
+ * and an in-place call has the part at the device's own offset in the whole buffer, as NCCL expects. */
+struct device_call {
+    struct call_signature call;
+    gsync_memory send[EXCHANGE_DEVICES_MAX], recv[EXCHANGE_DEVICES_MAX];
+    gsync_queue *queues[EXCHANGE_DEVICES_MAX];
+};
+
+/* Returns whether one of the call's buffers has a part for every device of every rank. */
+static inline bool device_call_has_parts(const struct call_signature *call) {
+    return call->kind == CALL_ALLGATHER || call->kind == CALL_REDUCE_SCATTER;
+}
+
+struct device_path {
+    const char *name;
+    gsync_device_path kind; /* the public value that selects it; several rows may share one */
+
+    /* Loads the library that the path needs. It is NULL if there is none. */
+    gsync_status (*load)(void);
+
+    /* Each rank writes a report of `report_bytes`, which start as zeroes, and the reports are all-gathered.
+     * `usable` then returns GSYNC_ERR_UNSUPPORTED with the reason if the ranks cannot use the path. It sees
+     * only the reports, so all ranks decide alike, and it may reorder them. A path that always works leaves
+     * all three unset. */
+    size_t report_bytes;
+    void (*report)(const gsync_exchange *exchange, void *report);
+    gsync_status (*usable)(void *reports, int ranks);
+
+    /* `open` is collective. Once it has set *state, `close` follows even if it fails. */
+    gsync_status (*open)(gsync_exchange *exchange, void **state);
+    void (*close)(gsync_exchange *exchange, void *state);
+
+    /* Returns whether the path supports the call. It is NULL in the first row, which supports every call. */
+    bool (*can_run)(const struct call_signature *call);
+
+    /* Queues the call on the exchange's own queues, after the work that is on the caller's. It then records
+     * `exchange->last` after this call and all earlier ones, and makes the caller's queues wait for that. */
+    gsync_status (*run)(gsync_exchange *exchange, void *state, const struct device_call *call);
+
+    /* Adds the bytes that the path has moved. Any thread may call this while a collective runs. */
+    void (*add_stats)(const void *state, gsync_exchange_stats *stats);
+};
+
+/* The rows go from the least preferred to the most, and NULL ends them. The first is the fallback, which
+ * every exchange opens. */
+enum { DEVICE_PATHS_MAX = 4 };
+extern const struct device_path *const DEVICE_PATHS[DEVICE_PATHS_MAX + 1];
+
+/* Loads the libraries of the paths of one kind, so that doctor can check a setting without a group. */
+gsync_status device_paths_load(gsync_device_path kind);
+
+/* Collective. Fills `chosen` with the paths to open, in the table's order, and leaves the rest of it alone.
+ * If the config names a kind that the ranks cannot use, all of them get GSYNC_ERR_UNSUPPORTED. */
+gsync_status device_paths_choose(gsync_exchange *exchange, const struct device_path **chosen);
+
+/* Collective. Opens a path, which from then on is preferred to those that were opened before it. */
+gsync_status device_path_open(gsync_exchange *exchange, const struct device_path *path);
+
+/* Runs the call on the most preferred open path that supports it. */
+gsync_status device_path_run(gsync_exchange *exchange, const struct device_call *call);
+
+#endif
