@@ -18,7 +18,7 @@ struct bench {
     size_t count;
 };
 
-/* The median of a statement's times, each from when all is idle until it is again. */
+/* Measures the median time of a statement, from when all devices are idle until they are idle again. */
 #define TIME(bench, seconds, prepare, statement)                       \
     do {                                                               \
         double times[RUNS];                                            \

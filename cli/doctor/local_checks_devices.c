@@ -1,4 +1,4 @@
-/* The setting by which devices exchange data. */
+/* Checks GRADSYNC_DEVICE_PATH, and that the libraries of the path that it names can be loaded. */
 #include "doctor/local_checks.h"
 #include "exchange/path.h"
 

@@ -1,4 +1,5 @@
-/* Data that stays on the devices between operations. */
+/* Arrays, which stay on the devices between operations. An array is either split by rows or replicated on
+ * every device. */
 #include <stdlib.h>
 
 #include "base/types.h"

@@ -1,4 +1,6 @@
-/* Splitting a range among the devices. A policy gives each a weight, and its share follows from that. */
+/* Static load balancing by proportional partitioning. The policy gives each device a weight: equal, its
+ * free memory, its nominal compute rate or its measured throughput. Each device then gets a contiguous
+ * range in proportion to its weight, capped by what fits in its memory. */
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
@@ -36,8 +38,9 @@ static struct measured_throughput *find_throughput(gsync_coordinator *coordinato
     return NULL;
 }
 
-/* Giving each device work in proportion to its last rate makes all finish together, even if each has a fixed
- * cost too. The first run pays for lazy compiling and page faults, so the second replaces it. */
+/* Updates each device's rate with an exponential moving average. Repeatedly dividing the work in
+ * proportion to these rates converges on all devices finishing together, even if each also has a fixed
+ * cost. The first run pays for lazy compilation and page faults, so the second replaces it. */
 void throughput_record(gsync_coordinator *coordinator, const gsync_workload *workload,
                        const gsync_operation_result *result) {
     pthread_mutex_lock(&coordinator->throughput_lock);
@@ -67,7 +70,8 @@ static bool weigh_by_throughput(gsync_coordinator *coordinator, const gsync_work
     return complete;
 }
 
-/* A figure that one driver withholds is left out for all. */
+/* The weight is compute units x vector lanes x clock. A factor that one driver does not report is left out
+ * for all devices, so that the weights stay comparable. */
 static void weigh_by_compute(const gsync_coordinator *coordinator, double *weights) {
     bool clocks = true, lanes = true;
     for (int d = 0; d < coordinator->count; d++) {
@@ -81,7 +85,7 @@ static void weigh_by_compute(const gsync_coordinator *coordinator, double *weigh
     }
 }
 
-/* Devices that share a memory share what is free of it. */
+/* Logical devices on the same physical memory divide its free bytes equally. */
 static gsync_status find_available_bytes(const gsync_coordinator *coordinator, double *bytes) {
     for (int d = 0; d < coordinator->count; d++) {
         gsync_device *device = coordinator->devices[d].device;
@@ -96,7 +100,8 @@ static gsync_status find_available_bytes(const gsync_coordinator *coordinator, d
     return GSYNC_OK;
 }
 
-/* The most elements that each device may take. Work that does not fit anyway will stream, so has no bound. */
+/* Finds the most elements that fit on each device. If the work does not fit on all of them together it
+ * will be streamed anyway, so then there is no bound. */
 static void find_bounds(int devices, const gsync_workload *workload, const double *room, size_t *bounds) {
     double total = 0;
     for (int d = 0; d < devices; d++) {
@@ -107,7 +112,8 @@ static void find_bounds(int devices, const gsync_workload *workload, const doubl
     for (int d = 0; d < devices && total < (double)workload->count; d++) bounds[d] = workload->count;
 }
 
-/* Deals in proportion until that rounds to nothing, then one element to each in turn. */
+/* Distributes `left` elements in proportion to the weights, in rounds, so that what a full device cannot
+ * take goes to the others. The remainder of the rounding goes round-robin. */
 static void distribute(int devices, size_t left, const double *weights, const size_t *bounds,
                        gsync_assignment *shares) {
     for (size_t given = 1; given > 0 && left > 0; left -= given) {
@@ -144,7 +150,7 @@ static gsync_status assign_ranges(gsync_coordinator *coordinator, const gsync_wo
         (policy == GSYNC_POLICY_MEASURED && !weigh_by_throughput(coordinator, workload, weights)))
         weigh_by_compute(coordinator, weights);
     for (int d = 0; d < devices; d++) {
-        /* A device that is given nothing is never measured again. */
+        /* Each device gets at least one element, or it would never be measured again. */
         shares[d] = (gsync_assignment){.count = policy == GSYNC_POLICY_MEASURED && left > 0 && bounds[d] > 0};
         left -= shares[d].count;
     }

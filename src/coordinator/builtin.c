@@ -1,4 +1,4 @@
-/* The built-in operations, as calls of their kernels. */
+/* Lowers each built-in operation to a call of a kernel in builtin.kernel, or to a matrix product. */
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -7,7 +7,8 @@
 #include "coordinator/coordinator.h"
 #include "kernels/reduce.h"
 
-/* A letter for each argument, in the order of gsync_argument_kind: Split, rePlicated, Reduced, sCalar. */
+/* A form has a letter for each argument: Split, rePlicated, Reduced or sCalar. LETTERS is indexed by
+ * gsync_argument_kind. */
 static const char LETTERS[] = "SPRC";
 static const struct {
     const char *name, *arguments, *usage;
@@ -124,6 +125,7 @@ gsync_status builtin_lower(gsync_task *task) {
     return lower_reduction(task, dtype, wide ? GSYNC_F64 : GSYNC_F32);
 }
 
+/* Reduces the blocks' partial results pairwise, divides for a mean, and rounds once to the result's type. */
 void builtin_finish_reduction(const gsync_task *task, void *values, void *total) {
     const struct task_operand *blocks = &task->operands[0];
     for (size_t half = REDUCTION_BLOCKS / 2; half > 0; half /= 2) {

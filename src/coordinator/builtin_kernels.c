@@ -1,4 +1,5 @@
-/* The built-in kernels: as text for OpenCL and CUDA, and compiled here for the host. */
+/* This file includes builtin.kernel twice: as C for the host backend, and as text that OpenCL and CUDA
+ * compile at run time. */
 #include "coordinator/coordinator.h"
 
 #define ENTRY_LINKAGE static

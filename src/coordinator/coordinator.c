@@ -1,4 +1,4 @@
-/* Creating a coordinator, and choosing its devices. */
+/* Creating a coordinator, and opening the devices of a list such as "cuda:0*2,host". */
 #include "coordinator/coordinator.h"
 
 #include <ctype.h>
@@ -112,7 +112,8 @@ static bool take_word(const char **at, const char *word) {
     return true;
 }
 
-/* Leaves `at` alone unless `mark` and a number are there. */
+/* Parses `mark` followed by a number. If they are not there, it returns `fallback` and does not advance
+ * `at`. */
 static int take_number(const char **at, char mark, int fallback) {
     if (**at != mark || !isdigit((unsigned char)(*at)[1])) return fallback;
     char *end;
@@ -148,7 +149,7 @@ static gsync_status open_list(gsync_coordinator *coordinator, const char *list) 
     return GSYNC_OK;
 }
 
-/* Adds the devices of `list`, or else that of `config`. */
+/* Adds the devices of `list`, or if that is NULL the device of `config`. On failure it adds none. */
 static gsync_status add(gsync_coordinator *coordinator, const char *list, const gsync_device_config *config) {
     if (!coordinator || coordinator->process != process_token()) return coordinator_check(coordinator);
     if (!LIST_EMPTY(&coordinator->arrays))

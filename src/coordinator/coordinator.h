@@ -1,4 +1,6 @@
-/* What the files of the coordinator share. */
+/* The coordinator splits one operation among the devices of a process. task.c checks the operation,
+ * assign.c gives each device a share of its rows, share.c runs one share, and execute.c drives these steps
+ * and combines the results. This header has what they share. */
 #ifndef COORDINATOR_COORDINATOR_H
 #define COORDINATOR_COORDINATOR_H
 
@@ -10,20 +12,21 @@
 #include "device/device.h"
 #include "device/threads.h"
 
-/* Two tiles are in flight, each on its own queue and in its own memory. The rest holds whole arguments. */
+/* Host data is double-buffered: two tiles are in flight, each with its own queue and scratch area. A third
+ * area holds the arguments that a device needs whole. */
 enum { TILE_BUFFERS = 2, SCRATCH_WHOLE = TILE_BUFFERS, SCRATCH_AREAS, SCRATCH_ALIGNMENT = 256 };
 
 struct coordinator_device {
     gsync_device *device;
     gsync_queue *queues[TILE_BUFFERS];
-    /* Kept between operations, because allocating stalls a GPU. */
+    /* Scratch memory is kept between operations, because allocating stalls a GPU. */
     struct {
         gsync_memory memory;
         size_t bytes;
     } scratch[SCRATCH_AREAS];
 };
 
-/* Elements a second, 0 until measured. */
+/* The rate of each device on one kind of operation, in elements a second. It is 0 until it is measured. */
 struct measured_throughput {
     gsync_operation_kind kind;
     char name[KERNEL_NAME_MAX];
@@ -44,12 +47,12 @@ struct gsync_coordinator {
     int count;
     struct coordinator_device devices[GSYNC_MAX_DEVICES];
     struct thread_pool *device_threads; /* a thread for each device */
-    struct job_queue *dispatcher;       /* runs the tasks that do not block */
+    struct job_queue *dispatcher;       /* runs the asynchronous tasks, in order */
     LIST_HEAD(, gsync_array) arrays;
     pthread_mutex_t task_lock; /* any thread may wait for a task */
     LIST_HEAD(, gsync_task) tasks;
 
-    /* In both tables, the oldest entry makes way. */
+    /* Both tables are caches, which evict their oldest entry when they are full. */
     pthread_mutex_t throughput_lock;
     struct measured_throughput throughputs[THROUGHPUTS_MAX];
     size_t throughputs_added;
@@ -67,6 +70,7 @@ struct gsync_array {
     LIST_ENTRY(gsync_array) link;
 };
 
+/* A checked argument. It is host memory (`data`), an array on the devices (`array`) or a scalar. */
 struct task_operand {
     gsync_argument_kind kind;
     gsync_dtype dtype;
@@ -77,10 +81,11 @@ struct task_operand {
     size_t first_row;
     bool reads, writes;
     uint64_t scalar;
-    char *partials; /* reduced: every device's copy */
+    char *partials; /* for a reduced argument, one partial result for each device */
 };
 
-/* A checked operation. A built-in one has become a call of a built-in kernel or of a matrix product. */
+/* A checked operation. A built-in one has been lowered to a call of a built-in kernel or to a matrix
+ * product. */
 struct gsync_task {
     struct queued_job job;
     gsync_coordinator *coordinator;
@@ -109,7 +114,8 @@ static inline size_t operand_bytes(const struct task_operand *operand) {
 gsync_status coordinator_blame(int index, gsync_status status);
 void coordinator_release_scratch(struct coordinator_device *local);
 
-gsync_status coordinator_check(const gsync_coordinator *coordinator); /* ours, and has devices */
+gsync_status
+coordinator_check(const gsync_coordinator *coordinator); /* not inherited by a fork, and has devices */
 gsync_status coordinator_check_policy(gsync_policy policy);
 gsync_status coordinator_check_workload(const gsync_workload *workload);
 gsync_status coordinator_check_ranges(const gsync_coordinator *coordinator,

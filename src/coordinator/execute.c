@@ -1,4 +1,5 @@
-/* Running a task: compile, assign, run every share at once, and combine what was reduced. */
+/* Runs a task by fork and join. It compiles the kernel, assigns a share of the rows to each device, runs
+ * all shares at once with a thread for each, and combines the reduced arguments on the host. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +17,8 @@ void compiled_source_clear(struct compiled_source *source) {
     *source = (struct compiled_source){0};
 }
 
+/* Looks the task's source up in the cache of programs. On a miss, the cache takes over the task's copy of
+ * the text. */
 static struct compiled_source *find_source(gsync_task *task) {
     gsync_coordinator *coordinator = task->coordinator;
     for (int s = 0; s < SOURCES_MAX && coordinator->sources[s].text; s++)
@@ -69,7 +72,7 @@ static gsync_status compile(gsync_task *task) {
     return GSYNC_OK;
 }
 
-/* A caller's own launch shapes hold for the caller's own kernels. */
+/* Grid and block sizes that the caller assigned apply only to the caller's own kernels. */
 static gsync_status assign(gsync_task *task) {
     if (!task->is_assigned)
         return gsync_coordinator_assign(task->coordinator, &task->workload, task->assignments);
@@ -82,6 +85,7 @@ static gsync_status assign(gsync_task *task) {
     return GSYNC_OK;
 }
 
+/* Returns the identity element of the operation, with which each device's partial result starts. */
 static uint64_t identity_bits(gsync_dtype dtype, gsync_op op) {
     uint64_t bits = 0;
     if (dtype_is_float(dtype)) {

@@ -1,4 +1,5 @@
-/* Memory statistics of a device, a coordinator and a whole group. */
+/* Memory statistics of a device, a coordinator and a whole group. Several devices and ranks may share one
+ * physical memory, which is recognized by its UUID and counted once. */
 #include <gradsync/collectives.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,7 +8,7 @@
 #include "base/types.h"
 #include "coordinator/coordinator.h"
 
-/* It travels between ranks, and has no padding. A reading of nothing has a total of 0. */
+/* This struct is all-gathered, so it has no padding. An unused entry has a total of 0. */
 struct memory_reading {
     uint8_t uuid[UUID_BYTES];
     uint64_t total, allocated, free, free_from_driver;
@@ -24,7 +25,8 @@ static gsync_status take_reading(gsync_device *device, struct memory_reading *re
     return GSYNC_OK;
 }
 
-/* Within one memory the best reading comes first: the driver's own, and then the one that sees most. */
+/* Sorts by memory, with the best reading of each first: one that comes from the driver, then the largest
+ * total, then the least free. */
 static int compare_readings(const void *left, const void *right) {
     const struct memory_reading *a = left, *b = right;
     int order = memcmp(a->uuid, b->uuid, UUID_BYTES);
@@ -58,7 +60,7 @@ gsync_status gsync_device_get_memory_stats(gsync_device *device, gsync_memory_st
     return write_sum(&reading, 1, stats);
 }
 
-/* The other ranks would wait for this one. */
+/* A local failure must abort the group, or the other ranks would wait for this one. */
 static gsync_status abort_group(gsync_group *group, gsync_status status) {
     struct saved_error error;
     error_save(status, &error);

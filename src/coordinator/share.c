@@ -1,10 +1,12 @@
-/* One device's share of a task. Host data streams through in tiles that alternate between two queues:
+/* Runs one device's share of a task. Host data is streamed through the device in tiles with double
+ * buffering, so copies overlap kernels and the data may be larger than the device's memory:
  *
- *     queue 0:  send 0, run 0,         fetch 0, send 2, run 2,         fetch 2
- *     queue 1:          send 1, run 1,                  fetch 1, send 3, run 3, ...
+ *     queue 0:  upload 0, kernel 0,           download 0, upload 2, kernel 2, ...
+ *     queue 1:            upload 1, kernel 1,                       download 1, upload 3, ...
  *
- * A tile is fetched only once the next is queued, so the device has work even while a driver blocks in a
- * copy of pageable memory. Kernels never overlap each other, since they may add to one reduced argument. */
+ * A tile's download is queued only after the next tile's kernel, so the device has work even while the
+ * driver blocks in a copy of pageable memory. Kernels never overlap each other, since they may accumulate
+ * into the same reduced argument. Arrays need no copies, and the host backend uses host data zero-copy. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -27,9 +29,9 @@ struct device_share {
     struct coordinator_device *local;
     const gsync_assignment *range;
     gsync_device_result *result;
-    bool on_host; /* so host data is used where it lies */
+    bool on_host; /* host data is then used zero-copy */
     size_t tile_rows;
-    size_t offsets[GSYNC_MAX_ARGUMENTS]; /* where host data goes in its scratch area */
+    size_t offsets[GSYNC_MAX_ARGUMENTS]; /* of each argument in its scratch area */
     struct share_tile tiles[TILE_BUFFERS];
 };
 
@@ -37,14 +39,15 @@ static bool streams(const struct device_share *share, const struct task_operand 
     return operand->kind == GSYNC_ARGUMENT_SPLIT && !operand->array && !share->on_host;
 }
 
-/* The host memory of an operand that the device needs whole, or NULL. */
+/* Returns the host memory of an operand that the device needs whole, or NULL for any other. */
 static char *whole_data(const struct device_share *share, const struct task_operand *operand) {
     if (operand->kind == GSYNC_ARGUMENT_REDUCED)
         return operand->partials + share->index * operand_bytes(operand);
     return operand->kind == GSYNC_ARGUMENT_REPLICATED ? operand->data : NULL;
 }
 
-/* Places the operands of tiles of `rows` rows, and gives the bytes that each area needs. */
+/* Lays out the operands for tiles of `rows` rows. Sets the bytes that each scratch area needs, and returns
+ * their sum. */
 static size_t lay_out(struct device_share *share, size_t rows, size_t needs[SCRATCH_AREAS]) {
     needs[0] = needs[SCRATCH_WHOLE] = 0;
     for (int i = 0; i < share->task->operand_count && !share->on_host; i++) {
@@ -59,6 +62,7 @@ static size_t lay_out(struct device_share *share, size_t rows, size_t needs[SCRA
     return needs[0] + needs[1] + needs[SCRATCH_WHOLE];
 }
 
+/* Allocates the scratch areas afresh, and halves the tile until they fit. */
 static gsync_status reallocate(struct device_share *share) {
     struct coordinator_device *local = share->local;
     coordinator_release_scratch(local);
@@ -110,7 +114,8 @@ static gsync_status record_once(const struct device_share *share, int slot, gsyn
     return *event ? GSYNC_OK : gsync_event_record(share->local->device, share->local->queues[slot], event);
 }
 
-/* Whole operands go with the first tile, and reduced ones come back with the last. */
+/* Operands that are needed whole are uploaded with the first tile, and reduced ones are downloaded with
+ * the last. */
 static gsync_status transfer(struct device_share *share, int slot, enum tile_stage stage) {
     struct share_tile *tile = &share->tiles[slot];
     bool uploading = stage == TILE_UPLOAD;
@@ -199,7 +204,7 @@ static gsync_status run_tiles(struct device_share *share) {
     TRY(reserve_scratch(share));
     const gsync_assignment *range = share->range;
     size_t tiles = share->result->tiles = divide_up(range->count, share->tile_rows);
-    /* The work already on the default queue may still be writing what the second would send. */
+    /* Work that is already on the default queue may still be writing data that the second queue will use. */
     if (tiles > 1)
         TRY(queue_follow(share->local->device, share->local->queues[1], share->local->device, NULL));
     for (size_t t = 0; t <= tiles; t++) {
@@ -232,8 +237,7 @@ gsync_status share_run(gsync_task *task, int index) {
     struct saved_error error;
     error_save(status, &error);
     for (int slot = 0; slot < TILE_BUFFERS; slot++) {
-        gsync_queue_synchronize(local->device,
-                                local->queues[slot]); /* the caller's data must be left alone */
+        gsync_queue_synchronize(local->device, local->queues[slot]); /* no copy may outlive the call */
         reset_tile(&share.tiles[slot]);
     }
     return error_restore(&error);

@@ -1,4 +1,5 @@
-/* Checking an operation, and copying it into a task. */
+/* Checks an operation and copies it into a task, so that the caller's structs need not outlive an
+ * asynchronous call. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +10,7 @@
 
 #define REFUSE(...) FAIL(GSYNC_ERR_ARGUMENT, __VA_ARGS__)
 
-/* Binds the task to the ranges of a split array. */
+/* A split array's rows are already on particular devices, so the task must take the same assignment. */
 static gsync_status adopt_ranges(gsync_task *task, const gsync_array *array) {
     if (array->rows != task->workload.count || task->everywhere)
         return REFUSE("a split array of %zu rows needs an operation that splits exactly those", array->rows);

@@ -1,5 +1,6 @@
-/* A backend is a table of functions. Callers have checked the arguments, replaced a NULL queue with the
- * device's, and put the device's name before any error. */
+/* A device backend (host, OpenCL or CUDA) is a table of functions. The common code checks the arguments,
+ * replaces a NULL queue with the device's default one, and puts the device's name before any error, so a
+ * backend does none of these. A queue is a CUDA stream or an in-order OpenCL command queue. */
 #ifndef DEVICE_BACKEND_H
 #define DEVICE_BACKEND_H
 
@@ -10,6 +11,7 @@
 
 enum { BACKEND_DEVICES_MAX = 64, BACKEND_REPORT_MAX = 384, BUILTINS_MAX = 4, ENTRY_IMPLICIT_ARGUMENTS = 3 };
 
+/* The devices that a backend found. `report` describes them for doctor, or says why there are none. */
 struct device_inventory {
     int count;
     gsync_device_info infos[BACKEND_DEVICES_MAX];
@@ -30,11 +32,11 @@ struct gsync_device {
     gsync_queue *queue;
     uint64_t limit, process;
 
-    pthread_mutex_t lock; /* of the allocations */
-    void *allocations;    /* a tree of tsearch, by handle */
+    pthread_mutex_t lock; /* protects the allocations */
+    void *allocations;    /* a tsearch tree, ordered by handle */
     uint64_t allocated;
 
-    pthread_mutex_t library_lock; /* of the built-in programs and the BLAS library's state */
+    pthread_mutex_t library_lock; /* protects the built-in programs and `blas` */
     struct {
         const struct builtin *builtin;
         gsync_program *program;
@@ -50,7 +52,7 @@ struct gsync_program {
     pthread_mutex_t lock; /* OpenCL sets a kernel's arguments one by one */
 };
 
-/* A launch with every size filled in. */
+/* A kernel launch whose arguments have been checked and whose sizes are all filled in. */
 struct kernel_launch {
     const struct kernel_signature *signature;
     void *kernel;
@@ -63,19 +65,20 @@ struct device_backend {
     const char *name;
     gsync_status (*discover)(struct device_inventory *inventory);
 
-    /* `info` is filled in beforehand, and `close` follows even an `open` that failed. */
+    /* The device's `info` is filled in before `open`. `close` is called even if `open` fails. */
     gsync_status (*open)(gsync_device *device, const gsync_device_config *config);
     void (*close)(gsync_device *device);
     gsync_status (*free_bytes)(gsync_device *device, uint64_t *bytes); /* NULL if the driver cannot say */
 
-    /* Around each call below. NULL if no device is ever current. */
+    /* These make the device current on the thread around each call below, and undo that. They are NULL if
+     * the driver has no current device. */
     gsync_status (*enter)(gsync_device *device);
     void (*leave)(void);
 
     gsync_status (*alloc)(gsync_device *device, struct device_allocation *allocation);
     void (*free)(gsync_device *device, struct device_allocation *allocation);
     gsync_status (*pin)(void *memory, size_t bytes); /* as device_pin; NULL if it cannot */
-    /* Bytes from `handle` to the end of its allocation, or SIZE_MAX if that is not known. */
+    /* Gives the bytes from `handle` to the end of its allocation, or SIZE_MAX if that is not known. */
     gsync_status (*extent)(gsync_device *device, void *handle, size_t *bytes);
 
     gsync_status (*queue_create)(gsync_device *device, gsync_queue **queue);
@@ -85,7 +88,8 @@ struct device_backend {
     gsync_status (*read)(gsync_queue *queue, void *to, gsync_memory from, size_t bytes);
     gsync_status (*zero)(gsync_queue *queue, gsync_memory to, size_t bytes);
     gsync_status (*copy)(gsync_queue *queue, gsync_memory to, gsync_memory from, size_t bytes);
-    /* Whether `device` can copy from the memory and wait for the events of `other`, of the same backend. */
+    /* Returns whether `device` can copy from the memory of `other` and wait for its events. Both belong to
+     * this backend. */
     bool (*reaches)(gsync_device *device, gsync_device *other);
 
     gsync_status (*event_record)(gsync_queue *queue, void **event);
@@ -95,7 +99,8 @@ struct device_backend {
     gsync_status (*event_seconds)(void *start, void *end, double *seconds);
     void (*event_destroy)(void *event);
 
-    /* Sets `native` and `kernels`. `unload` follows even a failure. `exact` forbids fused arithmetic. */
+    /* `compile` sets the program's `native` and `kernels`. Once `native` is set, `unload` is called even
+     * if `compile` fails. `exact` forbids fused multiply-add, so that all backends round alike. */
     gsync_status (*compile)(gsync_program *program, const char *text, bool exact);
     void (*unload)(gsync_program *program);
     gsync_status (*launch)(gsync_program *program, gsync_queue *queue, const struct kernel_launch *launch);
@@ -106,7 +111,7 @@ struct device_backend {
 
 extern const struct device_backend HOST_BACKEND, OPENCL_BACKEND, CUDA_BACKEND;
 
-/* NULL if there is no such backend. */
+/* Returns NULL if there is no such backend. */
 const struct device_backend *device_backend_of(gsync_device_backend backend);
 
 static inline gsync_queue *queue_or_default(const gsync_device *device, gsync_queue *queue) {
@@ -122,18 +127,20 @@ static inline gsync_status device_left(gsync_device *device, gsync_status status
     return device_blame(device, status);
 }
 
-/* Where handles are addresses: bytes from `pointer` to the end of its allocation, or SIZE_MAX if none. */
+/* For a backend whose handles are addresses, returns the bytes from `pointer` to the end of its
+ * allocation, or SIZE_MAX if we did not allocate it. */
 size_t allocation_extent(gsync_device *device, void *pointer);
 
-/* Identifies this host's memory until it reboots. */
+/* Writes an id for this host's memory, which stays the same until the host reboots. */
 void host_uuid(uint8_t uuid[UUID_BYTES]);
 
 enum { ENTRY_NAME_MAX = KERNEL_NAME_MAX + 8 };
 
-/* Returns `name`. */
+/* Writes the symbol of a kernel's entry point into `name`, and returns that. */
 const char *entry_name(const gsync_program *program, int kernel, char name[ENTRY_NAME_MAX]);
 
-/* A launch's arguments as an entry point of OpenCL or CUDA takes them, after any that come first. */
+/* A launch's arguments in the form that an OpenCL or CUDA entry point takes: the count, the first index,
+ * for OpenCL the shared memory, and then the kernel's own, with each pointer as a handle and an offset. */
 struct entry_arguments {
     int count;
     void *values[ENTRY_IMPLICIT_ARGUMENTS + 2 * GSYNC_MAX_ARGUMENTS];
@@ -142,7 +149,7 @@ struct entry_arguments {
 
 void entry_arguments(const struct kernel_launch *launch, bool with_shared, struct entry_arguments *arguments);
 
-/* The backends' parts that have files of their own. */
+/* These entries of the backends' tables are in host_compiler.c and blas.c. */
 gsync_status host_compile(gsync_program *program, const char *text, bool exact);
 void host_unload(gsync_program *program);
 gsync_status host_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
@@ -151,11 +158,11 @@ void opencl_blas_close(gsync_device *device);
 gsync_status cuda_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul);
 void cuda_blas_close(gsync_device *device);
 
-/* Queues `run` on a copy of `argument`. */
+/* Queues a call of `run` on a host queue, with a copy of `argument`. */
 gsync_status host_enqueue(gsync_queue *queue, void (*run)(void *argument), const void *argument,
                           size_t bytes);
 
-/* Compiles for a compute capability such as 90. It needs no GPU. The caller frees *image. */
+/* Compiles for a compute capability such as 90, and needs no GPU to do so. The caller frees *image. */
 gsync_status nvrtc_compile(const char *text, int capability, bool exact, char **image);
 
 #endif

@@ -1,4 +1,4 @@
-/* Matrix products, by each backend's library. */
+/* Matrix products (GEMM) by each backend's BLAS library, which is loaded at its first use. */
 #include "base/types.h"
 #include "device/backend.h"
 #include "device/blas_api.h"
@@ -42,7 +42,8 @@ gsync_status opencl_matmul(gsync_device *device, gsync_queue *queue, const struc
     const struct matmul *p = matmul;
     size_t size = dtype_size(p->dtype);
     cl_command_queue native = (cl_command_queue)queue;
-    TRY(device->backend->zero(queue, p->c, p->m * p->n * size)); /* it may multiply what c held by 0 */
+    TRY(device->backend->zero(queue, p->c,
+                              p->m * p->n * size)); /* CLBlast may compute 0 * c, and c may hold NaN */
 #define GEMM(function)                                                                                     \
     function(CLBlastLayoutRowMajor, CLBlastTransposeNo, CLBlastTransposeNo, p->m, p->n, p->k, 1,           \
              p->a.handle, p->a.offset / size, p->k, p->b.handle, p->b.offset / size, p->n, 0, p->c.handle, \
@@ -53,7 +54,7 @@ gsync_status opencl_matmul(gsync_device *device, gsync_queue *queue, const struc
     return code == 0 ? GSYNC_OK : FAIL(GSYNC_ERR_DEVICE, "CLBlast failed with status %d", code);
 }
 
-/* Its cache of programs would keep the context alive. */
+/* CLBlast's cache of programs would otherwise keep the context alive. */
 void opencl_blas_close(gsync_device *device) {
     (void)device;
     clblast.clear_cache();
@@ -64,7 +65,7 @@ static gsync_status check_cublas(unsigned code) {
     return code == 0 ? GSYNC_OK : FAIL(GSYNC_ERR_DEVICE, "cuBLAS failed with status %u", code);
 }
 
-/* cuBLAS is column-major, so it sees the transposes, and c' = b' a'. */
+/* cuBLAS is column-major, so it sees each matrix transposed. We therefore ask it for c' = b' a'. */
 gsync_status cuda_matmul(gsync_device *device, gsync_queue *queue, const struct matmul *matmul) {
     TRY(library_load(&cublas_library));
     cublasHandle_t handle = device->blas;

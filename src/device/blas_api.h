@@ -1,4 +1,5 @@
-/* What we call of OpenBLAS, CLBlast and cuBLAS. */
+/* The parts of OpenBLAS, CLBlast and cuBLAS that we call. They are declared here so that building needs
+ * none of them, and tests/device/test_headers.c compares them with the real headers. */
 #ifndef DEVICE_BLAS_API_H
 #define DEVICE_BLAS_API_H
 

@@ -1,5 +1,5 @@
-/* CUDA, through the driver API. Its primary contexts are the runtime's too, so memory and streams of the
- * program's own work as they are. */
+/* The CUDA backend, on the driver API. It uses each GPU's primary context, as the CUDA runtime does, so
+ * the program's own memory and streams work with no conversion. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 
 enum { CUDA_CONSTANTS(DECLARE_CONSTANT) };
 
-/* Waking from the driver's sleep costs about as much as this. */
+/* A wait spins for this long before it blocks, which is about what waking from the driver's sleep costs. */
 #define CUDA_SPIN_NS (500 * NS_PER_US)
 
 static struct { CUDA_FUNCTIONS(DECLARE_FUNCTION) } cu;
@@ -81,7 +81,7 @@ static void close_cuda(gsync_device *device) {
     free(device->state);
 }
 
-/* Pushed and popped, so that the program's own current device stays as it is. */
+/* The context is pushed and later popped, so that the program's own current device does not change. */
 static gsync_status enter(gsync_device *device) {
     return check(cu.context_push(device->context), "become current");
 }
@@ -116,7 +116,8 @@ static gsync_status pin(void *memory, size_t bytes) {
     return check(bytes ? cu.pin(memory, bytes, CU_MEMHOSTREGISTER_PORTABLE) : cu.unpin(memory), "pin memory");
 }
 
-/* A kernel that touched a stray pointer would break the context for the whole process. */
+/* A pointer that CUDA does not know is refused, because a kernel that faults on it would break the context
+ * for the whole process. */
 static gsync_status extent(gsync_device *device, void *handle, size_t *bytes) {
     (void)device;
     CUdeviceptr pointer = (uintptr_t)handle, start;
@@ -154,7 +155,8 @@ static gsync_status copy(gsync_queue *queue, gsync_memory to, gsync_memory from,
     return check(cu.copy(address(to), address(from), bytes, (CUstream)queue), "copy");
 }
 
-/* Peer access only makes copies faster: without it, the driver takes them through the host. */
+/* Peer access is enabled at the first use of a pair of GPUs. It may fail, since it only makes copies
+ * faster: without it, the driver stages them through the host. */
 static bool reaches(gsync_device *device, gsync_device *other) {
     uint64_t bit = UINT64_C(1) << other->info.ordinal;
     bool asked = device->context == other->context ||

@@ -1,4 +1,6 @@
-/* What we call of the CUDA driver and NVRTC. Their enumerations are `unsigned` here. */
+/* The parts of the CUDA driver API and NVRTC that we call, with `unsigned` for their enumerations. They
+ * are declared here so that building needs no toolkit, and tests/device/test_headers.c compares them with
+ * the real headers. */
 #ifndef DEVICE_CUDA_API_H
 #define DEVICE_CUDA_API_H
 

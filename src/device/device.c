@@ -1,4 +1,6 @@
-/* Opening devices, and their memory. */
+/* Opening and closing devices, and allocating their memory. Each device keeps a tree of its allocations,
+ * with which it enforces the memory limit, checks bounds on the host, and frees what is left when it
+ * closes. */
 #include <inttypes.h>
 #include <search.h>
 #include <stdlib.h>
@@ -133,7 +135,7 @@ gsync_status gsync_device_get_info(gsync_device *device, gsync_device_info *info
     return sized_write("gsync_device_info", &now, sizeof now, info);
 }
 
-/* OpenCL and Linux promise memory that they may not have, so the total is checked here. */
+/* OpenCL and Linux overcommit memory and fail only when it is touched, so we check the total ourselves. */
 static gsync_status check_capacity(const gsync_device *device, size_t bytes) {
     uint64_t most = min_size(device->limit, device->info.memory_total);
     if (bytes > saturating_sub(most, device->allocated))

@@ -1,4 +1,5 @@
-/* What devices this host has. Each backend is asked once, when it is first needed. */
+/* Device discovery. Each backend is queried once, when it is first needed, so a program that uses only the
+ * host never starts a driver. */
 #include <stdio.h>
 #include <string.h>
 
@@ -12,7 +13,7 @@ const struct device_backend *device_backend_of(gsync_device_backend backend) {
 }
 
 static void discover(gsync_device_backend backend, struct device_inventory *inventory) {
-    struct saved_error earlier; /* a missing driver is no failure of the caller's */
+    struct saved_error earlier; /* a missing driver must not replace the caller's last error */
     error_save(GSYNC_ERR_STATE, &earlier);
     if (device_backend_of(backend)->discover(inventory) != GSYNC_OK) {
         inventory->count = 0;
@@ -53,6 +54,7 @@ const char *gsync_device_backend_report(gsync_device_backend backend) {
     return device_backend_of(backend) ? inventory_of(backend)->report : "no such backend";
 }
 
+/* An NVIDIA GPU shows up in both OpenCL and CUDA, and is listed only under CUDA. */
 static bool is_listed(const gsync_device_info *info) {
     if (info->backend != GSYNC_DEVICE_OPENCL) return true;
     const struct device_inventory *cuda = inventory_of(GSYNC_DEVICE_CUDA);

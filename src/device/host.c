@@ -1,4 +1,5 @@
-/* The host as a device. A queue is a thread, and the blocks of a kernel are shared by a pool. */
+/* The host backend, which runs the device interface on CPU threads. A queue is a thread that runs commands
+ * in order, and a thread pool shares out the blocks of a kernel. A block has one thread. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +18,7 @@ enum { HOST_SHARED_BYTES = 64 << 10, HOST_THREADS_MAX = 1024 };
 
 struct host_device {
     struct thread_pool *pool;
-    int queue_cpu; /* a queue's thread is thread 0 of the kernels that it runs */
+    int queue_cpu; /* a queue's thread also serves as thread 0 of the pool */
     char *shared;
 };
 
@@ -176,10 +177,12 @@ static gsync_status copy(gsync_queue *queue, gsync_memory to, gsync_memory from,
 
 static bool reaches(gsync_device *device, gsync_device *other) { return device->backend == other->backend; }
 
+/* An event is reference-counted, because its user may destroy it while queues still hold commands that
+ * complete it or wait for it. */
 struct host_event {
     pthread_mutex_t lock;
     pthread_cond_t completed;
-    int64_t time; /* 0 until then */
+    int64_t time; /* 0 until it completes */
     atomic_int references;
 };
 
@@ -264,6 +267,7 @@ static void run_block(void *context, size_t block, int thread) {
 
 static void run_kernel(void *argument) {
     struct host_launch *run = argument;
+    /* The queue has copied the launch, so the addresses of its scalars are known only now. */
     for (int i = 0; i < GSYNC_MAX_ARGUMENTS; i++)
         if (run->scalar_mask >> i & 1) run->values[i] = &run->scalars[i];
     thread_pool_run(run->host->pool, run->blocks, run_block, run);

@@ -1,4 +1,5 @@
-/* Compiles a user's kernels for the host with the system's C compiler, in a folder that is then removed. */
+/* Run-time compilation for the host backend. The system's C compiler builds a user's kernels into a shared
+ * object in a temporary folder, which is removed once the object is loaded. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
@@ -20,8 +21,8 @@ static gsync_status write_source(const char *path, const char *text) {
     return fclose(file) == 0 && written ? GSYNC_OK : FAIL_ERRNO("cannot write %s", path);
 }
 
-/* Through the shell, because CC may be a command with arguments. Whether it worked shows in its output:
- * the exit status is lost in a program that ignores SIGCHLD. */
+/* The compiler runs through the shell, because CC may be a command with arguments. The caller judges
+ * success by whether the object exists, since the exit status is lost in a program that ignores SIGCHLD. */
 static gsync_status run_compiler(char paths[COMPILER_FILES][PATH_BYTES], bool exact) {
     static char command[] =
         "exec ${CC:-cc} -std=gnu11 -O3 -march=native -fno-math-errno -fno-strict-aliasing -fPIC -shared "

@@ -1,3 +1,4 @@
+/* Run-time compilation of CUDA kernels with NVRTC. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -6,7 +7,8 @@
 
 enum { ARCHITECTURES_MAX = 128 };
 
-/* Older releases come first, because a driver runs their code but not that of releases after its own. */
+/* Older releases are tried first, because a driver runs their code but not that of a release newer than
+ * itself. */
 static struct { NVRTC_FUNCTIONS(DECLARE_FUNCTION) } nvrtc;
 static struct library library =
     LIBRARY("NVRTC, which compiles CUDA kernels", NVRTC_FUNCTIONS, nvrtc, "libnvrtc.so.12", "libnvrtc.so.13",
@@ -16,7 +18,7 @@ static gsync_status check(unsigned code) {
     return code == 0 ? GSYNC_OK : FAIL(GSYNC_ERR_DEVICE, "NVRTC failed: %s", nvrtc.error_text(code));
 }
 
-/* The newest that NVRTC knows and the GPU runs. */
+/* Chooses the newest architecture that NVRTC knows and the GPU can run. */
 static gsync_status choose_architecture(int capability, int *chosen) {
     int count, known[ARCHITECTURES_MAX];
     TRY(check(nvrtc.architecture_count(&count)));
@@ -39,7 +41,8 @@ static gsync_status fetch(nvrtcProgram program, unsigned (*size_of)(nvrtcProgram
     return status;
 }
 
-/* For a GPU newer than NVRTC, the driver finishes the job from PTX. */
+/* This builds a cubin if NVRTC knows the GPU. For a newer GPU it builds PTX, which the driver compiles
+ * when it loads the module. */
 static gsync_status build(nvrtcProgram program, int capability, bool exact, char **image) {
     int architecture;
     TRY(choose_architecture(capability, &architecture));

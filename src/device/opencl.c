@@ -1,3 +1,5 @@
+/* The OpenCL backend. A memory handle is a cl_mem, a queue is an in-order cl_command_queue, and the
+ * device's `state` is its cl_device_id. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +23,8 @@ static gsync_status check(int code, const char *action) {
     return FAIL(GSYNC_ERR_DEVICE, "cannot %s: OpenCL error %d", action, code);
 }
 
-/* Any integer, on a little-endian host; 0 if the driver does not know the question. */
+/* Reads an integer attribute of any width, which relies on a little-endian host. Returns 0 if the driver
+ * does not know the attribute. */
 static uint64_t query(cl_device_id id, uint32_t attribute) {
     uint64_t value = 0;
     return cl.device_info(id, attribute, sizeof value, &value, NULL) == 0 ? value : 0;
@@ -81,6 +84,7 @@ static gsync_status queue_create(gsync_device *device, gsync_queue **queue) {
 
 static void queue_destroy(gsync_queue *queue) { cl.queue_release((cl_command_queue)queue); }
 
+/* Opens the device on the user's queue and context, so that the user's own cl_mem objects work with it. */
 static gsync_status adopt(gsync_device *device, cl_command_queue queue) {
     cl_context context;
     cl_device_id id;
@@ -116,7 +120,8 @@ static void close_opencl(gsync_device *device) {
     if (device->context) cl.context_release(device->context);
 }
 
-/* Pinned memory is a mapping of a buffer that the driver keeps on the host. */
+/* OpenCL has no call for pinned memory. The usual substitute is to map a buffer that the driver allocates
+ * on the host. */
 static gsync_status alloc(gsync_device *device, struct device_allocation *allocation) {
     int code;
     uint64_t flags = CL_MEM_READ_WRITE | (allocation->pinned ? CL_MEM_ALLOC_HOST_PTR : 0);
@@ -171,7 +176,8 @@ static gsync_status copy(gsync_queue *queue, gsync_memory to, gsync_memory from,
 
 static bool reaches(gsync_device *device, gsync_device *other) { return device->context == other->context; }
 
-/* Flushed, since a driver need not start the work before, and another queue may wait for it. */
+/* The queue is flushed, because a driver need not start its work before that, and another queue may wait
+ * for the event. */
 static gsync_status event_record(gsync_queue *queue, void **native) {
     cl_event event;
     TRY(check(cl.marker((cl_command_queue)queue, 0, NULL, &event), "record an event"));
@@ -206,7 +212,8 @@ static gsync_status event_seconds(void *start, void *end, double *seconds) {
 
 static void event_destroy(void *event) { cl.event_release(event); }
 
-/* NVIDIA's compiler ignores #line, and counts the dialect's lines too under a name of its own. */
+/* NVIDIA's compiler ignores #line, so its line numbers include the dialect that we put before the source.
+ * Its log is recognized by the file name "<kernel>". */
 static gsync_status fail_with_log(const gsync_program *program) {
     size_t bytes = 0;
     cl.build_info(program->native, program->device->state, CL_PROGRAM_BUILD_LOG, 0, NULL, &bytes);

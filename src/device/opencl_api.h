@@ -1,4 +1,5 @@
-/* What we call of OpenCL 1.2. */
+/* The part of OpenCL 1.2 that we call. It is declared here so that building needs no OpenCL, and
+ * tests/device/test_headers.c compares it with the real headers. */
 #ifndef DEVICE_OPENCL_API_H
 #define DEVICE_OPENCL_API_H
 

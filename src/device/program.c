@@ -1,4 +1,4 @@
-/* Compiling kernels, shaping their launches and launching them. */
+/* Compiling programs, choosing the grid and block sizes of a launch, and launching kernels. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -87,15 +87,17 @@ gsync_status program_signature(const gsync_program *program, const char *kernel,
     return GSYNC_ERR_ARGUMENT;
 }
 
-/* 256 threads fill a GPU's compute unit whatever registers a kernel takes. A CPU runs a block on one core,
- * so it gains from several threads only as vector lanes that work together. */
+/* On a GPU, a block of 256 threads fits a compute unit however many registers the kernel uses. A CPU runs
+ * a block on one core, so more than one thread helps only if the threads cooperate through shared memory,
+ * as vector lanes. */
 static size_t preferred_block(const gsync_device_info *info, bool cooperates) {
     size_t wanted = min_size(info->is_gpu ? 256 : cooperates ? 8 : 1, info->max_block_size), block = 1;
     while (2 * block <= wanted) block *= 2;
     return block;
 }
 
-/* Enough blocks to balance the compute units, but none with too little work to pay for starting it. */
+/* Chooses enough blocks to balance the load of the compute units, but not so many that a block's work is
+ * less than the cost of starting it. */
 static size_t grid_for(const gsync_device_info *info, size_t count, double complexity, size_t block) {
     double work_per_thread = info->is_gpu ? 4 : 16384;
     size_t per_thread =

@@ -1,4 +1,4 @@
-/* Queues, the copies that go on them, and events. */
+/* Queues, asynchronous copies and events, on any backend. */
 #include <stdlib.h>
 
 #include "base/types.h"
@@ -25,7 +25,8 @@ void gsync_queue_destroy(gsync_device *device, gsync_queue *queue) {
     device_leave(device);
 }
 
-/* Whoever cleans up after running out of memory waits here before freeing what the queue still uses. */
+/* Code that cleans up after running out of memory waits here before it frees what the queue still uses. So
+ * this prefers queue_drain, which unlike an event allocates nothing. */
 static gsync_status finish(const struct device_backend *backend, gsync_queue *queue) {
     if (backend->queue_drain) {
         backend->queue_drain(queue);
@@ -84,6 +85,8 @@ bool device_reaches(gsync_device *device, gsync_device *other) {
     return device == other || (device->backend == other->backend && device->backend->reaches(device, other));
 }
 
+/* Copies synchronously between devices that cannot reach each other, through a bounce buffer unless the
+ * target is the host. */
 static gsync_status copy_through_host(gsync_device *device, gsync_queue *queue, gsync_memory to,
                                       gsync_device *source, gsync_memory from, size_t bytes) {
     TRY(gsync_queue_synchronize(device, queue));

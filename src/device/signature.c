@@ -1,3 +1,5 @@
+/* A small tokenizer reads the kernels' signatures. It skips comments but does not preprocess, so a kernel
+ * cannot be declared by a macro or inside #if. */
 #include "device/signature.h"
 
 #include <ctype.h>
@@ -38,7 +40,7 @@ static const char *skip_blanks(const char *at) {
     }
 }
 
-/* A word or one other character. */
+/* A token is a word or any one other character. */
 static struct source_token next_token(const char **at) {
     const char *start = skip_blanks(*at), *end = start;
     while (is_word(*end)) end++;
@@ -128,7 +130,8 @@ gsync_status kernel_signatures_parse(const char *source, struct kernel_signature
     return GSYNC_OK;
 }
 
-/* A pointer arrives as a handle and an offset, because OpenCL cannot point into a buffer from the host. */
+/* A pointer is passed as a handle and an offset, because the host cannot form a pointer into an OpenCL
+ * buffer. */
 static void write_entry(FILE *out, gsync_device_backend backend, const struct kernel_signature *kernel) {
     bool host = backend == GSYNC_DEVICE_HOST;
     fprintf(out, "ENTRY(%s", kernel->name);

@@ -1,4 +1,5 @@
-/* The public collectives: check the call, agree on it with the other ranks, and hand it to a path. */
+/* The public collectives on device memory. Each checks its arguments, checks that all ranks made the same
+ * call, and runs on a device path. */
 #include "base/types.h"
 #include "exchange/state.h"
 #include "group/agree.h"
@@ -39,7 +40,8 @@ static gsync_status prepare_buffers(const gsync_exchange *exchange, struct devic
     return GSYNC_OK;
 }
 
-/* Chunks and NCCL would both let calls that differ run part of the way, or for ever. */
+/* Ranks compare their calls before any data moves. A pipelined path would otherwise run the first chunks
+ * of two different calls successfully, and a vendor's library may hang on them. */
 static gsync_status check_consistency(gsync_exchange *exchange, const struct call_signature *call) {
     if (!exchange->group) return GSYNC_OK;
     struct disagreement found;
@@ -51,7 +53,8 @@ static gsync_status check_consistency(gsync_exchange *exchange, const struct cal
     return health_mismatch(group_health(exchange->group), call, like_first ? found.rank : 0, &theirs);
 }
 
-/* An in-place reduce-scatter that was asked to leave its result at the start. */
+/* A reduce-scatter with recv == send wants its result at the start of the buffer, but the path has left it
+ * at the device's own offset. This copies it there. */
 static gsync_status move_to_start(gsync_exchange *exchange, const struct device_call *call,
                                   const gsync_memory *recv) {
     for (int d = 0; d < exchange->devices; d++) {
@@ -65,6 +68,8 @@ static gsync_status move_to_start(gsync_exchange *exchange, const struct device_
     return GSYNC_OK;
 }
 
+/* Makes the caller's queues wait for the work on one of ours. If a device cannot wait for that event, this
+ * thread does, briefly. */
 static void order_caller_after(const gsync_exchange *exchange, gsync_queue *const *queues,
                                gsync_device *source, gsync_queue *ours) {
     gsync_event *event = NULL;
@@ -79,8 +84,8 @@ static void order_caller_after(const gsync_exchange *exchange, gsync_queue *cons
     gsync_event_destroy(event);
 }
 
-/* A call that fails half way leaves copies queued, and the caller's next use of its buffers must follow them.
- */
+/* A call that fails midway leaves copies queued, and the caller's next use of its buffers must come after
+ * them. */
 static gsync_status fail_call(gsync_exchange *exchange, const struct device_call *call, gsync_status status) {
     struct saved_error error;
     error_save(exchange_fail(exchange, status), &error);

@@ -1,4 +1,4 @@
-/* Creating an exchange, choosing its path, and waiting for it. */
+/* Creating and destroying an exchange, and the waits that all its paths use. */
 #include <sched.h>
 #include <stdlib.h>
 
@@ -11,13 +11,14 @@
 #include "group/agree.h"
 #include "group/group.h"
 
-/* Between ranks, chunks are small enough to overlap well; alone, large enough to hide their launches. */
+/* Between ranks, small chunks fill the pipeline sooner. A single rank has no pipeline, and takes large
+ * chunks to amortize the cost of launching kernels. */
 enum { CHUNK_BETWEEN_RANKS = 2 << 20, CHUNK_SINGLE_RANK = 16 << 20, CHUNK_MAX = 1 << 30 };
 
 #define EXCHANGE_SPIN_NS (300 * NS_PER_US)
 
-/* Enough for queued copies, and for NCCL's guard to notice; not so long that a stuck device hides a failure.
- */
+/* The wait after a failure is long enough for queued copies to finish and for a path's own thread to
+ * notice the failure, but so short that a stuck device does not delay the error. */
 #define EXCHANGE_DRAIN_NS (10 * CHECK_INTERVAL_NS)
 
 const char *gsync_device_path_name(gsync_device_path path) {
@@ -53,6 +54,7 @@ gsync_status exchange_pause(gsync_exchange *exchange, struct deadline *deadline,
         return exchange_fail(exchange, FAIL_RANK(GSYNC_ERR_TIMEOUT, exchange->rank,
                                                  "rank %d timed out after %.1f s waiting for %s",
                                                  exchange->rank, seconds_of(waited), awaited));
+    /* Sleeping for a sixteenth of the time waited so far bounds the added latency to about 6%. */
     clock_sleep((int64_t)min_size(waited / 16, 2 * NS_PER_MS));
     return GSYNC_OK;
 }

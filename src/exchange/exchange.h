@@ -1,4 +1,5 @@
-/* What reducers may know of an exchange, beyond the public calls. */
+/* The exchange runs collectives on device memory, over all devices of all ranks. This header has what a
+ * reducer needs beyond the public calls. */
 #ifndef EXCHANGE_EXCHANGE_H
 #define EXCHANGE_EXCHANGE_H
 
@@ -6,7 +7,8 @@
 
 enum { EXCHANGE_DEVICES_MAX = 64 };
 
-/* What an exchange is made from. */
+/* The arguments that an exchange was created with. A reducer keeps them to open an exchange of its own,
+ * and to open it again on a new group after a failure. */
 struct exchange_recipe {
     gsync_exchange_config config;
     int count;
@@ -15,34 +17,37 @@ struct exchange_recipe {
 
 const struct exchange_recipe *exchange_recipe(const gsync_exchange *exchange);
 
-/* Collective. `group` is used as it is rather than duplicated, and must outlive the exchange. */
+/* Collective. Unlike gsync_exchange_create, this does not duplicate `group`, which must outlive the
+ * exchange. */
 gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *group,
                            gsync_exchange **exchange);
 
-/* As in the statistics. Compressed data always takes our own path, past the exchange's calls. */
+/* The first returns the path that the statistics report. Compressed data moves between ranks without a
+ * call of the exchange, so the reducer uses the second to record that it took our own path. */
 gsync_device_path exchange_path(const gsync_exchange *exchange);
 void exchange_note_own_path(gsync_exchange *exchange);
 
 /* Waits for the event, but not past the group's failure or timeout, or an interrupt. */
 gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event);
 
-/* The same for all that is on a queue. A copy to or from the host cannot be given up once it is queued, so
- * this comes before one that may lie behind the caller's kernels. */
+/* Waits likewise for all work on a queue. A queued copy to or from the host cannot be cancelled, so call
+ * this before queuing one that might be held up behind the user's kernels. */
 gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device, gsync_queue *queue);
 
-/* After a failure: gives what is queued before the event a moment to end, since it may still write to memory
- * that the caller is about to get back. The last error stays as it is. */
+/* After a failure, waits briefly for the event, because the work before it may still write to memory that
+ * the caller is about to get back. The thread's last error is preserved. */
 void exchange_let_end(gsync_event *event);
 
-/* The two halves of an all-reduce that is compressed between ranks. Both are local. The first sums the
- * devices' buffers into `total` on device 0, which is of dtype_wide(dtype). The second copies buffers[0] to
- * the other devices. */
+/* These are the first and last steps of a hierarchical all-reduce whose step between ranks is compressed.
+ * Neither communicates with other ranks. The first reduces the local devices' buffers into `total` on
+ * device 0, whose type is dtype_wide(dtype). The second broadcasts buffers[0] to the other local devices. */
 gsync_status exchange_sum_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                   gsync_dtype dtype, gsync_memory total, gsync_queue *const *queues);
 gsync_status exchange_spread_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                      gsync_dtype dtype, gsync_queue *const *queues);
 
-/* Local. Queues the sum, along the tree and over `divisor`, of what an all-gather left on one device. */
+/* Queues the sum of the parts that an all-gather left on one device, divided by `divisor`. It follows the
+ * sum tree, so it has the bits of an all-reduce. It does not communicate. */
 gsync_status exchange_sum_gathered(gsync_exchange *exchange, int device, gsync_queue *queue,
                                    gsync_memory gathered, size_t count, gsync_dtype dtype, int divisor,
                                    gsync_memory to);

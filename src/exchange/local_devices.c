@@ -1,12 +1,13 @@
-/* What the exchange keeps on each device. All is allocated here, so that a call allocates nothing. */
+/* What the exchange keeps on each local device for all paths: two queues, and the encoded sum trees that
+ * make a reduction deterministic. */
 #include <stdlib.h>
 
 #include "base/types.h"
 #include "exchange/state.h"
 #include "group/group.h"
 
-/* Makes one sum tree of subtrees that lie side by side, subtree i ending just before ends[i]. Each
- * combination follows the last input under it. */
+/* Joins adjacent subtrees into one sum tree. Subtree i ends just before entry ends[i]. In postfix order,
+ * an inner node is counted at the last leaf below it. */
 static void join_subtrees(uint32_t *tree, const int *ends, int count) {
     if (count == 1) return;
     int left = sum_tree_split(count);
@@ -15,7 +16,9 @@ static void join_subtrees(uint32_t *tree, const int *ends, int count) {
     tree[ends[count - 1] - 1]++;
 }
 
-/* Devices within a rank, then ranks within a host, then hosts. `ends` has room for one of each. */
+/* Encodes the tree that sums the devices of a rank, then the ranks of a host, then the hosts. `order`
+ * lists the ranks host by host, and host h begins at starts[h]. `ends` is scratch, with an entry for each
+ * device or rank. */
 static void encode_sum_tree(uint32_t *tree, int devices, const int *order, const int *starts, int hosts,
                             int *ends) {
     for (int place = 0; place < starts[hosts]; place++) {

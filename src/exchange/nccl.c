@@ -1,6 +1,11 @@
-/* The NCCL path. The communicator does not block, so every wait is ours and has a deadline. Only ending it
- * can block, for the other ranks of the host or for the GPU, so a guard thread does that. It aborts the
- * communicator as soon as the group fails, which frees GPUs that wait in a kernel for a dead rank. */
+/* The NCCL path, for ranks that each have one CUDA GPU of their own. NCCL chooses its own order of
+ * summation, so unlike the staged path this one is not deterministic.
+ *
+ * The communicator is non-blocking, so we poll every call and every wait has a deadline. Only
+ * ncclCommDestroy and ncclCommAbort can still block, for the other ranks of the host or for the GPU, so a
+ * monitor thread makes those calls. Like the watchdog of PyTorch's ProcessGroupNCCL, it also polls for
+ * errors. It aborts the communicator as soon as the group fails, which releases a GPU whose kernel waits
+ * for a dead rank. */
 #include <gradsync/collectives.h>
 #include <stdlib.h>
 
@@ -13,7 +18,8 @@
 
 enum { NCCL_CONSTANTS(DECLARE_CONSTANT) };
 
-/* How long a rank that leaves waits for what it has sent to be taken, and one that has failed for NCCL. */
+/* This bounds both ncclCommFinalize, which flushes what this rank has sent, and the wait for the monitor
+ * after a failure. */
 #define NCCL_CLOSE_NS (5 * NS_PER_S)
 
 static struct { NCCL_FUNCTIONS(DECLARE_FUNCTION) } api;
@@ -26,11 +32,11 @@ struct nccl_path {
     _Atomic uint64_t bytes;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    ncclComm_t communicator; /* NULL once the guard is ending it */
+    ncclComm_t communicator; /* NULL once the monitor is closing it */
     pthread_t monitor;
     _Atomic enum nccl_monitor_state state;
-    bool failed, closing; /* each tells the guard to end it */
-    bool orphaned;        /* the exchange is gone, so the guard frees this */
+    bool failed, closing; /* either tells the monitor to close the communicator */
+    bool orphaned;        /* the exchange is gone, so the monitor frees this */
     struct deadline close_deadline;
 };
 
@@ -85,7 +91,8 @@ static unsigned state_of(ncclComm_t communicator) {
     return code ? code : state;
 }
 
-/* With the lock held. Without a group to fail, NCCL's errors are left for the caller to find. */
+/* The caller holds the lock. An asynchronous error of NCCL fails the group. If there is no group, the next
+ * call finds the error instead. */
 static bool is_healthy(gsync_exchange *exchange, const struct nccl_path *nccl) {
     if (nccl->failed) return false;
     if (exchange->group) exchange_fail(exchange, check(exchange, state_of(nccl->communicator)));
@@ -102,7 +109,8 @@ static bool finalize(ncclComm_t communicator) {
     return code == 0;
 }
 
-/* An aborted kernel lets its peers go on with data that it never wrote, so news of the failure goes first. */
+/* An aborted kernel lets its peers go on with data that it never wrote. The pause gives the report of the
+ * failure time to reach them first. */
 static void close_communicator(ncclComm_t communicator, bool healthy) {
     if (!healthy) clock_sleep(CHECK_INTERVAL_NS);
     (healthy && finalize(communicator) ? api.destroy : api.abort)(communicator);
@@ -139,7 +147,8 @@ static void signal_monitor(struct nccl_path *nccl, bool *flag) {
     pthread_mutex_unlock(&nccl->lock);
 }
 
-/* After a failure. On return the guard has no more need of the exchange. */
+/* Waits for the monitor to close the communicator, but gives up at the deadline, which all calls of this
+ * function share. Either way the monitor no longer uses the exchange afterwards. */
 static void await_monitor(const gsync_exchange *exchange, struct nccl_path *nccl) {
     int64_t timeout = exchange->group ? group_health(exchange->group)->timeout_ns : NCCL_CLOSE_NS;
     nccl->close_deadline.limit = min_ns(timeout, NCCL_CLOSE_NS);
@@ -148,8 +157,9 @@ static void await_monitor(const gsync_exchange *exchange, struct nccl_path *nccl
         clock_sleep(NS_PER_MS);
 }
 
-/* With the lock held. Older releases keep a finished call in its thread's own storage until the communicator
- * is next used, and by then that thread may have ended, or be using another. Any query clears it. */
+/* The caller holds the lock. Older releases of NCCL keep a finished call in thread-local storage until the
+ * communicator is next used, and by then that thread may have ended or be using another communicator. Any
+ * query clears it, hence ncclCommCount. */
 static unsigned poll_call(const struct nccl_path *nccl) {
     unsigned state = state_of(nccl->communicator);
     return state == 0 && nccl->communicator ? api.count(nccl->communicator, &(int){0}) : state;
@@ -167,8 +177,9 @@ static gsync_status await_call(gsync_exchange *exchange, struct nccl_path *nccl,
     return exchange_status(exchange);
 }
 
-/* Waits until NCCL has taken the last call in hand: for a collective, until it is on the stream. One that
- * fails is aborted here, or NCCL's thread might still start it after we have returned. */
+/* Waits until the last call is no longer in progress, which for a collective means that it is on the
+ * stream. If it fails, the communicator is aborted here, or NCCL's thread might still launch it after we
+ * have returned. */
 static gsync_status complete_call(gsync_exchange *exchange, struct nccl_path *nccl, unsigned code) {
     struct saved_error error;
     error_save(exchange_fail(exchange, await_call(exchange, nccl, code ? code : ncclInProgress)), &error);
@@ -203,6 +214,7 @@ static gsync_status open_nccl(gsync_exchange *exchange, void **state) {
     return complete_call(exchange, nccl, code);
 }
 
+/* If the monitor is still blocked inside NCCL at the deadline, it is detached and frees the state itself. */
 static void close_nccl(gsync_exchange *exchange, void *state) {
     struct nccl_path *nccl = state;
     signal_monitor(nccl, &nccl->closing);
@@ -222,6 +234,8 @@ static void close_nccl(gsync_exchange *exchange, void *state) {
     free(nccl);
 }
 
+/* NCCL has no bitwise operations and no 16-bit integers, and its mean of narrow integers would overflow. A
+ * call that does not reduce is passed as bytes, so it takes any type. */
 static bool can_run(const struct call_signature *call) {
     if (call->kind == CALL_BROADCAST || call->kind == CALL_ALLGATHER) return true;
     return call->op <= GSYNC_MAX && call->dtype != GSYNC_I16 && call->dtype != GSYNC_U16 &&
@@ -250,8 +264,8 @@ static unsigned enqueue(ncclComm_t communicator, const struct device_call *job, 
         send, recv, call->count, TYPES[call->dtype], OPS[call->op], communicator, stream);
 }
 
-/* NCCL launches from a thread of its own, where cudaStreamPerThread would name another stream than the
- * caller's. So it gets our queue, which the caller's comes before and after. */
+/* A non-blocking NCCL launches from a thread of its own, where cudaStreamPerThread would name another
+ * stream than the caller's. So NCCL gets our queue, and events order that with the caller's. */
 static gsync_status run_nccl(gsync_exchange *exchange, void *state, const struct device_call *call) {
     struct nccl_path *nccl = state;
     gsync_device *device = exchange->local[0].device;

@@ -1,4 +1,5 @@
-/* What we call of NCCL 2.14 and later. */
+/* The part of NCCL 2.14 and later that we call. It is declared here so that building needs no CUDA
+ * toolkit, and tests/device/test_headers.c compares it with nccl.h. */
 #ifndef EXCHANGE_NCCL_API_H
 #define EXCHANGE_NCCL_API_H
 
@@ -6,7 +7,7 @@
 
 typedef struct ncclComm *ncclComm_t;
 
-/* The start of ncclConfig_t, as release 2.14 had it. */
+/* This is ncclConfig_t as release 2.14 had it. Later releases accept it by its size and version. */
 struct nccl_config {
     size_t size;
     unsigned magic, version;

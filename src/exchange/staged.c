@@ -1,11 +1,20 @@
-/* Our own path. A call moves in chunks, and one local device looks after each:
+/* The staged path: a hierarchical collective, pipelined through pinned host memory. It works on any
+ * devices and supports every call, so it is the fallback.
  *
- *   collect   it copies the chunk from its peers, combines the copies, and sends the result to the host;
- *   cross     the group's collective runs on that host memory;
- *   deliver   it takes the result back, divides and rounds it, and its peers copy it.
+ * A call is cut into chunks, and each chunk has an owner among the local devices. It takes three steps:
+ * 1. Copy out. The owner copies the chunk from the other local devices, reduces the copies, and copies the
+ *    result to the host.
+ * 2. Host collective. The group runs the same collective on that host memory.
+ * 3. Copy in. The owner copies the result back, divides and rounds it, and the other local devices copy it
+ *    from the owner.
  *
- * The three steps of neighbouring chunks overlap. With one rank nothing touches the host, and the call only
- * queues work. Partial sums stay wide until the last step, and follow the sum tree. */
+ * The steps of consecutive chunks overlap, so a large call runs at the speed of the slowest step. An
+ * all-reduce of n bytes on D devices costs each rank 2 (D - 1) n bytes of peer copies, n bytes to the host
+ * and n back, and a host all-reduce of n bytes. With one rank nothing touches the host, and the call only
+ * queues work.
+ *
+ * The result is deterministic, because every sum follows the sum tree. With several local devices, partial
+ * sums of 16-bit floats are staged as float32 so that they are rounded once, which doubles their bytes. */
 #include <gradsync/collectives.h>
 #include <stdlib.h>
 
@@ -105,7 +114,8 @@ static gsync_status copy_from_peer(gsync_exchange *exchange, const struct exchan
     return gsync_device_copy(local->device, queue, to, exchange->local[source].device, from, bytes);
 }
 
-/* `how` gives the output, the types, the operation and the divisor. */
+/* Reduces a range of all local devices' buffers on the owner. The caller fills in the output, the types,
+ * the operation and the divisor of `how`. */
 static gsync_status combine_devices(gsync_exchange *exchange, int owner, const gsync_memory *buffers,
                                     size_t first, size_t count, struct tree_reduction how) {
     const struct exchange_device *local = &exchange->local[owner];
@@ -123,7 +133,7 @@ static gsync_status combine_devices(gsync_exchange *exchange, int owner, const g
     return vector_combine(local->device, local->outbound, &how, count);
 }
 
-/* The other devices copy a range of the owner's buffer, once `queue` has written it. */
+/* The other local devices copy a range of the owner's buffer, once `queue` has written it. */
 static gsync_status broadcast_locally(gsync_exchange *exchange, int owner, gsync_queue *queue,
                                       const gsync_memory *buffers, size_t offset, size_t bytes) {
     for (int d = 0; d < exchange->devices; d++) {
@@ -140,6 +150,8 @@ static bool reduces(const struct call_signature *call) {
     return call->kind == CALL_ALLREDUCE || call->kind == CALL_REDUCE_SCATTER;
 }
 
+/* Returns the type in which data travels between ranks. Partial sums are wide, so that a 16-bit float is
+ * rounded once and the sum behind an integer mean does not overflow. */
 static gsync_dtype staged_type(const gsync_exchange *exchange, const struct call_signature *call) {
     if (!reduces(call) || exchange->devices == 1) return call->dtype;
     return is_narrow_mean(call->dtype, call->op) ? GSYNC_I64 : dtype_wide(call->dtype);
@@ -149,7 +161,8 @@ static uint32_t divisor_of(const gsync_exchange *exchange, const struct call_sig
     return call->op == GSYNC_AVG ? exchange->ranks * exchange->devices : 1;
 }
 
-/* Where the chunk lies in a buffer with a part for every device, for the owner's counterpart on `rank`. */
+/* Returns the index of the chunk's first element in the whole buffer. If that has a part for every device,
+ * it is the part of the device on `rank` that has the owner's local number. */
 static size_t index_in_whole(const gsync_exchange *exchange, const struct call_signature *call,
                              struct staged_chunk chunk, int rank) {
     return chunk.first +
@@ -182,6 +195,8 @@ static bool is_root_here(const gsync_exchange *exchange, const struct call_signa
     return call->root / exchange->devices == exchange->rank;
 }
 
+/* A reduce-scatter stages one piece for each rank, a broadcast one on the root's rank and none elsewhere,
+ * and the other calls one. */
 static gsync_status copy_out(gsync_exchange *exchange, const struct device_call *job,
                              struct staged_chunk chunk) {
     const struct call_signature *call = &job->call;
@@ -261,7 +276,8 @@ static gsync_status copy_in(gsync_exchange *exchange, const struct device_call *
     return queue_mark(local->device, local->inbound, chunk.event);
 }
 
-/* Where one device cannot wait for another, the host does, and the caller's kernels may never end. */
+/* If one device cannot wait for another's events, this thread waits instead. That wait needs a deadline,
+ * because the caller's kernels may never end. */
 static gsync_status follow_caller(gsync_exchange *exchange, const struct exchange_device *local,
                                   gsync_device *source, gsync_queue *earlier) {
     return device_reaches(local->device, source)
@@ -269,7 +285,8 @@ static gsync_status follow_caller(gsync_exchange *exchange, const struct exchang
                : exchange_wait_queue(exchange, source, earlier);
 }
 
-/* Our queues wait for all of the caller's, by way of the first. */
+/* Orders our queues after all of the caller's. Going through device 0 takes O(D) events rather than
+ * O(D^2). */
 static gsync_status wait_for_caller(gsync_exchange *exchange, gsync_queue *const *queues) {
     const struct exchange_device *lead = &exchange->local[0];
     for (int d = 0; d < exchange->devices; d++)
@@ -279,6 +296,7 @@ static gsync_status wait_for_caller(gsync_exchange *exchange, gsync_queue *const
     return GSYNC_OK;
 }
 
+/* Orders all of the caller's queues after ours, again through device 0. */
 static gsync_status release_caller(gsync_exchange *exchange, gsync_queue *const *queues) {
     const struct exchange_device *lead = &exchange->local[0];
     for (int d = 0; d < exchange->devices; d++) {
@@ -296,7 +314,8 @@ static gsync_status release_caller(gsync_exchange *exchange, gsync_queue *const 
     return GSYNC_OK;
 }
 
-/* With parts, each device looks after its own; otherwise they take turns. */
+/* In an all-gather or a reduce-scatter, each device owns the chunks of its own part. In a broadcast the
+ * device with the root's local number owns all, and in an all-reduce the owners go round-robin. */
 static struct staged_chunk chunk_at(const gsync_exchange *exchange, const struct call_signature *call,
                                     size_t step, size_t index) {
     size_t first = step * (device_call_has_parts(call) ? index / exchange->devices : index);

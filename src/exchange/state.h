@@ -1,4 +1,4 @@
-/* What the files of the exchange share. */
+/* The exchange's state, which its own files and the device paths share. */
 #ifndef EXCHANGE_STATE_H
 #define EXCHANGE_STATE_H
 
@@ -36,20 +36,23 @@ struct gsync_exchange {
     _Atomic uint64_t call_count;
 };
 
-/* The status of the group, if there is one. */
+/* Returns the group's status, or GSYNC_OK if there is no group. */
 gsync_status exchange_status(gsync_exchange *exchange);
 
-/* Fails the group, if there is one, with this thread's last error. */
+/* If `status` is a failure, fails the group with this thread's last error. Returns the status to report. */
 gsync_status exchange_fail(gsync_exchange *exchange, gsync_status status);
 
-/* Lets a little time pass. Fails once the group has, at its timeout, or on an interrupt. */
+/* Backs off once in a loop that polls a device or a library, since neither offers a wait that can be
+ * interrupted. `deadline` starts zeroed, and its limit is the group's timeout. The call fails once the
+ * group has failed, at that timeout, or on an interrupt. `awaited` goes into the message. */
 gsync_status exchange_pause(gsync_exchange *exchange, struct deadline *deadline, const char *awaited);
 
 gsync_status local_devices_open(gsync_exchange *exchange);
 void local_devices_close(gsync_exchange *exchange);
 
-/* out = the inputs combined along a tree, over `divisor`. Input `own` is at `mine`, and input i at
- * others + i x stride elements. */
+/* The arguments of the device's reduction kernel, which combines `inputs` arrays along `tree`, divides by
+ * `divisor` and writes `out`. Input `own` is at `mine`, and any other input i is i x `stride` elements
+ * into `others`. */
 struct tree_reduction {
     gsync_memory out, mine, others, tree;
     uint64_t stride;
@@ -59,7 +62,8 @@ struct tree_reduction {
 gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct tree_reduction *reduction,
                             size_t count);
 
-/* A tree is its inputs in order, each with the number of combinations that follow it. */
+/* A sum tree is encoded in postfix order, for a stack machine. Each entry is a leaf. Its upper bits are
+ * the index of an input to push, and its low byte is how many times the top two values are then combined. */
 enum { TREE_INDEX_SHIFT = 8 };
 
 extern const struct builtin VECTOR_KERNELS;

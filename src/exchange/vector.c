@@ -1,10 +1,11 @@
+/* The launches of the kernels in vector.kernel. */
 #include "exchange/vector.h"
 
 #include "base/types.h"
 #include "exchange/state.h"
 #include "kernels/reduce.h"
 
-/* These follow the kernel `move`. */
+/* These must match the kernel `move` in vector.kernel. */
 enum { ADD = 1, STRIDED_TO = 2, STRIDED_FROM = 4, KERNEL_DIMENSIONS = 4 };
 
 gsync_status vector_prepare(gsync_device *device) {
@@ -52,7 +53,8 @@ static gsync_status launch_move(gsync_device *device, gsync_queue *queue, struct
                                  &shape[2], &shape[3], &strides[0], &strides[1], &strides[2], &strides[3])});
 }
 
-/* One slice of the outermost dimension, starting at the element `first` of the whole. */
+/* Returns the slice of the outermost dimension that holds the element `first`, starting at that element. A
+ * tensor with more dimensions than the kernel takes is moved slice by slice. */
 static struct vector slice_of(struct vector vector, size_t first, size_t slice_count) {
     if (!vector.strides) {
         vector.first = first;

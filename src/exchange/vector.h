@@ -1,10 +1,12 @@
-/* Arithmetic on float arrays in a device's memory, for reducers and optimizers. Work is queued. */
+/* Element-wise arithmetic on float arrays in device memory, for reducers and optimizers. A call only
+ * queues its work, unless it says otherwise. */
 #ifndef EXCHANGE_VECTOR_H
 #define EXCHANGE_VECTOR_H
 
 #include <gradsync/device.h>
 
-/* Elements in row-major order. With no strides they are contiguous, and the shape is not read. */
+/* A view of a tensor's elements in row-major order. If `strides` is NULL they are contiguous, and the
+ * shape is not read. */
 struct vector {
     gsync_memory memory;
     gsync_dtype dtype;
@@ -13,8 +15,9 @@ struct vector {
     size_t first;                   /* the element to start at */
 };
 
-/* to = from * factor / divisor, or with `add`, to + that. Each step rounds to float32, or to float64 if
- * either side is that, and then once to the type of `to`. `to` may be `from`. */
+/* A step computes to = from * factor / divisor, or with `add`, adds that to `to`. Each operation rounds to
+ * float32, or to float64 if either side has that type, and the result is then rounded once to the type of
+ * `to`. `to` may be `from`. */
 struct vector_step {
     double factor, divisor;
     bool add;
@@ -28,9 +31,9 @@ gsync_status vector_move(gsync_device *device, gsync_queue *queue, struct vector
 
 enum { VECTOR_SCRATCH_BYTES = 8192 };
 
-/* The sum of squares of contiguous elements, in an order fixed by the count and the device. It is not
- * finite exactly if an element is not, or the sum overflows the device's widest float. Waits for the queue.
- */
+/* Computes the sum of squares of contiguous elements, and waits for the queue. It is deterministic for a
+ * given count and device. The sum is finite unless an element is not, or it overflows the device's widest
+ * float. `scratch` has VECTOR_SCRATCH_BYTES. */
 gsync_status vector_sum_squares(gsync_device *device, gsync_queue *queue, struct vector from, size_t count,
                                 gsync_memory scratch, double *sum);
 

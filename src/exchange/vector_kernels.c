@@ -1,4 +1,5 @@
-/* The kernels of vector.c: as text for OpenCL and CUDA, and compiled here for the host. */
+/* This file includes vector.kernel twice: as C for the host backend, and as text that OpenCL and CUDA
+ * compile at run time. */
 #include "exchange/state.h"
 
 #define ENTRY_LINKAGE static

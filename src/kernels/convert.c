@@ -1,4 +1,5 @@
-/* Conversions between the float types. Each goes through float32, and still rounds only once. */
+/* Conversions between the float types. Each goes through float32, but avoids double rounding by rounding
+ * to odd on the way. */
 #include <math.h>
 #include <string.h>
 
@@ -21,8 +22,8 @@ static void convert_half(gsync_dtype half, bool widen, const void *from, size_t 
     kernel_reduce(&reduction, count);
 }
 
-/* Truncates, and sets the last bit if anything was lost, so that a later rounding to fewer bits can tell
- * a true tie from a near one. */
+/* Rounding to odd truncates, and sets the last bit if anything was lost. A later rounding to fewer bits
+ * can then tell a true tie from a near one. */
 static float round_to_odd(double value) {
     float rounded = (float)value;
     if (rounded == value || isnan(value)) return rounded;

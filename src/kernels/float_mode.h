@@ -1,8 +1,10 @@
-/* Kernels round to nearest, keep subnormals and never trap, whatever the calling thread has set. A library
- * built with -ffast-math can turn on flush-to-zero for a whole process, on one rank and not another.
+/* Sets the floating-point control register (MXCSR or FPCR) around a kernel, so that results are
+ * deterministic. Kernels round to nearest, keep subnormals and never trap, whatever the calling thread has
+ * set. This matters because a library built with -ffast-math can turn on flush-to-zero for a whole
+ * process, on one rank and not another.
  *
- * Compilers move arithmetic across these calls, but not loads and stores, so the code between them
- * must take its operands from memory and leave its results there. */
+ * Compilers move arithmetic across these calls, but not loads and stores, so the code between them must
+ * take its operands from memory and leave its results there. */
 #ifndef KERNELS_FLOAT_MODE_H
 #define KERNELS_FLOAT_MODE_H
 

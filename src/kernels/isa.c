@@ -1,3 +1,4 @@
+/* Run-time CPU dispatch: chooses the instruction set whose table of kernels the process uses. */
 #include "kernels/isa.h"
 
 #include <string.h>
@@ -28,8 +29,8 @@ const struct isa *isa_best(void) {
 #endif
 }
 
-/* Intel's first cores with AVX-512 lower their clock for it. That pays only where there is more to do than
- * wait for memory, as with 16-bit floats. */
+/* Intel's first cores with AVX-512 lower their clock while they use it. There it pays only for kernels
+ * that are not bound by memory, such as those for 16-bit floats. */
 static bool slows_the_clock(const struct isa *isa) {
 #if defined(__x86_64__)
     return isa == &isa_avx512 && (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake"));
@@ -39,7 +40,7 @@ static bool slows_the_clock(const struct isa *isa) {
 #endif
 }
 
-/* Choosing at load time spares every kernel call a check. */
+/* The choice is made when the library loads, so that no kernel call has to check whether it has been made. */
 __attribute__((constructor)) static void use_best(void) {
     const struct isa *best = isa_best();
     isa_use(best);

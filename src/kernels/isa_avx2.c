@@ -1,4 +1,5 @@
-/* AVX2 with F16C. */
+/* The kernels for AVX2 with F16C. This file defines the primitives of template/vector.h, and the templates
+ * do the rest. */
 #include <immintrin.h>
 
 #define ISA avx2

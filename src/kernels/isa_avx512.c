@@ -1,4 +1,4 @@
-/* AVX-512 F, BW and DQ. Tests on other CPUs supply the intrinsics themselves. */
+/* The kernels for AVX-512 F, BW and DQ. On other CPUs, the tests supply emulated intrinsics. */
 #ifndef EMULATED_INTRINSICS
 #include <immintrin.h>
 #define NARROWER &isa_avx2

@@ -1,4 +1,4 @@
-/* NEON, which every AArch64 CPU has. */
+/* The kernels for NEON, which every AArch64 CPU has. */
 #if defined(__aarch64__)
 #include <arm_neon.h>
 

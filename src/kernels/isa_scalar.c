@@ -1,4 +1,5 @@
-/* The reference, in plain C: one element at a time. */
+/* The scalar kernels, in plain C. They are the reference for the other instruction sets, and finish the
+ * elements that do not fill a vector. */
 #define ISA scalar
 #define VECTOR_BYTES 0
 #define NARROWER NULL

@@ -1,3 +1,6 @@
+/* The driver of the reduction kernels. Up to FAN_IN_MAX inputs are combined in registers, in one pass that
+ * reads each input and writes each output once. The widest instruction set goes first, and narrower ones
+ * finish the tail. More inputs are reduced recursively along the sum tree, one cache-sized tile at a time. */
 #include "kernels/reduce.h"
 
 #include <string.h>
@@ -6,7 +9,7 @@
 #include "kernels/float_mode.h"
 #include "kernels/isa.h"
 
-/* Small enough that the partial results of a deep tree stay in the first-level cache. */
+/* A tile is small enough that the partial results of a deep tree stay in the L1 cache. */
 enum { REDUCE_TILE_BYTES = 2048 };
 
 enum { TINY_COUNT = 4 }; /* the fewest floats that fill a vector */
@@ -77,7 +80,7 @@ static bool needs_tiles(const struct reduction *reduction) {
     return reduction->input_count > FAN_IN_MAX || divides_integers(reduction);
 }
 
-/* Not inlined, so that the common path does not pay for its stack. */
+/* This is not inlined, so that the common path does not pay for its stack frame. */
 __attribute__((noinline)) static void reduce_by_tiles(const struct reduction *reduction, size_t count) {
     size_t tile_count = REDUCE_TILE_BYTES / element_size(reduction->dtype, true);
     size_t size = element_size(reduction->dtype, reduction->wide_output);
@@ -100,7 +103,8 @@ __attribute__((noinline)) static void reduce_any(const struct reduction *reducti
     float_mode_leave(callers);
 }
 
-/* The latency of a tiny collective includes this, so it goes straight to the scalar kernel. */
+/* This call is part of the latency of a tiny collective, so a tiny count goes straight to the scalar
+ * kernel. */
 void kernel_reduce(const struct reduction *reduction, size_t count) {
     if (count < TINY_COUNT && !needs_tiles(reduction) && float_mode_is_standard(float_mode_get()))
         isa_scalar.reduce[reduction->dtype](reduction, 0, count);

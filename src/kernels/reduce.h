@@ -1,5 +1,6 @@
-/* Element-wise reduction and conversion. Every instruction set gives the bits of the scalar reference,
- * whatever the rounding mode or flush-to-zero state of the calling thread. */
+/* Element-wise reduction and conversion on the host. Results are deterministic: every instruction set
+ * gives the same bits as the scalar reference, whatever the rounding mode or flush-to-zero state of the
+ * calling thread. */
 #ifndef KERNELS_REDUCE_H
 #define KERNELS_REDUCE_H
 
@@ -21,14 +22,15 @@ struct reduction {
     const bool *wide_inputs; /* one for each input, or NULL if none is */
     void *const *outputs;
 
-    /* A hint: arrays of `dtype` whose cache lines are worth claiming ahead; see cache.h. */
+    /* These arrays of `dtype` are prefetched for writing as the loop advances. It is only a hint; see
+     * base/cache.h. */
     int claim_count;
     const void *const *claims;
 };
 
 void kernel_reduce(const struct reduction *reduction, size_t count);
 
-/* The same, and two copies of `count` elements each, in the same loop. */
+/* Does the same, and in the same loop makes two copies of `count` elements each. */
 void kernel_reduce_and_copy(const struct reduction *reduction, const struct copy_pair *copies, size_t count);
 
 /* Converts between the float types, to nearest even. The arrays do not overlap. */
@@ -38,7 +40,7 @@ void kernel_convert(const void *from, gsync_dtype from_type, size_t count, void 
  * Fails if the CPU lacks the one named. Kernels work without this call, on the best. */
 gsync_status kernels_init(void);
 
-/* "scalar", "avx2", "avx512" or "neon". */
+/* Returns "scalar", "avx2", "avx512" or "neon". */
 const char *kernels_isa_name(void);
 
 #endif

@@ -1,11 +1,14 @@
-/* Top-k in one pass over the data.
+/* Exact top-k by magnitude, with a sampled threshold (as in Floyd-Rivest selection) and a radix select.
+ * 1. A sample gives a bound that slightly more than k elements should reach.
+ * 2. One vectorized pass collects the elements that reach it. If the list of candidates fills up, it is
+ *    cut to its best k and the bound rises above the worst of those. A cut frees room in proportion to its
+ *    cost.
+ * 3. A radix select picks the best k candidates.
  *
- * A sample gives a bound that slightly more than k elements should reach. One vector pass collects those
- * that do, and a radix selection picks among them. If the list fills up, it is cut to its best k and the
- * bound rises above the worst of those, which frees as much room as it costs time. If fewer than k reach the
- * bound, the sample misled, and a second pass starts from a bound of zero. So any input takes linear time.
+ * If fewer than k elements reach the bound, the sample was misleading, and a second pass starts from a
+ * bound of zero. So the usual input is read once, any input takes O(n) time, and the scratch is O(k).
  *
- * Elements are handled as integers: without its sign, a float orders as its bits do. */
+ * Elements are compared as integers, because floats without their sign bits are ordered as their bits are. */
 #include "kernels/topk.h"
 
 #include <math.h>
@@ -28,7 +31,7 @@ struct topk_key_format {
     uint64_t nan; /* the key of every NaN: one above that of infinity */
 };
 
-/* Ascending by index. */
+/* The candidates are in ascending order of index. */
 struct topk_candidates {
     struct topk_key_format format;
     size_t count, limit; /* beyond the limit there is room for one more tile */
@@ -61,7 +64,8 @@ static inline uint64_t bits_at(const void *values, size_t size, size_t index) {
     return bits;
 }
 
-/* Narrows the range that holds the k-th largest key, by RADIX_BITS a pass. */
+/* Finds the k-th largest key. Each pass builds a histogram of the range that holds it, and narrows that
+ * range by RADIX_BITS. */
 __attribute__((noinline)) static struct topk_threshold radix_select(const struct topk_candidates *list,
                                                                     size_t k) {
     struct topk_key_format format = list->format;
@@ -105,8 +109,9 @@ __attribute__((noinline)) static uint64_t keep_best(struct topk_candidates *list
     return threshold.key;
 }
 
-/* Takes one element from a scrambled place in each stretch, so that no period of the data lines up with it.
- */
+/* Estimates the bound from a stratified sample, with one element from a pseudo-random place in each
+ * stretch so that no period of the data lines up with it. The bound is 3.5 standard deviations below the
+ * expected k-th largest, in rank, so a second pass is rare. */
 static inline uint64_t estimate_bound(struct topk_candidates list, const void *values, size_t count,
                                       size_t size, size_t k) {
     list.count = min_size(min_size(count / SAMPLE_SPACING, SAMPLE_MAX), list.limit);
@@ -122,7 +127,7 @@ static inline uint64_t estimate_bound(struct topk_candidates list, const void *v
     return radix_select(&list, rank).key;
 }
 
-/* Writes the places of the set bits. Most marks have at most two, and taking that many whether or not they
+/* Writes the positions of the set bits. Most masks have at most two, and writing two whether or not they
  * exist avoids a branch that could not be predicted. */
 static inline size_t list_marked(const uint64_t *marks, size_t mark_count, uint16_t *places) {
     size_t count = 0;
@@ -170,7 +175,7 @@ static inline void collect(struct topk_candidates *list, const char *values, siz
             grown.count += key_of(grown.format, bits) >= bound;
         }
         list->count = grown.count;
-        /* A later element that only ties with the worst of the best k has lost. */
+        /* Ties go to the lower index, so a later element must exceed the worst of the best k. */
         if (list->count > list->limit) bound = keep_best(list, k) + 1;
     }
 }
@@ -191,7 +196,7 @@ size_t topk_scratch_bytes(size_t count, size_t k) {
     return candidate_room(count, k) * (sizeof(uint64_t) + sizeof(int32_t));
 }
 
-/* Flattened, so that each element size gets loops of its own. */
+/* This is flattened, so that the compiler specializes the loops for each element size. */
 __attribute__((flatten)) void kernel_topk(const void *values, size_t count, gsync_dtype dtype, size_t k,
                                           void *scratch, void *out_values, int32_t *out_indices) {
     if (k == 0) return;

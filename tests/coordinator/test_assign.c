@@ -24,7 +24,7 @@ static void count_memory(struct rank *self) {
     gsync_coordinator_destroy(coordinator);
 }
 
-/* First, while this process can still fork. */
+/* This test runs first, while no driver has started and the process can still fork. */
 TEST(a_memory_that_devices_and_ranks_share_counts_once) {
     run_ranks((struct ranks){.size = 3}, count_memory);
 }

@@ -58,7 +58,8 @@ static void break_the_gpu(struct rank *self) {
     gsync_coordinator_destroy(coordinator);
 }
 
-/* First, while this process can still fork. On a CPU, a stray write is the process's own crash. */
+/* This test runs first, while no driver has started and the process can still fork. It is for CUDA only,
+ * because on a CPU a stray write crashes the process. */
 TEST(a_kernel_that_faults_is_an_error_naming_the_gpu) {
     if (backend != GSYNC_DEVICE_CUDA) skip();
     run_ranks((struct ranks){.size = 1}, break_the_gpu);

@@ -14,7 +14,8 @@
 
 static gsync_device_backend backend;
 
-/* Asks in a child, because a driver that has started does not survive the fork of a rank. */
+/* Sets `backend`, and returns whether it has a device. A child process asks, because a driver that has
+ * started does not survive the fork of a rank. */
 static inline bool choose_backend(int argc, char **argv) {
     while (argc > 1 && backend < GSYNC_DEVICE_CUDA &&
            strcmp(argv[1], gsync_device_backend_name(backend)) != 0)
@@ -33,7 +34,7 @@ static inline bool choose_backend(int argc, char **argv) {
 #define RUN_ON_BACKEND(tests) \
     (choose_backend(argc, argv) ? cmocka_run_group_tests(tests, NULL, NULL) != 0 : EXIT_SKIPPED)
 
-/* Real devices while they last, and then logical ones. */
+/* Indices go round the physical devices, so any beyond their number are logical devices. */
 static inline gsync_device_config device_config(int index) {
     return (gsync_device_config){.size = sizeof(gsync_device_config),
                                  .backend = backend,
@@ -94,7 +95,7 @@ static inline void *random_elements(uint64_t seed, gsync_dtype dtype, size_t cou
     return values;
 }
 
-/* Takes some milliseconds on any device, and then sets every element. */
+/* This kernel takes some milliseconds on any device, and then sets every element. */
 static const char SLOW_FILL[] =
     "KERNEL(slow_fill, GLOBAL f32 *out, f32 value, u32 rounds) {\n"
     "    u32 x = rounds;\n"
@@ -111,7 +112,7 @@ static inline void fill_slowly(gsync_program *program, gsync_queue *queue, gsync
             ARGUMENTS(&memory, &value, &(uint32_t){backend == GSYNC_DEVICE_CUDA ? 2000000 : 5000000})}));
 }
 
-/* A function of a library that a program would link for itself, or NULL. */
+/* Returns a function of a library that a user's program would link, or NULL. */
 static inline void *function_of(const char *library, const char *name) {
     void *handle = dlopen(library, RTLD_NOW);
     return handle ? dlsym(handle, name) : NULL;

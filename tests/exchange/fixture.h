@@ -57,7 +57,7 @@ static inline void force_path(gsync_exchange *exchange, const char *name) {
     CHECK_OK(device_path_open(exchange, path));
 }
 
-/* A kernel that holds up a queue of a host device until the test lets it end. */
+/* A gate is a kernel that blocks a queue of a host device until the test opens it. */
 struct gate {
     gsync_device *device;
     gsync_queue *queue;

@@ -58,7 +58,7 @@ static void average_narrow_integers(const struct trial *trial, size_t first, voi
     }
 }
 
-/* Within each rank, and then over the ranks. */
+/* The reference reduces within each rank, and then over the ranks. */
 static void reduce_reference(const struct trial *trial, size_t first, void *out) {
     if (is_narrow_mean(trial->dtype, trial->op)) {
         average_narrow_integers(trial, first, out);
@@ -111,8 +111,8 @@ static gsync_status make_call(const struct trial *trial, const struct node *node
     }
 }
 
-/* One allocation holds both buffers between guards. Each device works apart, in place by its own part, or in
- * place by the whole, as it likes. */
+/* One allocation holds both buffers, between guard bytes. Each device chooses at random among separate
+ * buffers, in place at its own offset, and in place with send == recv. */
 static void run_trial(const struct trial *trial, const struct node *node, int rank, uint64_t *own_seed) {
     size_t size = dtype_size(trial->dtype), sent = trial->send_count * size,
            received = trial->recv_count * size;
@@ -217,7 +217,7 @@ TEST(a_reduction_waits_for_a_kernel_still_writing_on_the_callers_queue) {
         run_ranks((struct ranks){.size = ranks}, order_after_a_slow_kernel);
 }
 
-/* Memory and a queue made as a program would make them, with no help from us. */
+/* The memory and the queue come straight from the driver, as a user's would. */
 static gsync_device *bring_own(gsync_memory *memory, gsync_queue **queue) {
     gsync_device_config config = device_config(0);
     if (backend == GSYNC_DEVICE_CUDA) {

@@ -1,4 +1,5 @@
-/* Collective calls come back though a kernel of the caller's never ends. Only one of the host can be held. */
+/* Collective calls return even if a kernel of the caller's never ends. Only a kernel on the host backend
+ * can be held up by a test. */
 #include <pthread.h>
 #include <signal.h>
 

@@ -1,4 +1,5 @@
-/* Across hosts, with ranks out of host order, devices follow the group's two-level sum tree. */
+/* Across hosts, devices follow the group's two-level sum tree, even if the ranks of a host are not
+ * consecutive. */
 #include "exchange/fixture.h"
 #include "support/hosts.h"
 

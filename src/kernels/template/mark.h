@@ -1,10 +1,11 @@
-/* The pass of top-k that reads every element. */
+/* The filter pass of top-k, which reads every element and sets a mask bit for each that may reach the
+ * bound. */
 #ifndef KERNELS_TEMPLATE_MARK_H
 #define KERNELS_TEMPLATE_MARK_H
 
 #include "kernels/template/vector.h"
 
-/* Keeps memory busy while the caller works through the marks. */
+/* Prefetching this far ahead keeps the memory busy while the caller works through the masks. */
 enum { MARK_PREFETCH_BYTES = 2048 };
 
 INLINE ints load_magnitudes(const char *address, bool half) {

@@ -1,4 +1,5 @@
-/* The reduction kernels of every type, for the instruction set whose primitives are in scope. */
+/* Instantiates reduce_type.h for every element type, with the primitives of the instruction set that
+ * includes this file. */
 #ifndef KERNELS_TEMPLATE_REDUCE_H
 #define KERNELS_TEMPLATE_REDUCE_H
 
@@ -7,10 +8,11 @@
 
 enum { UNROLL_MAX = 4 };
 
-/* The hardware's own prefetching starts afresh at each page. */
+/* The fused reduce-and-copy loop prefetches this far ahead, because the hardware prefetcher stops at each
+ * page boundary. In the other loops, software prefetch and streaming stores were measured to be no faster. */
 enum { REDUCE_PREFETCH_BYTES = 1024 };
 
-/* A private copy of the reduction, which stays in registers because no store can alias it. */
+/* The loop's private copy of the reduction. It stays in registers, because no store can alias it. */
 struct reduce_loop {
     gsync_op op;
     size_t unroll; /* vectors at a time */

@@ -61,7 +61,8 @@ INLINE void NAMED(load)(const struct reduce_loop *loop, int input, size_t at, la
     UNROLLED(u) LOAD(into[u], (const LANE *)array + at + u * LANE_COUNT);
 }
 
-/* Each level of the sum tree combines two of the level below, or passes one on if inputs have run out. */
+/* The sum tree is unrolled at compile time. Each level combines two results of the level below, or passes
+ * one on if the inputs have run out. */
 #define TREE_LEVEL(level, below, width)                                                           \
     INLINE void NAMED(level)(const struct reduce_loop *loop, int input, size_t at, lanes *into) { \
         NAMED(below)(loop, input, at, into);                                                      \
@@ -93,7 +94,8 @@ INLINE void NAMED(finish)(const struct reduce_loop *loop, LANE reciprocal, lanes
         if (loop->divisor & (loop->divisor - 1)) UNROLLED(u) result[u] /= (LANE)loop->divisor;
         else UNROLLED(u) result[u] *= reciprocal; /* exact for a power of two */
     }
-    /* CPUs differ in which NaN an operation returns. One sum tells whether any result may hold one. */
+    /* CPUs differ in which NaN an operation returns, so NaNs are made canonical. One sum of the results
+     * tells whether any may hold one, which keeps that work off the common path. */
     lanes probe = result[0];
     UNROLLED(u) if (u > 0) probe += result[u];
     if (__builtin_expect(!ANY_LANE(IS_NAN(probe)), 1)) return;
@@ -111,12 +113,15 @@ INLINE void NAMED(copy)(const struct reduce_loop *loop, int which, size_t at) {
     STORE_AT(ELEMENT, loop->copies.to[which], copied);
 }
 
+/* This repeats cache_fetch of base/cache.h on purpose: calling that instead changes the machine code of
+ * the loops. */
 INLINE void NAMED(prefetch)(const struct reduce_loop *loop, const void *array, size_t at) {
     for (size_t line = 0; line < loop->unroll * sizeof(elements); line += CACHE_LINE)
         __builtin_prefetch((const char *)array + at * sizeof(ELEMENT) + REDUCE_PREFETCH_BYTES + line);
 }
 
-/* Nothing past the end, where another core may be at work. */
+/* Prefetches for writing, but never past `end`, since that would take cache lines from a core that is
+ * working there. */
 INLINE void NAMED(claim)(const struct reduce_loop *loop, size_t at, size_t end) {
     size_t ahead = at * sizeof(ELEMENT) + CLAIM_AHEAD_BYTES, step = loop->unroll * sizeof(elements);
     if (ahead + step > end * sizeof(ELEMENT)) return;
@@ -125,8 +130,8 @@ INLINE void NAMED(claim)(const struct reduce_loop *loop, size_t at, size_t end) 
     for (int i = 2; i < loop->claim_count; i++) cache_claim((const char *)loop->claims[i] + ahead, step);
 }
 
-/* What is constant in `pass` gives each call a loop of its own. The other branches are the same for every
- * vector, and cost little when several share them. */
+/* Each caller sets some fields of `loop` to constants, so inlining gives it a specialized loop. The
+ * remaining branches go the same way for every vector, and unrolling amortizes them. */
 INLINE size_t NAMED(run)(struct reduce_loop loop, size_t unroll, size_t at, size_t end) {
     loop.unroll = unroll;
 #ifdef QUIET_NAN

@@ -1,5 +1,5 @@
-/* The vector types of one instruction set, on the compiler's vector extension. The includer defines
- * VECTOR_BYTES, as 0 for plain scalars. */
+/* The vector types of one instruction set, built on the vector extension of GCC and Clang. The file that
+ * includes this defines VECTOR_BYTES, which is 0 for plain scalars. */
 #ifndef KERNELS_TEMPLATE_VECTOR_H
 #define KERNELS_TEMPLATE_VECTOR_H
 
@@ -28,7 +28,7 @@
 #define ANY_LANE(comparison) (comparison)
 #endif
 
-/* The lanes of `yes` where the mask is set, and else of `no`. */
+/* Takes the lanes of `yes` where the mask is set, and those of `no` elsewhere. */
 #define SELECT(mask, yes, no) (((mask) & (yes)) | (~(mask) & (no)))
 
 #define IS_NAN(value) ((value) != (value))
@@ -57,7 +57,8 @@ INLINE unsigned lanes_above(ints value, int32_t bound); /* a bit for each lane *
 
 INLINE floats widen_bf16(halves value) { return BITS_AS(floats, widen_words(value) << 16); }
 
-/* To nearest even. A NaN is the positive quiet one, so no carry can turn it into a number. */
+/* Rounds to nearest even. A NaN becomes the positive quiet one, so that no carry can turn it into a
+ * number. */
 INLINE halves narrow_bf16(floats value) {
     words bits = BITS_AS(words, value);
     return narrow_words((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
