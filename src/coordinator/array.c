@@ -49,13 +49,14 @@ void gsync_array_destroy(gsync_array *array) {
     free(array);
 }
 
-gsync_status array_write(gsync_array *array, const void *from) {
-    for (int d = 0; d < array->coordinator->count; d++) {
-        const gsync_assignment *part = &array->parts[d];
-        TRY(coordinator_blame(d,
-                              device_write_now(array->coordinator->devices[d].device, NULL, array->memory[d],
-                                               (const char *)from + part->first * row_bytes(array),
-                                               part->count * row_bytes(array))));
+gsync_status array_transfer(gsync_array *array, void *to, const void *from) {
+    for (int d = 0; d < (from || array->is_split ? array->coordinator->count : 1); d++) {
+        gsync_device *device = array->coordinator->devices[d].device;
+        size_t offset = array->parts[d].first * row_bytes(array),
+               bytes = array->parts[d].count * row_bytes(array);
+        TRY(coordinator_blame(
+            d, from ? device_write_now(device, NULL, array->memory[d], (const char *)from + offset, bytes)
+                    : device_read_now(device, NULL, (char *)to + offset, array->memory[d], bytes)));
     }
     return GSYNC_OK;
 }
@@ -66,7 +67,7 @@ gsync_status gsync_array_write(gsync_array *array, const void *from) {
     REQUIRE(from);
     TRY(coordinator_check(array->coordinator));
     job_queue_drain(array->coordinator->dispatcher);
-    return array_write(array, from);
+    return array_transfer(array, NULL, from);
 }
 
 gsync_status gsync_array_read(gsync_array *array, void *to) {
@@ -75,13 +76,7 @@ gsync_status gsync_array_read(gsync_array *array, void *to) {
     REQUIRE(to);
     TRY(coordinator_check(array->coordinator));
     job_queue_drain(array->coordinator->dispatcher);
-    for (int d = 0; d < (array->is_split ? array->coordinator->count : 1); d++) {
-        const gsync_assignment *part = &array->parts[d];
-        TRY(coordinator_blame(d, device_read_now(array->coordinator->devices[d].device, NULL,
-                                                 (char *)to + part->first * row_bytes(array),
-                                                 array->memory[d], part->count * row_bytes(array))));
-    }
-    return GSYNC_OK;
+    return array_transfer(array, to, NULL);
 }
 
 const gsync_memory *gsync_array_memory(const gsync_array *array) { return array ? array->memory : NULL; }

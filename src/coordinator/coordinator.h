@@ -49,7 +49,7 @@ struct gsync_coordinator {
     struct thread_pool *device_threads; /* a thread for each device */
     struct job_queue *dispatcher;       /* runs the asynchronous tasks, in order */
     LIST_HEAD(, gsync_array) arrays;
-    pthread_mutex_t task_lock; /* any thread may wait for a task */
+    pthread_mutex_t task_lock; /* protects `tasks`, and the error of the running task */
     LIST_HEAD(, gsync_task) tasks;
 
     /* Both tables are caches, which evict their oldest entry when they are full. */
@@ -125,7 +125,9 @@ gsync_status assign_geometry(gsync_coordinator *coordinator, const gsync_workloa
 void throughput_record(gsync_coordinator *coordinator, const gsync_workload *workload,
                        const gsync_operation_result *result);
 
-gsync_status array_write(gsync_array *array, const void *from); /* does not wait for tasks */
+/* Copies the whole array to the host memory `to` or from `from`, of which the other is NULL. It does not wait
+ * for tasks. A replicated array is read from device 0. */
+gsync_status array_transfer(gsync_array *array, void *to, const void *from);
 
 gsync_status task_create(gsync_coordinator *coordinator, const gsync_operation *operation, gsync_task **task);
 void task_destroy(gsync_task *task);

@@ -130,29 +130,24 @@ static gsync_status combine(const gsync_task *task, const struct task_operand *o
         builtin_finish_reduction(task, result, result);
         operand = &task->total;
     }
-    if (operand->array) return array_write(operand->array, result);
+    if (operand->array) return array_transfer(operand->array, NULL, result);
     memcpy(operand->data, result, operand_bytes(operand));
     return GSYNC_OK;
 }
 
-struct fan_out {
-    gsync_task *task;
-    pthread_mutex_t lock;
-};
-
+/* The first share to fail sets the task's error. */
 static void run_share(void *context, size_t index, int thread) {
     (void)thread;
-    struct fan_out *all = context;
-    gsync_status status = coordinator_blame((int)index, share_run(all->task, (int)index));
-    pthread_mutex_lock(&all->lock);
-    if (status != GSYNC_OK && all->task->error.status == GSYNC_OK) error_save(status, &all->task->error);
-    pthread_mutex_unlock(&all->lock);
+    gsync_task *task = context;
+    gsync_status status = coordinator_blame((int)index, share_run(task, (int)index));
+    pthread_mutex_lock(&task->coordinator->task_lock);
+    if (status != GSYNC_OK && task->error.status == GSYNC_OK) error_save(status, &task->error);
+    pthread_mutex_unlock(&task->coordinator->task_lock);
 }
 
 static gsync_status run_shares(gsync_task *task) {
     gsync_coordinator *coordinator = task->coordinator;
-    thread_pool_run(coordinator->device_threads, coordinator->count, run_share,
-                    &(struct fan_out){task, PTHREAD_MUTEX_INITIALIZER});
+    thread_pool_run(coordinator->device_threads, coordinator->count, run_share, task);
     if (task->error.status == GSYNC_OK) return GSYNC_OK;
     for (int d = 0; d < coordinator->count; d++) coordinator_release_scratch(&coordinator->devices[d]);
     return error_restore(&task->error);

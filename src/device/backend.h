@@ -122,6 +122,10 @@ static inline gsync_queue *queue_or_default(const gsync_device *device, gsync_qu
 #define ON_DEVICE(device, call) \
     (device_enter(device) == GSYNC_OK ? device_left(device, call) : GSYNC_ERR_DEVICE)
 
+/* The same for a call that releases something and returns nothing. */
+#define RELEASE_ON_DEVICE(device, call) \
+    (device_enter(device) == GSYNC_OK ? (call, device_leave(device)) : (void)0)
+
 static inline gsync_status device_left(gsync_device *device, gsync_status status) {
     device_leave(device);
     return device_blame(device, status);

@@ -104,10 +104,7 @@ void gsync_device_destroy(gsync_device *device) {
     gsync_queue_synchronize(device, NULL);
     for (int i = 0; i < BUILTINS_MAX; i++) gsync_program_destroy(device->builtins[i].program);
     while (device->allocations) gsync_device_free(device, allocation_at(device->allocations)->handle);
-    if (device->blas && device_enter(device) == GSYNC_OK) {
-        device->backend->blas_close(device);
-        device_leave(device);
-    }
+    if (device->blas) RELEASE_ON_DEVICE(device, device->backend->blas_close(device));
     device->backend->close(device);
     free(device);
 }
@@ -195,10 +192,7 @@ void gsync_device_free(gsync_device *device, void *handle) {
         device->allocated -= allocation->pinned ? 0 : allocation->bytes;
     }
     pthread_mutex_unlock(&device->lock);
-    if (allocation && device_enter(device) == GSYNC_OK) {
-        device->backend->free(device, allocation);
-        device_leave(device);
-    }
+    if (allocation) RELEASE_ON_DEVICE(device, device->backend->free(device, allocation));
     free(allocation);
 }
 

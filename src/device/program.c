@@ -10,10 +10,7 @@
 
 void gsync_program_destroy(gsync_program *program) {
     if (!program) return;
-    if (program->native && device_enter(program->device) == GSYNC_OK) {
-        program->device->backend->unload(program);
-        device_leave(program->device);
-    }
+    if (program->native) RELEASE_ON_DEVICE(program->device, program->device->backend->unload(program));
     free(program->kernels);
     free(program->signatures);
     free(program);

@@ -20,9 +20,7 @@ gsync_status gsync_queue_create(gsync_device *device, gsync_queue **queue) {
 void gsync_queue_destroy(gsync_device *device, gsync_queue *queue) {
     if (!device || !queue) return;
     gsync_queue_synchronize(device, queue);
-    if (device_enter(device) != GSYNC_OK) return;
-    device->backend->queue_destroy(queue);
-    device_leave(device);
+    RELEASE_ON_DEVICE(device, device->backend->queue_destroy(queue));
 }
 
 /* Code that cleans up after running out of memory waits here before it frees what the queue still uses. So
@@ -138,10 +136,7 @@ gsync_status event_is_done(gsync_event *event, bool *done) {
 }
 
 void gsync_event_destroy(gsync_event *event) {
-    if (event && device_enter(event->device) == GSYNC_OK) {
-        event->device->backend->event_destroy(event->native);
-        device_leave(event->device);
-    }
+    if (event) RELEASE_ON_DEVICE(event->device, event->device->backend->event_destroy(event->native));
     free(event);
 }
 
