@@ -60,10 +60,7 @@ static void break_the_gpu(struct rank *self) {
 
 /* This test runs first, while no driver has started and the process can still fork. It is for CUDA only,
  * because on a CPU a stray write crashes the process. */
-TEST(a_kernel_that_faults_is_an_error_naming_the_gpu) {
-    if (backend != GSYNC_DEVICE_CUDA) skip();
-    run_ranks((struct ranks){.size = 1}, break_the_gpu);
-}
+TEST(a_kernel_that_faults_is_an_error_naming_the_gpu) { run_ranks((struct ranks){.size = 1}, break_the_gpu); }
 
 TEST(split_replicated_and_reduced_arguments_work_at_any_count) {
     gsync_coordinator *coordinator = open_coordinator(3, 1700, NULL);
@@ -213,8 +210,9 @@ TEST(a_forked_child_is_refused_rather_than_left_waiting) {
 }
 
 int main(int argc, char **argv) {
+    if (!choose_backend(argc, argv)) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_kernel_that_faults_is_an_error_naming_the_gpu),
+        TEST_IF(backend == GSYNC_DEVICE_CUDA, a_kernel_that_faults_is_an_error_naming_the_gpu),
         cmocka_unit_test(split_replicated_and_reduced_arguments_work_at_any_count),
         cmocka_unit_test(work_larger_than_the_memory_streams_and_is_accounted_for),
         cmocka_unit_test(arrays_stay_on_the_devices_while_tasks_run_in_order),
@@ -222,5 +220,5 @@ int main(int argc, char **argv) {
         cmocka_unit_test(failures_name_the_device_leak_nothing_and_leave_it_usable),
         cmocka_unit_test(a_forked_child_is_refused_rather_than_left_waiting),
     };
-    return RUN_ON_BACKEND(tests);
+    return cmocka_run_group_tests(tests, NULL, NULL) != 0;
 }

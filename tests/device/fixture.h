@@ -31,6 +31,11 @@ static inline bool choose_backend(int argc, char **argv) {
     return waitpid(child, &status, 0) != child || !WIFEXITED(status) || WEXITSTATUS(status) != EXIT_SKIPPED;
 }
 
+/* Lists a test only where it applies, which for cmocka means that it has a name. Call choose_backend first.
+ */
+#define TEST_IF(applies, test) \
+    { .name = (applies) ? #test : NULL, .test_func = test }
+
 #define RUN_ON_BACKEND(tests) \
     (choose_backend(argc, argv) ? cmocka_run_group_tests(tests, NULL, NULL) != 0 : EXIT_SKIPPED)
 

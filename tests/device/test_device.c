@@ -49,8 +49,9 @@ TEST(the_context_is_the_drivers_own) {
     assert_null(gsync_device_context(NULL));
 }
 
+/* This is not for the host backend, whose suite runs under the sanitizers, because listing starts the
+ * drivers. */
 TEST(no_gpu_is_listed_twice_and_the_host_comes_last) {
-    if (backend == GSYNC_DEVICE_HOST) skip(); /* listing starts the drivers, which sanitizers report */
     static gsync_device_info infos[200];
     int count = gsync_device_count();
     for (int i = 0; i < count; i++) {
@@ -251,10 +252,11 @@ TEST(a_malformed_signature_is_refused_wherever_it_is_cut) {
 }
 
 int main(int argc, char **argv) {
+    if (!choose_backend(argc, argv)) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(properties_are_real),
         cmocka_unit_test(the_context_is_the_drivers_own),
-        cmocka_unit_test(no_gpu_is_listed_twice_and_the_host_comes_last),
+        TEST_IF(backend != GSYNC_DEVICE_HOST, no_gpu_is_listed_twice_and_the_host_comes_last),
         cmocka_unit_test(bad_configs_are_refused),
         cmocka_unit_test(copies_touch_exactly_their_range),
         cmocka_unit_test(copies_cross_backends_through_pinned_and_plain_memory),
@@ -264,6 +266,5 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_compile_error_carries_the_log_and_its_line),
         cmocka_unit_test(a_malformed_signature_is_refused_wherever_it_is_cut),
     };
-    return choose_backend(argc, argv) ? cmocka_run_group_tests(tests, open_two, close_two) != 0
-                                      : EXIT_SKIPPED;
+    return cmocka_run_group_tests(tests, open_two, close_two) != 0;
 }

@@ -387,11 +387,7 @@ static void fail_behind_a_gate(struct rank *self) {
 }
 
 TEST(the_callers_queues_follow_what_a_failed_call_left_queued) {
-    if (backend == GSYNC_DEVICE_HOST) run_ranks((struct ranks){.size = 2}, fail_behind_a_gate);
-    else {
-        print_message("only a kernel of the host can wait for the test\n");
-        skip();
-    }
+    run_ranks((struct ranks){.size = 2}, fail_behind_a_gate);
 }
 
 static void abort_nccl(struct rank *self) {
@@ -417,8 +413,7 @@ static void count_gpus_with_nccl(struct rank *self) {
 }
 
 TEST(nccl_runs_calls_and_is_aborted_with_the_group) {
-    int gpus =
-        backend == GSYNC_DEVICE_CUDA ? *(int *)run_ranks((struct ranks){.size = 1}, count_gpus_with_nccl) : 0;
+    int gpus = *(int *)run_ranks((struct ranks){.size = 1}, count_gpus_with_nccl);
     if (gpus == 0) skip();
     print_message("NCCL runs on %d rank(s)\n", gpus);
     run_layout((struct layout){(int)min_size(gpus, ALL_MAX), 1, .config.path = GSYNC_DEVICE_PATH_NCCL,
@@ -427,6 +422,7 @@ TEST(nccl_runs_calls_and_is_aborted_with_the_group) {
 }
 
 int main(int argc, char **argv) {
+    if (!choose_backend(argc, argv)) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(collectives_are_exact_between_the_devices_of_one_process),
         cmocka_unit_test(collectives_are_exact_between_processes),
@@ -437,8 +433,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(ranks_must_have_the_same_number_of_devices),
         cmocka_unit_test(paths_have_the_names_of_the_setting),
         cmocka_unit_test(a_killed_rank_is_named),
-        cmocka_unit_test(the_callers_queues_follow_what_a_failed_call_left_queued),
-        cmocka_unit_test(nccl_runs_calls_and_is_aborted_with_the_group),
+        TEST_IF(backend == GSYNC_DEVICE_HOST, the_callers_queues_follow_what_a_failed_call_left_queued),
+        TEST_IF(backend == GSYNC_DEVICE_CUDA, nccl_runs_calls_and_is_aborted_with_the_group),
     };
-    return RUN_ON_BACKEND(tests);
+    return cmocka_run_group_tests(tests, NULL, NULL) != 0;
 }

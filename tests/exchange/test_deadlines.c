@@ -119,7 +119,6 @@ static void refuse_copies(void *context, const gsync_gathered *gathered) {
 }
 
 TEST(a_step_can_be_aborted_however_it_moves_its_data) {
-    if (backend != GSYNC_DEVICE_HOST) skip();
     static gsync_reducer_config dense,
         compressed = {.compression = "int8"}, late = {.async_updates = true},
         shown = {.strategy = GSYNC_STRATEGY_ALLGATHER, .on_gathered = refuse_copies};
@@ -130,10 +129,11 @@ TEST(a_step_can_be_aborted_however_it_moves_its_data) {
 }
 
 int main(int argc, char **argv) {
+    if (!choose_backend(argc, argv)) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_exchange_times_out),
-        cmocka_unit_test(a_rank_stopped_for_longer_than_the_timeout_does_not_time_out),
-        cmocka_unit_test(a_step_can_be_aborted_however_it_moves_its_data),
+        TEST_IF(backend == GSYNC_DEVICE_HOST, a_rank_stopped_for_longer_than_the_timeout_does_not_time_out),
+        TEST_IF(backend == GSYNC_DEVICE_HOST, a_step_can_be_aborted_however_it_moves_its_data),
     };
-    return RUN_ON_BACKEND(tests);
+    return cmocka_run_group_tests(tests, NULL, NULL) != 0;
 }

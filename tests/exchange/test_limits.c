@@ -128,10 +128,8 @@ static void raise_until_it_suffices(void (*impose)(int level), int stride) {
 
 TEST(any_allocation_may_fail) { raise_until_it_suffices(ration_allocations, 5); }
 
-TEST(address_space_may_run_out_at_any_point) {
-#ifdef __SANITIZE_ADDRESS__
-    skip();
-#endif
+/* AddressSanitizer reserves more address space than any cap would allow. */
+__attribute__((unused)) TEST(address_space_may_run_out_at_any_point) {
     raise_until_it_suffices(cap_address_space, 7);
 }
 
@@ -141,7 +139,9 @@ int main(void) {
         cmocka_unit_test(a_kernel_or_a_device_past_its_limits_is_refused),
         cmocka_unit_test(each_of_many_allocations_keeps_its_bounds),
         cmocka_unit_test(any_allocation_may_fail),
+#ifndef __SANITIZE_ADDRESS__
         cmocka_unit_test(address_space_may_run_out_at_any_point),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
