@@ -47,6 +47,8 @@ gsync_status gsync_program_create(gsync_device *device, const char *source, gsyn
     REQUIRE(device);
     REQUIRE(source);
     REQUIRE(program);
+    /* A compiler accepts a UTF-8 byte order mark only at the start of a file, and the dialect goes there. */
+    if (strncmp(source, "\xef\xbb\xbf", 3) == 0) source += 3;
     return create(device, source, NULL, program);
 }
 

@@ -217,6 +217,24 @@ TEST(a_kernel_is_written_once_for_any_launch_shape) {
     gsync_program_destroy(program);
 }
 
+TEST(a_source_may_have_a_byte_order_mark_and_crlf_line_ends) {
+    static const char SOURCE[] = "\xef\xbb\xbf#define TWICE(x) \\\r\n"
+                                 "    (2 * (x))\r\n"
+                                 "// a comment\r\n"
+                                 "KERNEL(k, GLOBAL u32 *x,\r\n"
+                                 "       u32 add) {\r\n"
+                                 "    FOR_EACH(i) x[i] = TWICE(x[i]) + add;\r\n"
+                                 "}\r\n";
+    gsync_program *program;
+    gsync_memory x = upload(device, (uint32_t[]){1, 20}, 8);
+    assert_ok(gsync_program_create(device, SOURCE, &program));
+    assert_ok(gsync_program_launch(
+        program, NULL, &(gsync_launch){sizeof(gsync_launch), "k", 2, ARGUMENTS(&x, &(uint32_t){5})}));
+    assert_true(holds(device, NULL, x, (uint32_t[]){7, 45}, 8));
+    gsync_program_destroy(program);
+    gsync_device_free(device, x.handle);
+}
+
 TEST(a_compile_error_carries_the_log_and_its_line) {
     gsync_program *program = NULL;
     assert_error(
@@ -263,6 +281,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(too_little_memory_names_the_device_and_loses_nothing),
         cmocka_unit_test(an_event_orders_another_queue_and_times_the_work),
         cmocka_unit_test(a_kernel_is_written_once_for_any_launch_shape),
+        cmocka_unit_test(a_source_may_have_a_byte_order_mark_and_crlf_line_ends),
         cmocka_unit_test(a_compile_error_carries_the_log_and_its_line),
         cmocka_unit_test(a_malformed_signature_is_refused_wherever_it_is_cut),
     };

@@ -41,6 +41,10 @@ TEST(the_examples_compile_even_for_a_gpu_newer_than_nvrtc) {
     assert_ok(compile(MULTI_GPU, 990));
 }
 
+TEST(crlf_line_ends_compile) {
+    assert_ok(compile("#define ONE \\\r\n 1\r\nKERNEL(k,\r\n GLOBAL f32 *x) { x[0] = ONE; }\r\n", 80));
+}
+
 TEST(an_error_carries_the_log) {
     assert_error(compile("KERNEL(k, GLOBAL f32 *x) { x[0] = no_such_name; }", 80), GSYNC_ERR_DEVICE,
                  "no_such_name");
@@ -54,6 +58,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_built_in_kernels_compile),
         cmocka_unit_test(the_examples_compile_even_for_a_gpu_newer_than_nvrtc),
+        cmocka_unit_test(crlf_line_ends_compile),
         cmocka_unit_test(an_error_carries_the_log),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
