@@ -130,6 +130,9 @@ void throughput_record(gsync_coordinator *coordinator, const gsync_workload *wor
 gsync_status array_transfer(gsync_array *array, void *to, const void *from);
 
 gsync_status task_create(gsync_coordinator *coordinator, const gsync_operation *operation, gsync_task **task);
+/* Refuses an output that overlaps another argument, unless it is exactly in place. Only a compiled kernel's
+ * signature says which arguments are outputs, so task_create cannot check this. */
+gsync_status task_check_overlap(const gsync_task *task, int index);
 void task_destroy(gsync_task *task);
 void compiled_source_clear(struct compiled_source *source);
 

@@ -105,6 +105,7 @@ static gsync_status prepare_operand(const gsync_task *task, int index, struct ta
     if (task->everywhere && operand->writes && !operand->array)
         return FAIL(GSYNC_ERR_ARGUMENT,
                     "argument %d: an operation that runs everywhere cannot write host data", index);
+    TRY(task_check_overlap(task, index));
     if (operand->kind != GSYNC_ARGUMENT_REDUCED) return GSYNC_OK;
     size_t size = dtype_size(operand->dtype), count = operand->count * task->coordinator->count;
     operand->partials = calloc(max_size(count, 1), size);

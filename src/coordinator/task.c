@@ -128,6 +128,44 @@ static gsync_status read_operation(gsync_task *task, const gsync_operation *oper
     return operation->kind == GSYNC_OPERATION_KERNEL ? read_kernel(task, operation) : builtin_lower(task);
 }
 
+/* Returns the bytes that an operand covers, as offsets in its array or else as host addresses. */
+static struct range bytes_covered(const gsync_task *task, const struct task_operand *operand) {
+    size_t bytes = operand->kind == GSYNC_ARGUMENT_SCALAR ? 0 : operand_bytes(operand);
+    if (operand->kind != GSYNC_ARGUMENT_SPLIT) return (struct range){(uintptr_t)operand->data, bytes};
+    return (struct range){operand->array ? operand->first_row * bytes : (uintptr_t)operand->data,
+                          task->workload.count * bytes};
+}
+
+/* A kernel may work in place, but GEMM overwrites c before it has read a and b. It is safe only if every
+ * device works on copies of host data, and none downloads rows that another has yet to upload. */
+static bool can_work_in_place(const gsync_task *task, const struct task_operand *input) {
+    if (task->workload.kind != GSYNC_OPERATION_MATMUL) return true;
+    for (int d = 0; d < task->coordinator->count; d++)
+        if (device_info(task->coordinator->devices[d].device)->backend == GSYNC_DEVICE_HOST) return false;
+    return !input->array && (input->kind == GSYNC_ARGUMENT_SPLIT || task->coordinator->count == 1);
+}
+
+/* A reduced output is stored only after all kernels have finished, so it may overlap any input. */
+gsync_status task_check_overlap(const gsync_task *task, int index) {
+    const struct task_operand *output = &task->operands[index];
+    bool reduced = output->kind == GSYNC_ARGUMENT_REDUCED;
+    if (!output->writes && !reduced) return GSYNC_OK;
+    for (int i = 0; i < task->operand_count; i++) {
+        const struct task_operand *other = &task->operands[i];
+        struct range a = bytes_covered(task, output), b = bytes_covered(task, other);
+        if (i == index || other->array != output->array ||
+            max_size(a.start, b.start) >= min_size(a.start + a.count, b.start + b.count))
+            continue;
+        bool same = a.start == b.start && a.count == b.count;
+        if (reduced ? other->writes || other->kind == GSYNC_ARGUMENT_REDUCED
+                    : !same || !can_work_in_place(task, other))
+            return REFUSE("argument %d is an output and overlaps argument %d%s", index, i,
+                          same ? ", but cannot be computed in place: pass separate memory"
+                               : " in part: pass separate memory, or exactly the same");
+    }
+    return GSYNC_OK;
+}
+
 gsync_status task_create(gsync_coordinator *coordinator, const gsync_operation *operation,
                          gsync_task **task) {
     TRY(coordinator_check(coordinator));

@@ -13,6 +13,10 @@ static const char SOURCE[] =
     "5;\n"
     "}\n"
     "KERNEL(count_up, GLOBAL f32 *x, f32 step) { FOR_EACH(i) x[i] = 2 * x[i] + step; }\n"
+    "KERNEL(two_out, GLOBAL f32 *a, GLOBAL f32 *b, GLOBAL const f32 *in) {\n"
+    "    FOR_EACH(i) a[i] = in[i];\n"
+    "    FOR_EACH(i) atomic_add_f32(b, in[i]);\n"
+    "}\n"
     "KERNEL(stray, GLOBAL f32 *x) { x[-((i64)1 << 38)] = 1; }\n";
 
 static gsync_operation own(const char *kernel, gsync_operation operation) {
@@ -209,6 +213,53 @@ TEST(a_forked_child_is_refused_rather_than_left_waiting) {
     gsync_coordinator_destroy(coordinator);
 }
 
+#define F32(pointer) SPLIT(GSYNC_F32, pointer)
+#define TOTAL(pointer) REDUCED(GSYNC_F32, pointer, 1, GSYNC_SUM)
+
+static void assert_overlap(gsync_coordinator *coordinator, const gsync_operation *operation,
+                           const char *words) {
+    assert_error(gsync_coordinator_execute(coordinator, operation, NULL), GSYNC_ERR_ARGUMENT, words);
+}
+
+TEST(an_output_that_partly_overlaps_another_argument_is_refused) {
+    gsync_coordinator *coordinator = open_coordinator(2, 0, NULL);
+    float x[16] = {1, 2, 3, 4, 5, 6, 7, 8}, before[16];
+    memcpy(before, x, sizeof x);
+    gsync_array *array;
+    assert_ok(gsync_array_create(coordinator, GSYNC_F32, 8, 1, NULL, &array));
+    assert_overlap(coordinator, &OPERATION(RELU, 4, F32(x + 3), F32(x)),
+                   "argument 0 is an output and overlaps argument 1 in part");
+    assert_overlap(coordinator, &OPERATION(ADD, 4, F32(x), F32(x), F32(x + 1)),
+                   "overlaps argument 2 in part");
+    assert_overlap(coordinator, &OPERATION(RELU, 4, ARRAY(SPLIT, array, .first_row = 1), ARRAY(SPLIT, array)),
+                   "overlaps argument 1 in part");
+    assert_overlap(coordinator, OWN("two_out", 4, F32(x), F32(x + 2), F32(x + 8)),
+                   "overlaps argument 1 in part");
+    assert_overlap(coordinator, OWN("two_out", 4, F32(x), TOTAL(x + 3), F32(x + 8)),
+                   "overlaps argument 1 in part");
+    assert_overlap(coordinator, OWN("two_out", 4, F32(x + 2), TOTAL(x + 15), REPLICATED(GSYNC_F32, x, 8)),
+                   "overlaps argument 2 in part");
+    assert_overlap(
+        coordinator,
+        &OPERATION(MATMUL, 8, ARRAY(SPLIT, array), ARRAY(SPLIT, array), REPLICATED(GSYNC_F32, x, 1)),
+        "cannot be computed in place");
+    assert_memory_equal(x, before, sizeof x);
+    gsync_coordinator_destroy(coordinator);
+}
+
+TEST(an_output_may_be_in_place_or_adjacent_and_a_reduced_one_may_lie_in_an_input) {
+    gsync_coordinator *coordinator = open_coordinator(2, 0, NULL);
+    float x[8] = {1, 2, 3, 4};
+    assert_ok(gsync_coordinator_execute(coordinator, &OPERATION(ADD, 4, F32(x), F32(x), F32(x)), NULL));
+    assert_ok(
+        gsync_coordinator_execute(coordinator, &OPERATION(ADD, 3, F32(x + 4), F32(x), F32(x + 1)), NULL));
+    assert_memory_equal(x, ((float[]){2, 4, 6, 8, 6, 10, 14, 0}), sizeof x);
+    assert_ok(
+        gsync_coordinator_execute(coordinator, OWN("two_out", 4, F32(x + 4), TOTAL(x + 1), F32(x)), NULL));
+    assert_memory_equal(x, ((float[]){2, 20, 6, 8, 2, 4, 6, 8}), sizeof x);
+    gsync_coordinator_destroy(coordinator);
+}
+
 int main(int argc, char **argv) {
     if (!choose_backend(argc, argv)) return EXIT_SKIPPED;
     const struct CMUnitTest tests[] = {
@@ -218,6 +269,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(arrays_stay_on_the_devices_while_tasks_run_in_order),
         cmocka_unit_test(each_device_works_on_its_own_copy_of_a_replicated_array),
         cmocka_unit_test(failures_name_the_device_leak_nothing_and_leave_it_usable),
+        cmocka_unit_test(an_output_that_partly_overlaps_another_argument_is_refused),
+        cmocka_unit_test(an_output_may_be_in_place_or_adjacent_and_a_reduced_one_may_lie_in_an_input),
         cmocka_unit_test(a_forked_child_is_refused_rather_than_left_waiting),
     };
     return cmocka_run_group_tests(tests, NULL, NULL) != 0;
