@@ -1,4 +1,5 @@
 /* Checks GRADSYNC_DEVICE_PATH, and that the libraries of the path that it names can be loaded. */
+#include "base/error.h"
 #include "doctor/local_checks.h"
 #include "exchange/path.h"
 
