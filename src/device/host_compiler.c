@@ -12,7 +12,7 @@
 
 #include "device/backend.h"
 
-enum { COMPILER_SOURCE, COMPILER_OBJECT, COMPILER_LOG, COMPILER_FILES, PATH_BYTES = PATH_MAX + 16 };
+enum { C_FILE, SO_FILE, LOG_FILE, FILES, PATH_BYTES = PATH_MAX + 16 };
 
 static gsync_status write_source(const char *path, const char *text) {
     FILE *file = fopen(path, "we");
@@ -23,19 +23,12 @@ static gsync_status write_source(const char *path, const char *text) {
 
 /* The compiler runs through the shell, because CC may be a command with arguments. The caller judges
  * success by whether the object exists, since the exit status is lost in a program that ignores SIGCHLD. */
-static gsync_status run_compiler(char paths[COMPILER_FILES][PATH_BYTES], bool exact) {
+static gsync_status run_compiler(char paths[FILES][PATH_BYTES], bool exact) {
     static char command[] =
         "exec ${CC:-cc} -std=gnu11 -O3 -march=native -fno-math-errno -fno-strict-aliasing -fPIC -shared "
         "-Werror=implicit-function-declaration -ffp-contract=$1 -o \"$2\" \"$3\" -lm </dev/null >\"$4\" 2>&1";
-    char *arguments[] = {"sh",
-                         "-c",
-                         command,
-                         "sh",
-                         exact ? "off" : "fast",
-                         paths[COMPILER_OBJECT],
-                         paths[COMPILER_SOURCE],
-                         paths[COMPILER_LOG],
-                         NULL};
+    char *arguments[] = {"sh",           "-c",          command,         "sh", exact ? "off" : "fast",
+                         paths[SO_FILE], paths[C_FILE], paths[LOG_FILE], NULL};
     posix_spawnattr_t attributes;
     sigset_t none;
     sigemptyset(&none);
@@ -63,12 +56,12 @@ static gsync_status fail_with_log(const char *path) {
     return FAIL(GSYNC_ERR_DEVICE, "the source does not compile:\n%s", log);
 }
 
-static gsync_status compile_in(char paths[COMPILER_FILES][PATH_BYTES], gsync_program *program,
-                               const char *text, bool exact) {
-    TRY(write_source(paths[COMPILER_SOURCE], text));
+static gsync_status compile_in(char paths[FILES][PATH_BYTES], gsync_program *program, const char *text,
+                               bool exact) {
+    TRY(write_source(paths[C_FILE], text));
     TRY(run_compiler(paths, exact));
-    if (access(paths[COMPILER_OBJECT], F_OK) != 0) return fail_with_log(paths[COMPILER_LOG]);
-    program->native = dlopen(paths[COMPILER_OBJECT], RTLD_NOW | RTLD_LOCAL);
+    if (access(paths[SO_FILE], F_OK) != 0) return fail_with_log(paths[LOG_FILE]);
+    program->native = dlopen(paths[SO_FILE], RTLD_NOW | RTLD_LOCAL);
     char name[ENTRY_NAME_MAX];
     bool loaded = program->native != NULL;
     for (int k = 0; k < program->kernel_count && loaded; k++)
@@ -77,14 +70,14 @@ static gsync_status compile_in(char paths[COMPILER_FILES][PATH_BYTES], gsync_pro
 }
 
 gsync_status host_compile(gsync_program *program, const char *text, bool exact) {
-    static const char *const NAMES[COMPILER_FILES] = {"kernel.c", "kernel.so", "log"};
+    static const char *const NAMES[FILES] = {"kernel.c", "kernel.so", "log"};
     const char *temporary = getenv("TMPDIR");
-    char folder[PATH_MAX], paths[COMPILER_FILES][PATH_BYTES];
+    char folder[PATH_MAX], paths[FILES][PATH_BYTES];
     snprintf(folder, sizeof folder, "%s/gradsync-XXXXXX", temporary && *temporary ? temporary : "/tmp");
     if (!mkdtemp(folder)) return FAIL_ERRNO("cannot create %s to compile in (set TMPDIR)", folder);
-    for (int f = 0; f < COMPILER_FILES; f++) snprintf(paths[f], PATH_BYTES, "%s/%s", folder, NAMES[f]);
+    for (int f = 0; f < FILES; f++) snprintf(paths[f], PATH_BYTES, "%s/%s", folder, NAMES[f]);
     gsync_status status = compile_in(paths, program, text, exact);
-    for (int f = 0; f < COMPILER_FILES; f++) unlink(paths[f]);
+    for (int f = 0; f < FILES; f++) unlink(paths[f]);
     rmdir(folder);
     return status;
 }

@@ -114,6 +114,12 @@ static gsync_status copy_from_peer(gsync_exchange *exchange, const struct exchan
     return gsync_device_copy(local->device, queue, to, exchange->local[source].device, from, bytes);
 }
 
+static struct tree_reduction reduce_into(gsync_memory out, gsync_dtype out_type, gsync_dtype in_type,
+                                         gsync_op op, uint32_t divisor) {
+    return (struct tree_reduction){
+        .out = out, .in_type = in_type, .out_type = out_type, .op = op, .divisor = divisor};
+}
+
 /* Reduces a range of all local devices' buffers on the owner. The caller fills in the output, the types,
  * the operation and the divisor of `how`. */
 static gsync_status combine_devices(gsync_exchange *exchange, int owner, const gsync_memory *buffers,
@@ -179,11 +185,7 @@ static gsync_status run_single_rank(gsync_exchange *exchange, const struct devic
     gsync_memory from = element_at(job->send[chunk.owner], scatters ? place : chunk.first, call->dtype);
     if (reduces(call) && exchange->devices > 1)
         TRY(combine_devices(exchange, chunk.owner, job->send, place, chunk.count,
-                            (struct tree_reduction){.out = to,
-                                                    .in_type = call->dtype,
-                                                    .out_type = call->dtype,
-                                                    .op = call->op,
-                                                    .divisor = divisor_of(exchange, call)}));
+                            reduce_into(to, call->dtype, call->dtype, call->op, divisor_of(exchange, call))));
     else if (to.handle != from.handle || to.offset != from.offset)
         TRY(gsync_device_copy(local->device, local->outbound, to, local->device, from, chunk.count * size));
     return scatters ? GSYNC_OK
@@ -212,10 +214,8 @@ static gsync_status copy_out(gsync_exchange *exchange, const struct device_call 
         gsync_memory from = element_at(job->send[chunk.owner], first, call->dtype);
         if (reduces(call) && exchange->devices > 1) {
             from = chunk.partials;
-            TRY(combine_devices(
-                exchange, chunk.owner, job->send, first, chunk.count,
-                (struct tree_reduction){
-                    .out = from, .in_type = call->dtype, .out_type = staged, .op = call->op, .divisor = 1}));
+            TRY(combine_devices(exchange, chunk.owner, job->send, first, chunk.count,
+                                reduce_into(from, staged, call->dtype, call->op, 1)));
         }
         char *to = chunk.staging + bytes * (call->kind == CALL_ALLGATHER ? exchange->rank : piece);
         TRY(gsync_device_read(local->device, local->outbound, to, from, bytes));
@@ -247,14 +247,10 @@ static gsync_status upload_result(gsync_exchange *exchange, const struct call_si
     TRY(gsync_device_write(local->device, local->inbound, finishes ? chunk.partials : to, from,
                            chunk.count * dtype_size(staged)));
     if (!finishes) return GSYNC_OK;
-    struct tree_reduction how = {.out = to,
-                                 .mine = chunk.partials,
-                                 .tree = local->trees,
-                                 .inputs = 1,
-                                 .in_type = staged,
-                                 .out_type = call->dtype,
-                                 .op = call->op,
-                                 .divisor = divisor_of(exchange, call)};
+    struct tree_reduction how = reduce_into(to, call->dtype, staged, call->op, divisor_of(exchange, call));
+    how.mine = chunk.partials;
+    how.tree = local->trees;
+    how.inputs = 1;
     return vector_combine(local->device, local->inbound, &how, chunk.count);
 }
 
@@ -370,11 +366,8 @@ gsync_status exchange_sum_locally(gsync_exchange *exchange, const gsync_memory *
     TRY(wait_for_caller(exchange, queues));
     for (size_t first = 0; first < count; first += step)
         TRY(combine_devices(exchange, 0, buffers, first, min_size(step, count - first),
-                            (struct tree_reduction){.out = element_at(total, first, dtype_wide(dtype)),
-                                                    .in_type = dtype,
-                                                    .out_type = dtype_wide(dtype),
-                                                    .op = GSYNC_SUM,
-                                                    .divisor = 1}));
+                            reduce_into(element_at(total, first, dtype_wide(dtype)), dtype_wide(dtype), dtype,
+                                        GSYNC_SUM, 1)));
     return release_caller(exchange, queues);
 }
 
