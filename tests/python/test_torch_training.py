@@ -1,6 +1,7 @@
 """PyTorch's training wrappers on our backend, against one process that sees all the data."""
 
 import copy
+import os
 import time
 from pathlib import Path
 
@@ -177,6 +178,7 @@ def test_pytorchs_own_hooks_and_batch_norm_buffers_work():
 @needs(2, 16)
 def test_ddps_buckets_are_in_shared_memory():
     def body(_rank):
+        os.environ["DDP_DISABLE_COMM_MEM"] = "0"
         address = next(train(ddp(gradient_as_bucket_view=True), own_loss).parameters()).grad
         for line in Path("/proc/self/maps").read_text().splitlines():
             start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
