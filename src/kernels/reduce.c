@@ -14,7 +14,7 @@ enum { REDUCE_TILE_BYTES = 2048 };
 
 enum { TINY_COUNT = 4 }; /* the fewest floats that fill a vector */
 
-union tile {
+union partial_results {
     _Alignas(CACHE_LINE) int64_t i64[REDUCE_TILE_BYTES / 8];
     uint64_t u64[REDUCE_TILE_BYTES / 8];
 };
@@ -34,7 +34,7 @@ static inline void reduce_in_registers(const struct reduction *reduction, size_t
 static void reduce_tile(struct reduction reduction, size_t first, size_t count, void *tile) {
     static const bool BOTH_WIDE[] = {true, true};
     const void *inputs[FAN_IN_MAX];
-    union tile left_tile, right_tile;
+    union partial_results left_tile, right_tile;
     if (reduction.input_count <= FAN_IN_MAX) {
         for (int i = 0; i < reduction.input_count; i++) {
             size_t size = element_size(reduction.dtype, reduction.wide_inputs && reduction.wide_inputs[i]);
@@ -65,7 +65,7 @@ static void reduce_tile(struct reduction reduction, size_t first, size_t count, 
     reduce_in_registers(&reduction, count);
 }
 
-static void divide_integers(union tile *tile, gsync_dtype dtype, size_t count, int divisor) {
+static void divide_integers(union partial_results *tile, gsync_dtype dtype, size_t count, int divisor) {
     for (size_t i = 0; i < count; i++) {
         if (dtype == GSYNC_I64) tile->i64[i] /= divisor;
         else tile->u64[i] /= (uint64_t)divisor;
@@ -86,7 +86,7 @@ __attribute__((noinline)) static void reduce_by_tiles(const struct reduction *re
     size_t size = element_size(reduction->dtype, reduction->wide_output);
     for (size_t first = 0; first < count; first += tile_count) {
         size_t length = min_size(tile_count, count - first);
-        union tile tile;
+        union partial_results tile;
         reduce_tile(*reduction, first, length, &tile);
         if (divides_integers(reduction)) divide_integers(&tile, reduction->dtype, length, reduction->divisor);
         for (int i = 0; i < reduction->output_count; i++)
