@@ -22,10 +22,10 @@ gsync_status job_allocate(const struct bootstrap_config *config, struct job **jo
     return status;
 }
 
-gsync_status job_create(const gsync_group_config *user, struct job **job) {
-    struct bootstrap_config config;
-    TRY(bootstrap_read(user, &config));
-    return job_form(&config, NULL, NULL, job);
+gsync_status job_create(const gsync_group_config *config, struct job **job) {
+    struct bootstrap_config bootstrap;
+    TRY(bootstrap_read(config, &bootstrap));
+    return job_form(&bootstrap, NULL, NULL, job);
 }
 
 void job_retain(struct job *job) { atomic_fetch_add(&job->references, 1); }

@@ -100,20 +100,21 @@ static gsync_status start_or_rejoin(const struct bootstrap_config *config, bool 
     return status;
 }
 
-gsync_status job_join(const gsync_group_config *user, struct job **job) {
-    struct bootstrap_config config;
-    TRY(bootstrap_read(user, &config));
-    if (config.size == 1) return job_form(&config, NULL, NULL, job);
-    config.may_rejoin = true;
-    for (int64_t end = clock_ns() + config.timeout_ns;;) {
+gsync_status job_join(const gsync_group_config *config, struct job **job) {
+    struct bootstrap_config bootstrap;
+    TRY(bootstrap_read(config, &bootstrap));
+    if (bootstrap.size == 1) return job_form(&bootstrap, NULL, NULL, job);
+    bootstrap.may_rejoin = true;
+    for (int64_t end = clock_ns() + bootstrap.timeout_ns;;) {
         bool was_invited = false;
-        gsync_status status = start_or_rejoin(&config, &was_invited, job);
+        gsync_status status = start_or_rejoin(&bootstrap, &was_invited, job);
         if (status == GSYNC_ERR_TIMEOUT && !was_invited)
             return FAIL_RANK(status, gsync_last_error_rank(), "%s; and no running job has admitted this rank",
                              gsync_last_error());
         bool transient = status == GSYNC_ERR_PEER || status == GSYNC_ERR_TIMEOUT;
         if (!was_invited || !transient || clock_ns() >= end) return status;
-        log_line(LOG_INFO, "rank %d waits to be invited again: %s", config.launch_rank, gsync_last_error());
+        log_line(LOG_INFO, "rank %d waits to be invited again: %s", bootstrap.launch_rank,
+                 gsync_last_error());
     }
 }
 
