@@ -9,45 +9,57 @@
 
 #include "base/error.h"
 #include "base/settings.h"
-#include "base/types.h"
 
-static const char *const CODEC_NAMES[] = {"none", "bf16", "int8", "topk"};
+/* The rows that "auto" may try go from the most precise to the least, which is the order that it prefers. It
+ * never tries top-k, because that changes how training converges. */
+const struct compressor COMPRESSORS[] = {
+    {"bf16", &BLOCK_PROTOCOL, .automatic = true,
+     .block = {sizeof(struct bf16_block), BLOCK_FORMAT_BF16, "encode_bf16", "decode_bf16", 0}},
+    {"int8", &BLOCK_PROTOCOL, .automatic = true,
+     .block = {sizeof(struct int8_block), BLOCK_FORMAT_INT8, "encode_int8", "decode_int8", sizeof(double)}},
+    {"topk", &SPARSE_PROTOCOL, .parameter = {"RATIO", "a ratio above 0 and at most 1", 0, 1, 0.01}},
+    {0},
+};
 
-const char *codec_name(enum codec codec) {
-    return (size_t)codec < COUNT_OF(CODEC_NAMES) ? CODEC_NAMES[codec] : "unknown";
-}
+_Static_assert(COUNT_OF(COMPRESSORS) - 1 <= COMPRESSORS_MAX, "raise COMPRESSORS_MAX");
 
-/* The program may have chosen a locale that writes 0,01. The C locale is built in, so getting it cannot fail.
- */
+/* The program's locale may write 0.01 as 0,01. The C locale is built in, so newlocale cannot fail here. */
 static locale_t enter_c_locale(void) { return uselocale(newlocale(LC_ALL_MASK, "C", (locale_t)0)); }
 static void leave_c_locale(locale_t programs) { freelocale(uselocale(programs)); }
 
-static bool parse_ratio(const char *text, double *ratio) {
+/* `text` begins with the name of `row`. */
+static gsync_status parse_parameter(const char *name, const char *text, const struct compressor *row,
+                                    struct compression *compression) {
+    const char *rest = text + strlen(row->name);
+    char *end = NULL, example[COMPRESSION_TEXT_MAX];
     locale_t programs = enter_c_locale();
-    char *end;
-    *ratio = strtod(text, &end);
+    double value = *rest == ':' ? strtod(rest + 1, &end) : NAN;
     leave_c_locale(programs);
-    return *end == '\0' && *ratio > 0 && *ratio <= 1;
+    if (!end || end == rest + 1 || *end || !(value > row->parameter.above && value <= row->parameter.at_most))
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s=\"%s\": expected %s:%s with %s, such as %s", name, text,
+                    row->name, row->parameter.placeholder, row->parameter.expected,
+                    compression_format(&(struct compression){row, false, row->parameter.example}, example));
+    *compression = (struct compression){row, .parameter = value};
+    return GSYNC_OK;
 }
 
 static gsync_status parse(const char *name, const char *text, struct compression *compression) {
     struct compression parsed = {.automatic = strcasecmp(text, "auto") == 0};
-    if (strcasecmp(text, "bf16") == 0) {
-        parsed.codec = CODEC_BF16;
-    } else if (strcasecmp(text, "int8") == 0) {
-        parsed.codec = CODEC_INT8;
-    } else if (strncasecmp(text, "topk", strlen("topk")) == 0) {
-        parsed.codec = CODEC_TOPK;
-        const char *rest = text + strlen("topk");
-        if (*rest != ':' || !parse_ratio(rest + 1, &parsed.ratio))
-            return FAIL(
-                GSYNC_ERR_ARGUMENT,
-                "%s=\"%s\": expected topk:RATIO with a ratio above 0 and at most 1, such as topk:0.01", name,
-                text);
-    } else if (!parsed.automatic && strcasecmp(text, "none") != 0) {
-        return FAIL(GSYNC_ERR_ARGUMENT, "%s=\"%s\": expected none, bf16, int8, topk:RATIO or auto", name,
-                    text);
+    const struct compressor *prefix =
+        NULL; /* the longest name that `text` begins with and that takes a parameter */
+    char choices[COMPRESSORS_MAX * COMPRESSION_TEXT_MAX] = "", *end = choices;
+    FOR_EACH_COMPRESSOR(row) {
+        const char *placeholder = row->parameter.placeholder;
+        end +=
+            placeholder ? sprintf(end, ", %s:%s", row->name, placeholder) : sprintf(end, ", %s", row->name);
+        if (!placeholder && strcasecmp(text, row->name) == 0) parsed.compressor = row;
+        if (placeholder && strncasecmp(text, row->name, strlen(row->name)) == 0 &&
+            (!prefix || strlen(row->name) > strlen(prefix->name)))
+            prefix = row;
     }
+    if (prefix && !parsed.compressor) return parse_parameter(name, text, prefix, compression);
+    if (!parsed.compressor && !parsed.automatic && strcasecmp(text, "none") != 0)
+        return FAIL(GSYNC_ERR_ARGUMENT, "%s=\"%s\": expected none%s or auto", name, text, choices);
     *compression = parsed;
     return GSYNC_OK;
 }
@@ -60,13 +72,13 @@ gsync_status compression_parse(const char *text, struct compression *compression
 }
 
 const char *compression_format(const struct compression *compression, char text[COMPRESSION_TEXT_MAX]) {
-    snprintf(text, COMPRESSION_TEXT_MAX, "%s",
-             compression->automatic ? "auto" : codec_name(compression->codec));
-    if (compression->codec != CODEC_TOPK) return text;
+    const struct compressor *row = compression->compressor;
+    snprintf(text, COMPRESSION_TEXT_MAX, "%s", compression->automatic ? "auto" : row ? row->name : "none");
+    if (!row || !row->parameter.placeholder) return text;
     locale_t programs = enter_c_locale();
     for (int digits = DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
-        snprintf(text, COMPRESSION_TEXT_MAX, "topk:%.*g", digits, compression->ratio);
-        if (strtod(strchr(text, ':') + 1, NULL) == compression->ratio) break;
+        snprintf(text, COMPRESSION_TEXT_MAX, "%s:%.*g", row->name, digits, compression->parameter);
+        if (strtod(strchr(text, ':') + 1, NULL) == compression->parameter) break;
     }
     leave_c_locale(programs);
     return text;

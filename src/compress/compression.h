@@ -1,33 +1,65 @@
-/* What a user asks for: none, bf16, int8, topk:RATIO or auto. */
+/* The table of compressors, and the setting that selects one: "none", a compressor's name, or "auto".
+ *
+ * Everything outside a compressor's own code reaches it through its row. A NULL row means dense. */
 #ifndef COMPRESS_COMPRESSION_H
 #define COMPRESS_COMPRESSION_H
 
+#include "base/types.h"
 #include "kernels/codec.h"
 
-struct compression {
-    enum codec codec; /* CODEC_NONE if automatic */
-    bool automatic;
-    double ratio; /* of top-k, in (0, 1]; else 0 */
+enum { COMPRESSORS_MAX = 8, COMPRESSION_TEXT_MAX = 32 };
+
+struct compressor {
+    const char *name;
+    const struct compression_protocol *protocol;
+    bool automatic; /* whether "auto" may try it */
+
+    /* A compressor with a parameter is written NAME:NUMBER. Without one, `placeholder` is NULL. */
+    struct {
+        const char *placeholder, *expected; /* for error messages, such as "RATIO" and "a ratio above 0" */
+        double above, at_most, example;
+    } parameter;
+
+    /* What BLOCK_PROTOCOL needs. */
+    struct {
+        size_t bytes;                              /* of BLOCK_COUNT encoded elements */
+        enum block_format format;                  /* selects the host's kernels */
+        const char *device_encode, *device_decode; /* names in device.kernel */
+        size_t shared_per_thread;                  /* bytes of shared memory that device_encode needs */
+    } block;
 };
 
-enum { COMPRESSION_TEXT_MAX = 32 };
+/* The table ends with a row whose name is NULL. */
+extern const struct compressor COMPRESSORS[];
+extern const struct compression_protocol BLOCK_PROTOCOL, SPARSE_PROTOCOL;
 
-const char *codec_name(enum codec codec);
+#define FOR_EACH_COMPRESSOR(row) for (const struct compressor *row = COMPRESSORS; (row)->name; (row)++)
+
+static inline size_t encoded_bytes(const struct compressor *compressor, size_t count) {
+    return divide_up(count, BLOCK_COUNT) * compressor->block.bytes;
+}
+
+/* Whether the compressor sends selected elements. Its parameter is then the share that it selects. */
+static inline bool is_sparse(const struct compressor *compressor) {
+    return compressor && compressor->protocol == &SPARSE_PROTOCOL;
+}
+
+struct compression {
+    const struct compressor *compressor; /* NULL for "none" and "auto" */
+    bool automatic;
+    double parameter; /* 0 if the compressor has none */
+};
 
 /* Parses config.compression, or GRADSYNC_COMPRESSION if `text` is NULL or empty. */
 gsync_status compression_parse(const char *text, struct compression *compression);
 
-/* The text that parses back to it, whatever the locale. Returns `text`. */
+/* Writes the text that parses back to `compression` in any locale, and returns `text`. */
 const char *compression_format(const struct compression *compression, char text[COMPRESSION_TEXT_MAX]);
 
-static inline bool compression_is_off(const struct compression *compression) {
-    return compression->codec == CODEC_NONE && !compression->automatic;
-}
-
-/* The k for `count` elements: count * ratio to the nearest, and at least 1 unless there are none. */
+/* How many of `count` elements top-k selects: count * ratio, rounded, and at least 1 unless count is 0. */
 size_t compression_k(double ratio, size_t count);
 
-/* What gsync_topk refuses. */
+/* Checks the arguments of gsync_topk. */
 gsync_status topk_check(const void *values, size_t count, gsync_dtype dtype, size_t k, const void *out_values,
                         const int32_t *out_indices);
 

@@ -1,5 +1,6 @@
-/* Top-k on a device. Histograms find the k-th magnitude one digit at a time, whatever the input; two more
- * passes then write the selection in order. */
+/* Top-k on a device, by radix select. One histogram for each 11-bit digit finds the k-th largest magnitude,
+ * which takes three passes over float32 on any input. One more pass counts what each thread block selects,
+ * and a last one writes the selection in the order of its indices. */
 #include "base/types.h"
 #include "compress/device.h"
 
@@ -10,7 +11,7 @@ gsync_status device_selection_create(gsync_device *device, size_t k, struct devi
     TRY(gsync_device_alloc(device, COUNTS_BYTES, &selection->counts));
     TRY(gsync_device_alloc(device, k * sizeof(double), &selection->values));
     TRY(gsync_device_alloc(device, k * sizeof(int32_t), &selection->indices));
-    return device_builtin(device, &CODEC_KERNELS, &(gsync_program *){NULL});
+    return device_builtin(device, &COMPRESSION_KERNELS, &(gsync_program *){NULL});
 }
 
 void device_selection_destroy(struct device_selection *selection) {
@@ -19,7 +20,7 @@ void device_selection_destroy(struct device_selection *selection) {
     gsync_device_free(selection->device, selection->indices.handle);
 }
 
-struct search {
+struct radix_select {
     const struct device_selection *selection;
     gsync_queue *queue;
     gsync_memory values;
@@ -30,20 +31,20 @@ struct search {
     uint32_t counts[DIGITS];
 };
 
-/* The kernels that count take the same first four arguments. */
-static gsync_status count_keys(struct search *search, const char *kernel, const uint32_t *shift) {
-    const struct device_selection *room = search->selection;
+/* Runs a kernel that counts, and reads its counts. Both such kernels take the same first four arguments. */
+static gsync_status count_keys(struct radix_select *search, const char *kernel, const uint32_t *shift) {
+    const struct device_selection *buffers = search->selection;
     gsync_launch launch = search->launch;
     launch.kernel = kernel;
     launch.arguments =
-        (const void *const[]){&room->counts, &search->values, &search->dtype, &search->threshold, shift};
+        (const void *const[]){&buffers->counts, &search->values, &search->dtype, &search->threshold, shift};
     launch.argument_count = shift ? 5 : 4;
-    TRY(gsync_device_zero(room->device, search->queue, room->counts, COUNTS_BYTES));
-    TRY(builtin_launch(room->device, search->queue, &CODEC_KERNELS, launch));
-    return device_read_now(room->device, search->queue, search->counts, room->counts, COUNTS_BYTES);
+    TRY(gsync_device_zero(buffers->device, search->queue, buffers->counts, COUNTS_BYTES));
+    TRY(builtin_launch(buffers->device, search->queue, &COMPRESSION_KERNELS, launch));
+    return device_read_now(buffers->device, search->queue, search->counts, buffers->counts, COUNTS_BYTES);
 }
 
-static gsync_status find_threshold(struct search *search) {
+static gsync_status find_threshold(struct radix_select *search) {
     for (size_t digits = divide_up(8 * dtype_size(search->dtype) - 1, DIGIT_BITS); digits > 0; digits--) {
         TRY(count_keys(search, "histogram", &(uint32_t){(uint32_t)(digits - 1) * DIGIT_BITS}));
         uint32_t digit = DIGITS - 1;
@@ -54,13 +55,14 @@ static gsync_status find_threshold(struct search *search) {
     return GSYNC_OK;
 }
 
-static gsync_status place_blocks(struct search *search) {
-    TRY(count_keys(search, "tally", NULL));
+/* Leaves on the device, for each thread block, how many keys above and at the threshold precede it. */
+static gsync_status scan_block_counts(struct radix_select *search) {
+    TRY(count_keys(search, "count_selected", NULL));
     uint32_t before[2] = {0};
     for (size_t i = 0; i < DIGITS; i++) {
-        uint32_t own = search->counts[i];
+        uint32_t count = search->counts[i];
         search->counts[i] = before[i % 2];
-        before[i % 2] += own;
+        before[i % 2] += count;
     }
     return device_write_now(search->selection->device, search->queue, search->selection->counts,
                             search->counts, COUNTS_BYTES);
@@ -71,26 +73,26 @@ gsync_status device_topk(const struct device_selection *selection, gsync_queue *
                          int32_t *out_indices) {
     if (k == 0) return GSYNC_OK;
     gsync_device *device = selection->device;
-    struct geometry shape;
-    TRY(device_geometry(device, count, 1, 2 * sizeof(uint32_t), &shape));
-    struct search search = {selection,
-                            queue,
-                            values,
-                            dtype,
-                            .ties = (uint32_t)k,
-                            .launch = {.count = count,
-                                       .grid_size = min_size(shape.grid_size, TALLY_BLOCKS),
-                                       .block_size = shape.block_size,
-                                       .shared_bytes = COUNTS_BYTES}};
+    struct geometry grid;
+    TRY(device_geometry(device, count, 1, 2 * sizeof(uint32_t), &grid));
+    struct radix_select search = {selection,
+                                  queue,
+                                  values,
+                                  dtype,
+                                  .ties = (uint32_t)k,
+                                  .launch = {.count = count,
+                                             .grid_size = min_size(grid.grid_size, SELECT_BLOCKS_MAX),
+                                             .block_size = grid.block_size,
+                                             .shared_bytes = COUNTS_BYTES}};
     TRY(find_threshold(&search));
-    TRY(place_blocks(&search));
+    TRY(scan_block_counts(&search));
     TRY(builtin_launch(
-        device, queue, &CODEC_KERNELS,
-        (gsync_launch){.kernel = "place",
+        device, queue, &COMPRESSION_KERNELS,
+        (gsync_launch){.kernel = "compact",
                        .count = count,
                        .grid_size = search.launch.grid_size,
-                       .block_size = shape.block_size,
-                       .shared_bytes = shape.shared_bytes,
+                       .block_size = grid.block_size,
+                       .shared_bytes = grid.shared_bytes,
                        ARGUMENTS(&selection->counts, &values, &search.dtype, &search.threshold, &search.ties,
                                  &(uint32_t){take}, &selection->values, &selection->indices)}));
     TRY(gsync_device_read(device, queue, out_values, selection->values, k * dtype_size(dtype)));

@@ -1,53 +1,53 @@
-/* The compressed all-reduce. For each bucket, on every rank:
+/* The compression engine runs compressed all-reduces on one group. For each bucket, every rank does this:
  *
- *     compressor_choose(compressor, count, dtype, &codec);
- *     if (codec == CODEC_NONE) residual_flush(...), and an all-reduce of any kind;
- *     else compressor_allreduce(compressor, codec, &source, divisor, &outcome);
- *     compressor_done(compressor);
+ *     engine_choose(engine, count, dtype, &compressor);
+ *     if (compressor) residual->open(...), then engine_allreduce(...);
+ *     else residual->flush(...), then any dense all-reduce;
+ *     engine_bucket_done(engine);
  *
- * A bucket that is dense anyway, in warm-up or because its tensors are small, skips the compressor. */
-#ifndef COMPRESS_COMPRESSOR_H
-#define COMPRESS_COMPRESSOR_H
+ * A bucket that is dense in any case, during warm-up or because its tensors are small, skips the engine. */
+#ifndef COMPRESS_ENGINE_H
+#define COMPRESS_ENGINE_H
 
 #include <gradsync/group.h>
 
-#include "compress/compression.h"
-#include "compress/source.h"
+#include "compress/operand.h"
 
-struct compressor;
+struct compression_engine;
 
 /* These must be equal on all ranks. */
-struct compressor_config {
+struct engine_config {
     struct compression compression;
     size_t max_count;   /* of one bucket */
-    int interval;       /* automatic: buckets of one size between two measurements; 0 is 1000 */
-    size_t chunk_count; /* elements in flight as one; 0 is automatic */
+    int interval;       /* for "auto": buckets of one size between two measurements; 0 means 1000 */
+    size_t chunk_count; /* elements of a chunk; 0 lets the protocol choose */
 };
 
-/* Local. Allocates all that it will need, which is bounded whatever the max_count. It holds no residual, so
- * after a shrink or a join, destroy it and create another. The group must outlive it. */
-gsync_status compressor_create(gsync_group *group, const struct compressor_config *config,
-                               struct compressor **compressor);
-void compressor_destroy(struct compressor *compressor);
+/* Local. Allocates all that the engine will need, which is bounded whatever max_count is. The group must
+ * outlive the engine. The engine holds no residual, so after a shrink or a join, destroy it and create
+ * another. */
+gsync_status engine_create(gsync_group *group, const struct engine_config *config,
+                           struct compression_engine **engine);
+void engine_destroy(struct compression_engine *engine);
 
-/* Collective if automatic, and else local. The codec for the next bucket, equal on all ranks. It is
- * CODEC_NONE where the configured one would send no less than the dense form. */
-gsync_status compressor_choose(struct compressor *compressor, size_t count, gsync_dtype dtype,
-                               enum codec *codec);
+/* Chooses the compressor of the next bucket, the same on all ranks. It is NULL where compression would send
+ * no less than a dense all-reduce. The call is collective with "auto", and local otherwise. */
+gsync_status engine_choose(struct compression_engine *engine, size_t count, gsync_dtype dtype,
+                           const struct compressor **compressor);
 
-/* Local. The bucket has been reduced, either way. The automatic mode learns from how long that took. */
-void compressor_done(struct compressor *compressor);
+/* Local. Says that the bucket has been reduced, compressed or not, so that "auto" can time it. */
+void engine_bucket_done(struct compression_engine *engine);
 
-struct compressor_outcome {
-    bool finite;  /* the result holds no Inf or NaN; equal on all ranks. If not, drop the new residual */
-    size_t bytes; /* the size of a dense bucket of equal traffic */
+struct compressed_result {
+    bool finite;  /* the result has no Inf or NaN, on any rank; if it has, discard the new residual */
+    size_t bytes; /* of the bucket whose dense all-reduce would send as much */
 };
 
-/* Collective. The result is the sum over ranks, over `divisor`, with the same bits on all. Residuals are
- * parts of the sum, not divided: over many steps, divisor * results + all ranks' residuals = all gradients.
- * Any failure fails the group, and leaves the result and the new residual undefined. */
-gsync_status compressor_allreduce(struct compressor *compressor, enum codec codec,
-                                  const struct source *source, int divisor,
-                                  struct compressor_outcome *outcome);
+/* Collective. Writes the sum over ranks divided by `divisor`, with the same bits on all ranks. Residuals are
+ * not divided, so over many steps, divisor * results + the residuals of all ranks = all gradients. A failure
+ * fails the group, and leaves the result and the new residual undefined. */
+gsync_status engine_allreduce(struct compression_engine *engine, const struct compressor *compressor,
+                              const struct compression_operand *operand, int divisor,
+                              struct compressed_result *result);
 
 #endif

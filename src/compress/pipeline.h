@@ -1,27 +1,29 @@
-/* Runs a protocol over the chunks of a bucket, compressing one while the last is on the wire. */
+/* Runs a protocol over the chunks of a bucket as a three-stage pipeline, so that compression overlaps
+ * communication. */
 #ifndef COMPRESS_PIPELINE_H
 #define COMPRESS_PIPELINE_H
 
 #include "compress/protocol.h"
 
 /* One chunk is being compressed, one is on its way to the owners, and one on its way back. */
-enum { PIPELINE_SLOTS = 3 };
+enum { CHUNKS_IN_FLIGHT = 3 };
 
 /* A bucket cut into chunks of nearly equal size. */
-struct layout {
+struct chunk_layout {
     size_t count, chunks, chunk_count;
 };
 
-/* `most` elements a chunk is a multiple of BLOCK_COUNT. */
-struct layout layout_of(size_t count, size_t most);
+/* `most` is the limit on the elements of a chunk, and a multiple of BLOCK_COUNT. */
+struct chunk_layout split_in_chunks(size_t count, size_t most);
 
-/* The size of a dense bucket of equal traffic. */
-size_t layout_bytes(const struct sync *sync, const struct layout *layout);
+/* The size of the bucket whose dense all-reduce would send as many bytes. */
+size_t compressed_size(const struct compressed_sync *sync, const struct chunk_layout *layout);
 
-/* What pipeline_run needs of `buffers`. */
-size_t pipeline_bytes(const struct sync *sync, size_t chunk_count);
+/* The size of the `buffers` of run_chunk_pipeline. */
+size_t chunk_buffer_bytes(const struct compressed_sync *sync, size_t chunk_count);
 
-/* Collective. A failure fails the group, and no transfer is left running. */
-gsync_status pipeline_run(const struct sync *sync, const struct layout *layout, char *buffers, bool *finite);
+/* Collective. A failure fails the group, and leaves no request running. */
+gsync_status run_chunk_pipeline(const struct compressed_sync *sync, const struct chunk_layout *layout,
+                                char *buffers, bool *finite);
 
 #endif

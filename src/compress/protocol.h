@@ -1,52 +1,53 @@
-/* One compressed all-reduce, as the pipeline and the codecs' protocols share it. Each chunk takes five steps:
+/* A compressed all-reduce is a reduce-scatter and then an all-gather, with compression before each.
+ * Compressed data cannot be summed on the way, so the reduce-scatter is an all-to-all after which each rank
+ * sums the shard that it owns. Every chunk of a bucket goes through:
  *
- *     send -> all-to-all -> own -> all-gather -> receive
+ *     compress -> all-to-all -> reduce -> all-gather -> decompress
  *
- * Every message of a chunk has the same size, known to all ranks beforehand, so no counts are exchanged. */
+ * A protocol supplies the three local stages. All messages of a chunk have one size, which every rank can
+ * compute, so no counts are exchanged. With N ranks, each sends 2 (N - 1) messages for a chunk. */
 #ifndef COMPRESS_PROTOCOL_H
 #define COMPRESS_PROTOCOL_H
 
 #include <gradsync/group.h>
 
-#include "compress/source.h"
+#include "compress/operand.h"
 #include "kernels/reduce.h"
 
-struct sync {
+struct compressed_sync {
     gsync_group *group;
     int rank, ranks;
-    enum codec codec;
-    double ratio;
-    const struct protocol *protocol;
-    const struct source *source;
+    const struct compressor *compressor;
+    double parameter;
+    const struct compression_operand *operand;
     int divisor;
-    void *scratch; /* aligned to a cache line; holds nothing from one step to the next */
+    void *scratch; /* aligned to a cache line; keeps nothing from one stage to the next */
 };
 
 /* Both buffers hold a message for each rank. */
-struct chunk {
+struct compression_chunk {
     size_t first, count, message_bytes;
     char *messages; /* first those to the owners, then the results of all owners */
     char *received; /* from each rank to this one as owner */
 };
 
-struct protocol {
-    size_t chunk_count, shard_count; /* the best size of a chunk, and the least for each rank */
+struct compression_protocol {
+    size_t chunk_count, shard_count; /* the preferred elements of a chunk, and the least for each rank */
 
-    /* Neither falls as the count of a chunk grows. A message is a multiple of 4 bytes. */
-    size_t (*message_bytes)(const struct sync *sync, size_t count);
-    size_t (*scratch_bytes)(const struct sync *sync, size_t count);
+    /* Neither may decrease as `count` grows. The size of a message is a multiple of 4 bytes. */
+    size_t (*message_bytes)(const struct compressed_sync *sync, size_t count);
+    size_t (*scratch_bytes)(const struct compressed_sync *sync, size_t count);
 
     /* Compresses this rank's gradient into `messages`. */
-    gsync_status (*send)(const struct sync *sync, const struct chunk *chunk);
+    gsync_status (*compress)(const struct compressed_sync *sync, const struct compression_chunk *chunk);
     /* Sums what was `received`, and compresses that into this rank's place in `messages`. */
-    gsync_status (*own)(const struct sync *sync, const struct chunk *chunk);
-    /* Writes the result from `messages`, and tells its largest magnitude, which may be NaN. */
-    gsync_status (*receive)(const struct sync *sync, const struct chunk *chunk, float *largest);
+    gsync_status (*reduce)(const struct compressed_sync *sync, const struct compression_chunk *chunk);
+    /* Writes the result from `messages`, and gives its largest magnitude, which may be NaN. */
+    gsync_status (*decompress)(const struct compressed_sync *sync, const struct compression_chunk *chunk,
+                               float *largest);
 };
 
-extern const struct protocol BLOCK_PROTOCOL, SPARSE_PROTOCOL;
-
-static inline char *message_of(const struct chunk *chunk, char *buffer, int rank) {
+static inline char *message_of(const struct compression_chunk *chunk, char *buffer, int rank) {
     return buffer + (size_t)rank * chunk->message_bytes;
 }
 

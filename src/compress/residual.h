@@ -1,40 +1,46 @@
-/* What a rank has not sent yet, one float for each element of the model, in host memory.
+/* Error feedback: the residual is the part of its gradients that a rank has not sent yet, one float for each
+ * element of the model. Each step compresses the gradient plus the residual, and keeps the compression error
+ * as the next residual, so that compression delays a gradient but never loses it.
  *
- * A step writes beside the last one's values, so that a step that fails or overflows can be dropped without
- * a copy. Only the sum over ranks matters, not which rank holds what: at another number of ranks, add each
- * old rank's values to any one new rank's. A residual belongs to no group, and outlives a shrink. */
+ * A step writes a second copy, and ends by committing or discarding it. A step that fails or overflows
+ * therefore leaves the residual as it was. The cost is 8 bytes an element.
+ *
+ * Only the sum over ranks matters, not which rank holds what, so at another number of ranks an old rank's
+ * values may be added to those of any one new rank. A residual belongs to no group, and outlives a shrink. */
 #ifndef COMPRESS_RESIDUAL_H
 #define COMPRESS_RESIDUAL_H
 
-#include "compress/source.h"
+#include "compress/operand.h"
 
-struct residual;
+/* The first member of the host's or the device's own struct. */
+struct residual {
+    /* Within a step, the operands given to `open` and `flush` must not overlap in the residual. */
 
-/* Zeroed. Pages that no step touches cost nothing. */
-gsync_status residual_create(size_t count, struct residual **residual);
-void residual_destroy(struct residual *residual);
+    /* Prepares `operand` for a compressed all-reduce, which must end before the next operand is opened. */
+    gsync_status (*open)(struct residual *residual, struct compression_operand *operand);
+    /* Prepares `operand` for a dense all-reduce. If its range may hold a residual, this writes the gradient
+     * plus the residual to the result, zeroes that range and sets *flushed. Otherwise it costs next to
+     * nothing. */
+    gsync_status (*flush)(struct residual *residual, const struct compression_operand *operand,
+                          bool *flushed);
+    /* Commits or discards what the step wrote, which may be nothing. */
+    void (*end_step)(struct residual *residual, bool commit);
 
-/* The source for a bucket that stands for the `count` elements from `first` on. Between two commits or
- * discards, the ranges given to this and to residual_flush must not overlap. Sync one before the next. */
-struct host_source residual_source(struct residual *residual, size_t first, const void *gradient,
-                                   void *result, size_t count, gsync_dtype dtype);
+    /* These serve checkpoints, between steps. Loading is a clear and then an add for each record. `values` is
+     * host memory and needs no alignment. */
+    gsync_status (*read)(struct residual *residual, size_t first, size_t count, void *values);
+    gsync_status (*clear)(struct residual *residual);
+    gsync_status (*add)(struct residual *residual, size_t first, size_t count, const void *values);
 
-/* For a bucket that goes dense: moves what is left in its range into `gradient`. Costs next to nothing where
- * there is none. */
-void residual_flush(struct residual *residual, size_t first, void *gradient, size_t count, gsync_dtype dtype);
+    void (*destroy)(struct residual *residual);
+};
 
-/* Whether residual_flush may have anything to move. */
-bool residual_is_pending(const struct residual *residual, size_t first, size_t count);
+/* Both create a residual of `count` zeros. Once *residual is set, the caller destroys it, even after a
+ * failure. On the host, pages that no step touches take no memory. */
+gsync_status residual_create_host(size_t count, struct residual **residual);
 
-/* End the step: keep what it wrote, or go back to before it. */
-void residual_commit(struct residual *residual);
-void residual_discard(struct residual *residual);
-
-/* For saved state: all the values as of the last commit, valid until the next. */
-const float *residual_values(const struct residual *residual);
-
-/* Between steps. Loading is a clear, and then an add for each record. `values` needs no alignment. */
-void residual_clear(struct residual *residual);
-void residual_add(struct residual *residual, size_t first, const void *values, size_t count);
+/* All its work is queued on `queue`. No operand has more than `bucket_count` elements. */
+gsync_status residual_create_device(gsync_device *device, gsync_queue *queue, size_t count,
+                                    size_t bucket_count, struct residual **residual);
 
 #endif

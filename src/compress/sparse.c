@@ -1,9 +1,13 @@
-/* The protocol of top-k, in which a rank sends about 2k entries however many ranks there are (as in Ok-Topk).
+/* The sparse all-reduce of top-k, after Ok-Topk (Li and Hoefler, 2022). A rank sends about 2k elements
+ * however many ranks there are, where an all-gather of the selections would send (N - 1) k.
  *
- * Each rank selects the k largest of a chunk and sends each to the owner of its index. An owner sums what it
- * gets and passes the largest k / ranks on to all. Large gradients cluster, so owners take scattered indices
- * rather than ranges. That balances them without negotiating boundaries, and lets messages have a fixed size:
- * an owner's share and three standard deviations. Whatever does not fit goes back into the residual. */
+ *  1. Each rank selects the k largest elements of a chunk, and sends each to the rank that owns its index.
+ *  2. Each owner sums what it receives, and all-gathers the largest k / N or so of the sums.
+ *
+ * Ok-Topk gives each owner a range of indices, and moves the boundaries because large gradients cluster. We
+ * hash indices to owners instead. That balances the owners without communication, and lets a message have a
+ * fixed size: an owner's expected share plus three standard deviations, but at most a quarter more. What does
+ * not fit returns to the residual. */
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -15,93 +19,99 @@
 #include "group/group.h"
 #include "kernels/topk.h"
 
-/* Followed by `capacity` indices and then as many values. */
-struct header {
+/* A message is this header, then `capacity` indices, then as many values. */
+struct sparse_header {
     uint32_t count;
 };
 
-struct workspace {
-    size_t capacity;         /* of a message */
-    struct entries lists[2]; /* each has room for a message of every rank */
-    size_t *starts;          /* of each rank's run in a list, and the end of the last */
+struct sparse_scratch {
+    size_t capacity;               /* of a message */
+    struct sparse_vector lists[2]; /* each has room for a message of every rank */
+    size_t *starts;                /* of each rank's run in a list, and the end of the last */
     void *topk_scratch;
 };
 
 static int owner_of(int32_t index, int ranks) {
-    uint32_t scattered = (uint32_t)index * UINT32_C(0x9e3779b1); /* 2^32 over the golden ratio */
+    uint32_t scattered =
+        (uint32_t)index * UINT32_C(0x9e3779b1); /* Fibonacci hashing: 2^32 over the golden ratio */
     return (int)((uint64_t)scattered * (uint32_t)ranks >> 32);
 }
 
-static size_t message_capacity(const struct sync *sync, size_t count) {
-    size_t share = divide_up(compression_k(sync->ratio, count), sync->ranks);
+static size_t message_capacity(const struct compressed_sync *sync, size_t count) {
+    size_t share = divide_up(compression_k(sync->parameter, count), sync->ranks);
     return sync->ranks == 1 ? share : share + min_size((size_t)(3 * sqrt((double)share)), share / 4);
 }
 
-static size_t message_bytes(const struct sync *sync, size_t count) {
-    return sizeof(struct header) + message_capacity(sync, count) * (sizeof(int32_t) + sizeof(float));
+static size_t message_bytes(const struct compressed_sync *sync, size_t count) {
+    return sizeof(struct sparse_header) + message_capacity(sync, count) * (sizeof(int32_t) + sizeof(float));
 }
 
-static size_t scratch_bytes(const struct sync *sync, size_t count) {
+static size_t scratch_bytes(const struct compressed_sync *sync, size_t count) {
     size_t room = sync->ranks * message_capacity(sync, count);
     return (sync->ranks + 1) * sizeof(size_t) + 2 * room * (sizeof(int32_t) + sizeof(float)) +
            topk_scratch_bytes(max_size(count, room), room);
 }
 
-static struct workspace workspace_of(const struct sync *sync, const struct chunk *chunk) {
-    struct workspace space = {.capacity = message_capacity(sync, chunk->count), .starts = sync->scratch};
-    size_t room = sync->ranks * space.capacity;
-    void *next = space.starts + sync->ranks + 1;
+static struct sparse_scratch scratch_of(const struct compressed_sync *sync,
+                                        const struct compression_chunk *chunk) {
+    struct sparse_scratch scratch = {.capacity = message_capacity(sync, chunk->count),
+                                     .starts = sync->scratch};
+    size_t room = sync->ranks * scratch.capacity;
+    void *next = scratch.starts + sync->ranks + 1;
     for (int i = 0; i < 2; i++) {
-        space.lists[i].indices = next;
-        space.lists[i].values = (float *)(space.lists[i].indices + room);
-        next = space.lists[i].values + room;
+        scratch.lists[i].indices = next;
+        scratch.lists[i].values = (float *)(scratch.lists[i].indices + room);
+        next = scratch.lists[i].values + room;
     }
-    space.topk_scratch = next;
-    return space;
+    scratch.topk_scratch = next;
+    return scratch;
 }
 
-static struct entries entries_in(char *message, size_t capacity) {
-    int32_t *indices = (int32_t *)(message + sizeof(struct header));
-    return (struct entries){((struct header *)message)->count, indices, (float *)(indices + capacity)};
+static struct sparse_vector sparse_in(char *message, size_t capacity) {
+    int32_t *indices = (int32_t *)(message + sizeof(struct sparse_header));
+    return (struct sparse_vector){((struct sparse_header *)message)->count, indices,
+                                  (float *)(indices + capacity)};
 }
 
-static struct entries run_of(const struct entries *list, size_t first, size_t end) {
-    return (struct entries){end - first, list->indices + first, list->values + first};
+static struct sparse_vector run_of(const struct sparse_vector *list, size_t first, size_t end) {
+    return (struct sparse_vector){end - first, list->indices + first, list->values + first};
 }
 
-static void append(struct entries *list, const struct entries *more) {
+static void append(struct sparse_vector *list, const struct sparse_vector *more) {
     memcpy(list->indices + list->count, more->indices, more->count * sizeof *more->indices);
     memcpy(list->values + list->count, more->values, more->count * sizeof *more->values);
     list->count += more->count;
 }
 
 /* Moves the largest entries of `run` into `message`, and the rest into the residual. */
-static gsync_status fill_message(const struct sync *sync, const struct chunk *chunk,
-                                 const struct workspace *space, struct entries run, char *message) {
+static gsync_status fill_message(const struct compressed_sync *sync, const struct compression_chunk *chunk,
+                                 const struct sparse_scratch *scratch, struct sparse_vector run,
+                                 char *message) {
     memset(message, 0, chunk->message_bytes);
-    struct entries sent = entries_in(message, space->capacity);
-    ((struct header *)message)->count = (uint32_t)min_size(run.count, space->capacity);
-    if (run.count <= space->capacity) {
+    struct sparse_vector sent = sparse_in(message, scratch->capacity);
+    ((struct sparse_header *)message)->count = (uint32_t)min_size(run.count, scratch->capacity);
+    if (run.count <= scratch->capacity) {
         append(&sent, &run);
         return GSYNC_OK;
     }
-    kernel_topk(run.values, run.count, GSYNC_F32, space->capacity, space->topk_scratch, sent.values,
+    kernel_topk(run.values, run.count, GSYNC_F32, scratch->capacity, scratch->topk_scratch, sent.values,
                 sent.indices);
     size_t left = 0, from = 0;
-    for (size_t i = 0; i <= space->capacity; i++, from++) {
-        size_t place = i < space->capacity ? (size_t)sent.indices[i] : run.count;
+    for (size_t i = 0; i <= scratch->capacity; i++, from++) {
+        size_t place = i < scratch->capacity ? (size_t)sent.indices[i] : run.count;
         for (; from < place; from++, left++) {
             run.indices[left] = run.indices[from];
             run.values[left] = run.values[from];
         }
-        if (i < space->capacity) sent.indices[i] = run.indices[place];
+        if (i < scratch->capacity) sent.indices[i] = run.indices[place];
     }
     run.count = left;
-    return sync->source->calls->keep_sparse(sync->source, chunk->first, &run);
+    return sync->operand->calls->keep_sparse(sync->operand, chunk->first, &run);
 }
 
 /* A counting sort, which keeps each owner's run ascending. */
-static void sort_by_owner(const struct entries *from, int ranks, const struct entries *to, size_t *starts) {
+static void sort_by_owner(const struct sparse_vector *from, int ranks, const struct sparse_vector *to,
+                          size_t *starts) {
     memset(starts, 0, (ranks + 1) * sizeof *starts);
     for (size_t i = 0; i < from->count; i++) starts[owner_of(from->indices[i], ranks)]++;
     for (int rank = 1; rank <= ranks; rank++) starts[rank] += starts[rank - 1];
@@ -112,34 +122,35 @@ static void sort_by_owner(const struct entries *from, int ranks, const struct en
     }
 }
 
-static gsync_status send(const struct sync *sync, const struct chunk *chunk) {
-    struct workspace space = workspace_of(sync, chunk);
-    struct entries *selected = &space.lists[0], *sorted = &space.lists[1];
-    selected->count = compression_k(sync->ratio, chunk->count);
-    TRY(sync->source->calls->select(sync->source, chunk->first, chunk->count, space.topk_scratch, selected));
-    sort_by_owner(selected, sync->ranks, sorted, space.starts);
+static gsync_status compress(const struct compressed_sync *sync, const struct compression_chunk *chunk) {
+    struct sparse_scratch scratch = scratch_of(sync, chunk);
+    struct sparse_vector *selected = &scratch.lists[0], *sorted = &scratch.lists[1];
+    selected->count = compression_k(sync->parameter, chunk->count);
+    TRY(sync->operand->calls->select(sync->operand, chunk->first, chunk->count, scratch.topk_scratch,
+                                     selected));
+    sort_by_owner(selected, sync->ranks, sorted, scratch.starts);
     for (int owner = 0; owner < sync->ranks; owner++) {
-        struct entries run = run_of(sorted, space.starts[owner], space.starts[owner + 1]);
-        TRY(fill_message(sync, chunk, &space, run, message_of(chunk, chunk->messages, owner)));
+        struct sparse_vector run = run_of(sorted, scratch.starts[owner], scratch.starts[owner + 1]);
+        TRY(fill_message(sync, chunk, &scratch, run, message_of(chunk, chunk->messages, owner)));
     }
     return GSYNC_OK;
 }
 
-static gsync_status check_entries(const struct sync *sync, const struct chunk *chunk,
-                                  const struct entries *entries, size_t capacity, int sender, int owner) {
+static gsync_status check_sparse(const struct compressed_sync *sync, const struct compression_chunk *chunk,
+                                 const struct sparse_vector *sparse, size_t capacity, int sender, int owner) {
     char who[RANK_TEXT_MAX];
     const struct health *health = group_health(sync->group);
-    if (entries->count > capacity)
+    if (sparse->count > capacity)
         return FAIL_RANK(GSYNC_ERR_CORRUPT, sender,
                          "compressed sync: %s sent %zu entries, where at most %zu fit",
-                         health_describe(health, sender, who), entries->count, capacity);
-    for (size_t i = 0; i < entries->count; i++) {
-        int32_t index = entries->indices[i];
+                         health_describe(health, sender, who), sparse->count, capacity);
+    for (size_t i = 0; i < sparse->count; i++) {
+        int32_t index = sparse->indices[i];
         if (index < 0 || (size_t)index >= chunk->count)
             return FAIL_RANK(GSYNC_ERR_CORRUPT, sender,
                              "compressed sync: %s sent index %" PRId32 ", out of range for %zu elements",
                              health_describe(health, sender, who), index, chunk->count);
-        if ((i > 0 && index <= entries->indices[i - 1]) || owner_of(index, sync->ranks) != owner)
+        if ((i > 0 && index <= sparse->indices[i - 1]) || owner_of(index, sync->ranks) != owner)
             return FAIL_RANK(GSYNC_ERR_CORRUPT, sender,
                              "compressed sync: %s sent index %" PRId32 " out of its place",
                              health_describe(health, sender, who), index);
@@ -147,23 +158,24 @@ static gsync_status check_entries(const struct sync *sync, const struct chunk *c
     return GSYNC_OK;
 }
 
-/* Checks the messages in `buffer` and joins them, as runs, in the first list. */
-static gsync_status unpack(const struct sync *sync, const struct chunk *chunk, char *buffer,
-                           struct workspace *space) {
+/* Validates the messages in `buffer`, and concatenates them in the first list, as one run for each sender. */
+static gsync_status unpack(const struct compressed_sync *sync, const struct compression_chunk *chunk,
+                           char *buffer, struct sparse_scratch *scratch) {
     for (int sender = 0; sender < sync->ranks; sender++) {
-        struct entries entries = entries_in(message_of(chunk, buffer, sender), space->capacity);
-        TRY(check_entries(sync, chunk, &entries, space->capacity, sender,
-                          buffer == chunk->received ? sync->rank : sender));
-        space->starts[sender] = space->lists[0].count;
-        append(&space->lists[0], &entries);
+        struct sparse_vector sparse = sparse_in(message_of(chunk, buffer, sender), scratch->capacity);
+        TRY(check_sparse(sync, chunk, &sparse, scratch->capacity, sender,
+                         buffer == chunk->received ? sync->rank : sender));
+        scratch->starts[sender] = scratch->lists[0].count;
+        append(&scratch->lists[0], &sparse);
     }
-    space->starts[sync->ranks] = space->lists[0].count;
+    scratch->starts[sync->ranks] = scratch->lists[0].count;
     return GSYNC_OK;
 }
 
-/* Which run comes next cannot be predicted, so the loop has no branch on it. */
-static void append_sum(struct entries *list, struct entries a, struct entries b) {
-    struct entries sum = *list;
+/* Merges two ascending runs, adding values of equal index. The processor cannot predict which run comes next,
+ * so the loop does not branch on that. */
+static void append_sum(struct sparse_vector *list, struct sparse_vector a, struct sparse_vector b) {
+    struct sparse_vector sum = *list;
     size_t i = 0, j = 0;
     while (i < a.count && j < b.count) {
         bool from_a = a.indices[i] <= b.indices[j], from_b = b.indices[j] <= a.indices[i];
@@ -172,15 +184,15 @@ static void append_sum(struct entries *list, struct entries a, struct entries b)
         sum.values[sum.count++] = choices[from_a + 2 * from_b];
         i += from_a, j += from_b;
     }
-    struct entries rest = i < a.count ? run_of(&a, i, a.count) : run_of(&b, j, b.count);
+    struct sparse_vector rest = i < a.count ? run_of(&a, i, a.count) : run_of(&b, j, b.count);
     append(&sum, &rest);
     *list = sum;
 }
 
 /* Sums the runs of the first list pairwise, until one is left. */
-static struct entries sum_runs(const struct workspace *space, int runs) {
-    struct entries from = space->lists[0], to = space->lists[1];
-    size_t *starts = space->starts;
+static struct sparse_vector sum_runs(const struct sparse_scratch *scratch, int runs) {
+    struct sparse_vector from = scratch->lists[0], to = scratch->lists[1];
+    size_t *starts = scratch->starts;
     for (; runs > 1; runs = (runs + 1) / 2) {
         to.count = 0;
         for (int run = 0; run < runs; run += 2) {
@@ -190,17 +202,19 @@ static struct entries sum_runs(const struct workspace *space, int runs) {
             append_sum(&to, run_of(&from, first, middle), run_of(&from, middle, end));
         }
         starts[(runs + 1) / 2] = to.count;
-        struct entries spent = from;
+        struct sparse_vector spent = from;
         from = to;
         to = spent;
     }
     return from;
 }
 
-/* A residual gathers about 1 / ratio gradients, which float16 may not hold. Calling that an overflow would
- * restore the same residual, and so again at every step. Instead the excess waits for a later one. */
-static gsync_status defer_f16_excess(const struct sync *sync, const struct chunk *chunk, struct entries *sums,
-                                     struct entries excess) {
+/* A residual accumulates about 1 / ratio gradients, which may exceed the range of float16. Reporting an
+ * overflow would discard the step and restore the same residual, so every later step would overflow too.
+ * Instead the sum is clamped, and the excess stays in the residual. */
+static gsync_status defer_f16_excess(const struct compressed_sync *sync,
+                                     const struct compression_chunk *chunk, struct sparse_vector *sums,
+                                     struct sparse_vector excess) {
     const float limit = 65504.0F * (float)sync->divisor;
     excess.count = 0;
     for (size_t i = 0; i < sums->count; i++) {
@@ -210,37 +224,38 @@ static gsync_status defer_f16_excess(const struct sync *sync, const struct chunk
         excess.indices[excess.count] = sums->indices[i];
         excess.values[excess.count++] = sum - sums->values[i];
     }
-    return excess.count ? sync->source->calls->keep_sparse(sync->source, chunk->first, &excess) : GSYNC_OK;
+    return excess.count ? sync->operand->calls->keep_sparse(sync->operand, chunk->first, &excess) : GSYNC_OK;
 }
 
-static gsync_status own(const struct sync *sync, const struct chunk *chunk) {
-    struct workspace space = workspace_of(sync, chunk);
-    TRY(unpack(sync, chunk, chunk->received, &space));
+static gsync_status reduce(const struct compressed_sync *sync, const struct compression_chunk *chunk) {
+    struct sparse_scratch scratch = scratch_of(sync, chunk);
+    TRY(unpack(sync, chunk, chunk->received, &scratch));
     char *message = message_of(chunk, chunk->messages, sync->rank);
-    TRY(fill_message(sync, chunk, &space, sum_runs(&space, sync->ranks), message));
-    struct entries result = entries_in(message, space.capacity);
-    if (sync->source->dtype == GSYNC_F16) TRY(defer_f16_excess(sync, chunk, &result, space.lists[0]));
+    TRY(fill_message(sync, chunk, &scratch, sum_runs(&scratch, sync->ranks), message));
+    struct sparse_vector result = sparse_in(message, scratch.capacity);
+    if (sync->operand->dtype == GSYNC_F16) TRY(defer_f16_excess(sync, chunk, &result, scratch.lists[0]));
     divide_floats(result.values, result.count, sync->divisor);
     return GSYNC_OK;
 }
 
-static gsync_status receive(const struct sync *sync, const struct chunk *chunk, float *largest) {
-    struct workspace space = workspace_of(sync, chunk);
-    TRY(unpack(sync, chunk, chunk->messages, &space));
-    const struct entries *result = &space.lists[0];
+static gsync_status decompress(const struct compressed_sync *sync, const struct compression_chunk *chunk,
+                               float *largest) {
+    struct sparse_scratch scratch = scratch_of(sync, chunk);
+    TRY(unpack(sync, chunk, chunk->messages, &scratch));
+    const struct sparse_vector *result = &scratch.lists[0];
     float top = 0;
     for (size_t i = 0; i < result->count && isfinite(top); i++)
         if (!(fabsf(result->values[i]) <= top)) top = fabsf(result->values[i]);
     *largest = top;
-    return sync->source->calls->scatter(sync->source, chunk->first, chunk->count, result);
+    return sync->operand->calls->scatter(sync->operand, chunk->first, chunk->count, result);
 }
 
-const struct protocol SPARSE_PROTOCOL = {
+const struct compression_protocol SPARSE_PROTOCOL = {
     .chunk_count = 1 << 20,
     .shard_count = 1 << 16,
     .message_bytes = message_bytes,
     .scratch_bytes = scratch_bytes,
-    .send = send,
-    .own = own,
-    .receive = receive,
+    .compress = compress,
+    .reduce = reduce,
+    .decompress = decompress,
 };

@@ -1,4 +1,4 @@
-/* The public top-k calls: checks around the kernel. */
+/* The public top-k calls, which check their arguments and run the kernel of kernels/topk.h. */
 #include <gradsync/compress.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 #include "kernels/reduce.h"
 #include "kernels/topk.h"
 
-struct array {
+struct topk_array {
     const char *name;
     const void *start;
     size_t count, size;
@@ -29,18 +29,18 @@ static gsync_status check_counts(size_t count, gsync_dtype dtype, size_t k) {
     return GSYNC_OK;
 }
 
-static bool overlap(const struct array *a, const struct array *b) {
+static bool overlap(const struct topk_array *a, const struct topk_array *b) {
     uintptr_t a_start = (uintptr_t)a->start, b_start = (uintptr_t)b->start;
     return a->count && b->count && a_start < b_start + b->count * b->size &&
            b_start < a_start + a->count * a->size;
 }
 
-static gsync_status check_arrays(const struct array arrays[ARRAY_COUNT]) {
-    for (const struct array *array = arrays; array < arrays + ARRAY_COUNT; array++) {
+static gsync_status check_arrays(const struct topk_array arrays[ARRAY_COUNT]) {
+    for (const struct topk_array *array = arrays; array < arrays + ARRAY_COUNT; array++) {
         if (array->count && !array->start) return FAIL(GSYNC_ERR_ARGUMENT, "topk: %s is NULL", array->name);
         if (array->count && (uintptr_t)array->start % array->size)
             return FAIL(GSYNC_ERR_ARGUMENT, "topk: %s is not aligned to %zu bytes", array->name, array->size);
-        for (const struct array *other = arrays; other < array; other++)
+        for (const struct topk_array *other = arrays; other < array; other++)
             if (overlap(array, other))
                 return FAIL(GSYNC_ERR_ARGUMENT, "topk: %s overlaps %s", array->name, other->name);
     }
@@ -50,9 +50,9 @@ static gsync_status check_arrays(const struct array arrays[ARRAY_COUNT]) {
 gsync_status topk_check(const void *values, size_t count, gsync_dtype dtype, size_t k, const void *out_values,
                         const int32_t *out_indices) {
     TRY(check_counts(count, dtype, k));
-    return check_arrays((struct array[]){{"values", values, count, dtype_size(dtype)},
-                                         {"out_values", out_values, k, dtype_size(dtype)},
-                                         {"out_indices", out_indices, k, sizeof(int32_t)}});
+    return check_arrays((struct topk_array[]){{"values", values, count, dtype_size(dtype)},
+                                              {"out_values", out_values, k, dtype_size(dtype)},
+                                              {"out_indices", out_indices, k, sizeof(int32_t)}});
 }
 
 gsync_status gsync_topk(const void *values, size_t count, gsync_dtype dtype, size_t k, void *out_values,
@@ -84,7 +84,7 @@ gsync_status gsync_topk_expand(const void *values, const int32_t *indices, size_
                                size_t count, void *out) {
     TRY(check_counts(count, dtype, k));
     size_t size = dtype_size(dtype);
-    TRY(check_arrays((struct array[]){
+    TRY(check_arrays((struct topk_array[]){
         {"values", values, k, size}, {"indices", indices, k, sizeof(int32_t)}, {"out", out, count, size}}));
     TRY(check_indices(indices, k, count));
     if (count > 0) memset(out, 0, count * size);

@@ -1,34 +1,38 @@
-/* The automatic mode. Every so often, buckets of each size try dense, bf16 and int8 in turn; the ranks then
- * pool their times and take the fastest. Top-k is never tried, since it changes how training converges. */
+/* The autotuner of compression "auto". Every `interval` buckets of one size, the next few try dense and then
+ * each compressor that allows it, three buckets each. One all-reduce then pools the times, and all ranks take
+ * the fastest. */
 #ifndef COMPRESS_TUNER_H
 #define COMPRESS_TUNER_H
 
 #include <gradsync/group.h>
 
-#include "kernels/codec.h"
+#include "compress/compression.h"
 
-enum { TUNER_CODECS = CODEC_INT8 + 1, TUNER_REPEATS = 3, TUNER_TRIALS = TUNER_REPEATS * TUNER_CODECS };
+enum { TUNER_REPEATS = 3 };
 
-/* Buckets whose bytes have the same power of two. */
-struct size_class {
-    int turn; /* buckets since the trials began */
-    enum codec choice;
-    double best[TUNER_CODECS]; /* nanoseconds an element */
+/* The buckets whose size in bytes has the same highest bit. */
+struct bucket_size_class {
+    int64_t buckets;                  /* since the trials began */
+    int choice;                       /* among the candidates */
+    double best[COMPRESSORS_MAX + 1]; /* nanoseconds an element, for each candidate */
 };
 
-/* Starts zeroed, but for the first two fields. */
-struct tuner {
+struct compression_tuner {
     gsync_group *group;
-    int interval; /* buckets between two rounds of trials */
-    struct size_class classes[64];
-    double *trial; /* where the time of the bucket under way counts, or NULL */
+    int interval, candidate_count;
+    const struct compressor *candidates[COMPRESSORS_MAX + 1]; /* the first is NULL, for dense */
+    struct bucket_size_class classes[64];
+    double *trial; /* the entry of `best` that the current bucket is timed for, or NULL */
     size_t trial_count;
     int64_t trial_start;
 };
 
-/* Collective. `count` is not 0, and `usable` tells by codec which would shrink the bucket. */
-gsync_status tuner_choose(struct tuner *tuner, size_t count, gsync_dtype dtype,
-                          const bool usable[TUNER_CODECS], enum codec *codec);
-void tuner_done(struct tuner *tuner);
+void compression_tuner_init(struct compression_tuner *tuner, gsync_group *group, int interval);
+
+/* Collective. `count` is not 0, and `usable` says for each row of the table whether it would shrink the
+ * bucket. */
+gsync_status compression_tuner_choose(struct compression_tuner *tuner, size_t count, gsync_dtype dtype,
+                                      const bool *usable, const struct compressor **compressor);
+void compression_tuner_done(struct compression_tuner *tuner);
 
 #endif

@@ -11,7 +11,8 @@
 
 enum { FAN_IN_MAX = 8, MARK_COUNT = 64 };
 
-/* Most work is a sum of two arrays of one type into one or two, which is worth a loop with no other case. */
+/* Whether this is the common case, a sum of two arrays of one type into one or two outputs. That case has a
+ * loop of its own without branches. */
 static inline bool is_plain_pair(const struct reduction *reduction) {
     if (reduction->op > GSYNC_AVG || reduction->input_count != 2 || reduction->output_count > 2) return false;
     const bool *wide = reduction->wide_inputs;
@@ -21,7 +22,7 @@ static inline bool is_plain_pair(const struct reduction *reduction) {
 struct isa {
     const char *name;
     size_t vector_bytes;
-    const struct isa *narrower; /* takes what does not fill a vector; NULL for the scalar set */
+    const struct isa *narrower; /* finishes what does not fill a vector; NULL for the scalar set */
 
     /* Reduces whole vectors from element `first` on, and returns where it stopped. Takes at most
      * FAN_IN_MAX inputs, and does not divide integers. */
@@ -31,11 +32,12 @@ struct isa {
     size_t (*reduce_and_copy[GSYNC_BF16 + 1])(const struct reduction *reduction,
                                               const struct copy_pair *copies, size_t first, size_t end);
 
-    /* By codec; see codec.h. */
-    void (*encode[CODEC_TOPK])(const float *values, size_t block_count, float weight, void *blocks,
-                               float *errors);
-    void (*decode[CODEC_TOPK])(const void *blocks, size_t block_count, bool add, float *values);
-    float (*largest[CODEC_TOPK])(const void *blocks, size_t block_count);
+    /* The kernels of codec.h, for each block format. */
+    struct {
+        void (*encode)(const float *values, size_t block_count, float weight, void *blocks, float *errors);
+        void (*decode)(const void *blocks, size_t block_count, bool add, float *values);
+        float (*largest)(const void *blocks, size_t block_count);
+    } blocks[BLOCK_FORMATS];
 
     /* Sets a bit of `marks` for each 16-bit or 32-bit word that is at least `least` without its top bit.
      * Reads MARK_COUNT words for each of the `mark_count`. */
@@ -44,11 +46,11 @@ struct isa {
 
 extern const struct isa isa_scalar, isa_avx2, isa_avx512, isa_neon;
 
-/* The tables are constant, so these need no ordering. */
+/* The tables are constant, so loads of these pointers need no memory ordering. */
 extern const struct isa *_Atomic isa_in_use __attribute__((visibility("hidden")));
 extern const struct isa *_Atomic isa_for_plain_types __attribute__((visibility("hidden")));
 
-/* For all kernels, from now on. */
+/* Selects the instruction set of all later kernels. */
 static inline void isa_use(const struct isa *isa) { isa_for_plain_types = isa_in_use = isa; }
 
 static inline const struct isa *isa_current(void) {

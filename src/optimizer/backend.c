@@ -1,4 +1,5 @@
-/* The two backends that come with the library, and the optimizer's calls to any. */
+/* The two gsync_optimizer_backend tables that come with the library, and the optimizer's calls into any such
+ * table. */
 #include <gradsync/collectives.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,26 +8,26 @@
 #include "base/sized.h"
 #include "optimizer/optimizer.h"
 
-static gsync_group *group_of(void *reducer) { return ((gsync_reducer *)reducer)->group; }
+#define UNUSED __attribute__((unused))
 
-static int reducer_rank(void *reducer) { return gsync_rank(group_of(reducer)); }
-static int reducer_ranks(void *reducer) { return gsync_world_size(group_of(reducer)); }
-static gsync_status reducer_barrier(void *reducer) { return gsync_barrier(group_of(reducer)); }
+static int reducer_rank(void *reducer) { return gsync_rank(reducer_group(reducer)); }
+static int reducer_ranks(void *reducer) { return gsync_world_size(reducer_group(reducer)); }
+static gsync_status reducer_barrier(void *reducer) { return gsync_barrier(reducer_group(reducer)); }
 
 static gsync_status reducer_allreduce(void *reducer, void *buffer, size_t count, gsync_dtype dtype) {
-    return gsync_allreduce(group_of(reducer), buffer, buffer, count, dtype, GSYNC_SUM);
+    return gsync_allreduce(reducer_group(reducer), buffer, buffer, count, dtype, GSYNC_SUM);
 }
 
 static gsync_status reducer_broadcast(void *reducer, void *buffer, size_t bytes, int root) {
-    return gsync_broadcast(group_of(reducer), buffer, bytes, GSYNC_U8, root);
+    return gsync_broadcast(reducer_group(reducer), buffer, bytes, GSYNC_U8, root);
 }
 
 static gsync_status reducer_gather(void *reducer, const void *send, void *recv, size_t bytes, int root) {
-    return gsync_gather(group_of(reducer), send, recv, bytes, GSYNC_U8, root);
+    return gsync_gather(reducer_group(reducer), send, recv, bytes, GSYNC_U8, root);
 }
 
 static gsync_status reducer_scatter(void *reducer, const void *send, void *recv, size_t bytes, int root) {
-    return gsync_scatter(group_of(reducer), send, recv, bytes, GSYNC_U8, root);
+    return gsync_scatter(reducer_group(reducer), send, recv, bytes, GSYNC_U8, root);
 }
 
 gsync_status gsync_optimizer_backend_from_reducer(gsync_reducer *reducer, gsync_optimizer_backend *backend) {
@@ -65,7 +66,7 @@ gsync_status gsync_optimizer_backend_single(gsync_optimizer_backend *backend) {
     return sized_write("gsync_optimizer_backend", &table, sizeof table, backend);
 }
 
-gsync_status backend_read(const gsync_optimizer_backend *given, gsync_optimizer_backend *backend) {
+gsync_status optimizer_read_backend(const gsync_optimizer_backend *given, gsync_optimizer_backend *backend) {
     if (!given) return FAIL(GSYNC_ERR_ARGUMENT, "the backend is NULL");
     TRY(sized_read("gsync_optimizer_backend", given, backend, sizeof *backend));
     const char *missing = !backend->rank         ? "rank"
@@ -83,11 +84,12 @@ static uint64_t last_error_digest(void) {
     return hash_bytes(gsync_last_error(), strlen(gsync_last_error()), 0);
 }
 
-/* A program's own backend cannot set a message, unless it failed in a call of ours. */
+/* A program's own backend cannot set our error message, unless it failed inside one of our calls. So if the
+ * message has not changed, this supplies one. */
 static gsync_status explain(const gsync_optimizer *optimizer, const char *call, uint64_t error_before,
                             gsync_status status) {
     if (status == GSYNC_OK || last_error_digest() != error_before) return status;
-    if (optimizer->backend.reducer) TRY(gsync_group_status(optimizer->backend.reducer->group));
+    if (optimizer->backend.reducer) TRY(gsync_group_status(reducer_group(optimizer->backend.reducer)));
     return FAIL(status, "the backend's %s failed: %s", call, gsync_status_name(status));
 }
 
@@ -100,54 +102,58 @@ static gsync_status explain(const gsync_optimizer *optimizer, const char *call, 
 
 static void *context_of(const gsync_optimizer *optimizer) { return optimizer->backend.context; }
 
-static gsync_status backend_gather(void *optimizer, const void *send, void *recv, size_t bytes, int root) {
+static gsync_status optimizer_gather(void *optimizer, const void *send, void *recv, size_t bytes, int root) {
     CALL_BACKEND(optimizer, gather, context_of(optimizer), send, recv, bytes, root);
 }
 
-static gsync_status backend_broadcast(void *optimizer, void *buffer, size_t bytes, int root) {
+static gsync_status optimizer_broadcast(void *optimizer, void *buffer, size_t bytes, int root) {
     CALL_BACKEND(optimizer, broadcast, context_of(optimizer), buffer, bytes, root);
 }
 
-gsync_status backend_allreduce(gsync_optimizer *optimizer, void *buffer, size_t count, gsync_dtype dtype) {
+gsync_status optimizer_allreduce(gsync_optimizer *optimizer, void *buffer, size_t count, gsync_dtype dtype) {
     CALL_BACKEND(optimizer, allreduce, context_of(optimizer), buffer, count, dtype);
 }
 
-gsync_status backend_scatter(gsync_optimizer *optimizer, const void *send, void *recv,
-                             size_t bytes_per_rank) {
+gsync_status optimizer_scatter(gsync_optimizer *optimizer, const void *send, void *recv,
+                               size_t bytes_per_rank) {
     CALL_BACKEND(optimizer, scatter, context_of(optimizer), send, recv, bytes_per_rank, 0);
 }
 
-gsync_status backend_barrier(gsync_optimizer *optimizer) {
+gsync_status optimizer_barrier(gsync_optimizer *optimizer) {
     CALL_BACKEND(optimizer, barrier, context_of(optimizer));
 }
 
-gsync_status backend_connect(gsync_optimizer *optimizer) {
-    int rank = optimizer->backend.rank(context_of(optimizer));
-    int ranks = optimizer->backend.world_size(context_of(optimizer));
+gsync_status optimizer_connect(gsync_optimizer *optimizer) {
+    int rank = optimizer->backend.rank(optimizer->backend.context);
+    int ranks = optimizer->backend.world_size(optimizer->backend.context);
     if (rank < 0 || rank >= ranks)
         return FAIL(GSYNC_ERR_ARGUMENT, "the backend says it is rank %d of %d", rank, ranks);
-    struct report *reports = calloc((size_t)ranks, sizeof *reports);
-    if (!reports) return FAIL_MEMORY("an optimizer");
-    free(optimizer->reports);
-    optimizer->reports = reports;
-    optimizer->channel = (struct channel){optimizer, rank, ranks, backend_gather, backend_broadcast};
+    struct rank_summary *summaries = calloc((size_t)ranks, sizeof *summaries);
+    if (!summaries) return FAIL_MEMORY("an optimizer");
+    free(optimizer->summaries);
+    optimizer->summaries = summaries;
+    optimizer->channel = (struct channel){optimizer, rank, ranks, optimizer_gather, optimizer_broadcast};
     return GSYNC_OK;
 }
 
-static void add_report(struct report *total, const struct report *report) {
-    total->differs |= report->digest != total->digest;
-    if (report->step > total->step) total->owes = 0;
-    if (report->step >= total->step) total->owes |= report->owes, total->step = report->step;
-    total->reduced.weight += report->reduced.weight;
-    total->reduced.micro_batches += report->reduced.micro_batches;
-    squares_add(&total->squares, report->squares);
-    total->next_weight += report->next_weight;
+static void add_summary(struct rank_summary *total, const struct rank_summary *summary) {
+
+    if (summary->step > total->step) total->pending = 0;
+    if (summary->step >= total->step) total->pending |= summary->pending, total->step = summary->step;
+    total->reduced.weight += summary->reduced.weight;
+    total->reduced.micro_batches += summary->reduced.micro_batches;
+    squares_add(&total->squares, summary->squares);
+    total->next_weight += summary->next_weight;
 }
 
-/* One rank adds, so that all get the same bits. */
-gsync_status backend_total(gsync_optimizer *optimizer, struct report *report) {
-    TRY(backend_gather(optimizer, report, optimizer->reports, sizeof *report, 0));
-    for (int rank = 1; optimizer->channel.rank == 0 && rank < optimizer->channel.ranks; rank++)
-        add_report(report, &optimizer->reports[rank]);
-    return backend_broadcast(optimizer, report, sizeof *report, 0);
+/* Rank 0 does all the adding, so that every rank gets the same bits. */
+gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *summary) {
+    TRY(optimizer_gather(optimizer, summary, optimizer->summaries, sizeof *summary, 0));
+    if (optimizer->channel.rank == 0) {
+        int ranks = optimizer->channel.ranks;
+        for (int rank = 1; rank < ranks; rank++) add_summary(summary, &optimizer->summaries[rank]);
+        summary->differs = agree_first_differing(optimizer->summaries, ranks, sizeof *summary,
+                                                 sizeof summary->digest, 0) != NO_RANK;
+    }
+    return optimizer_broadcast(optimizer, summary, sizeof *summary, 0);
 }

@@ -1,20 +1,23 @@
-/* The 2-norm of a result, of which each rank measures a share. */
+/* The 2-norm of a result. Each rank sums the squares of a share, and the sums are then added. */
 #ifndef OPTIMIZER_NORM_H
 #define OPTIMIZER_NORM_H
 
 #include "reducer/backend/backend.h"
 
-/* A sum of squares. Those of float64 values can leave its range, so the extremes are summed apart, scaled. */
-struct squares {
+/* A sum of squares in three accumulators, as in Blue's algorithm, because the squares of float64 values can
+ * overflow or underflow. Ours chooses the accumulator for a whole array rather than for each element. */
+struct sum_of_squares {
     double tiny, plain, huge;
 };
 
-/* Adds those of `count` contiguous float32 or float64 elements on device 0. */
-gsync_status squares_measure(struct space *space, struct vector from, size_t count, struct squares *squares);
+/* Adds the squares of `count` contiguous float32 or float64 elements on device 0. */
+gsync_status squares_measure(struct memory_backend *memory, struct vector from, size_t count,
+                             struct sum_of_squares *squares);
 
-void squares_add(struct squares *total, struct squares more);
+void squares_add(struct sum_of_squares *total, struct sum_of_squares more);
 
-/* Their root, over `divisor`. It is not finite exactly if an element was not, or no float64 can hold it. */
-double squares_root(struct squares squares, double divisor);
+/* The square root of the sum, divided by `divisor`. It is finite unless an element was not, or float64 cannot
+ * hold it. */
+double squares_root(struct sum_of_squares squares, double divisor);
 
 #endif

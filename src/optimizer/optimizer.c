@@ -1,4 +1,4 @@
-/* An optimizer's life, and accumulation. */
+/* Creates, moves and destroys an optimizer, and accumulates micro-batches. */
 #include "optimizer/optimizer.h"
 
 #include <inttypes.h>
@@ -11,7 +11,7 @@
 #include "base/types.h"
 #include "os/fd.h"
 
-/* Sums are float32, which must hold a weight times a gradient. */
+/* The sums are float32, and these limits keep a weight times a gradient within its range. */
 static const double LEAST_WEIGHT = 1e-18, MOST_WEIGHT = 1e18;
 
 enum { PLAIN_BUCKET_BYTES = 25 << 20 };
@@ -23,13 +23,14 @@ static bool config_fact(const void *config, size_t index, char text[AGREE_RECORD
     return index == 0;
 }
 
-/* Collective. Creating and moving both end with this, so that a rank can join the others. */
-static gsync_status meet(gsync_optimizer *optimizer, struct report *total) {
-    optimizer->plan_compared = false;
-    TRY(backend_connect(optimizer));
-    *total = (struct report){.step = optimizer->step, .owes = optimizer->owes};
+/* Collective. Compares the configs, and finds the highest step of any rank. Creating and moving both end with
+ * this, so that a new rank can create its optimizer while the others move theirs. */
+static gsync_status agree_on_config(gsync_optimizer *optimizer, struct rank_summary *total) {
+    optimizer->layout_agreed = false;
+    TRY(optimizer_connect(optimizer));
+    *total = (struct rank_summary){.step = optimizer->step, .pending = optimizer->buffers.pending};
     memcpy(&total->digest, &optimizer->config.clip_norm, sizeof total->digest);
-    TRY(backend_total(optimizer, total));
+    TRY(optimizer_combine(optimizer, total));
     if (!total->differs) return GSYNC_OK;
     return agree_explain(&optimizer->channel,
                          &(struct facts){"the optimizers' configs", config_fact, &optimizer->config});
@@ -47,30 +48,24 @@ static gsync_status read_config(const gsync_optimizer_config *given, gsync_optim
 }
 
 static gsync_status claim_reducer(gsync_optimizer *optimizer, gsync_reducer *reducer) {
-    TRY(reducer_check_idle(reducer));
-    TRY(reducer_check_use(reducer, USE_OPTIMIZER));
-    reducer->use = USE_OPTIMIZER;
-    /* The optimizer keeps a step in flight in slabs of its own, where a failure cannot lose it. */
-    slab_release(reducer->space, &reducer->flights[0]);
-    slab_release(reducer->space, &reducer->flights[1]);
-    optimizer->space = reducer->space;
-    optimizer->plan = &reducer->list.plan;
-    optimizer->asynchronous = reducer->settings.config.async_updates;
-    optimizer->shard_only = reducer->settings.config.shard_only;
-    return GSYNC_OK;
+    gsync_reducer_config config = GSYNC_INIT(gsync_reducer_config);
+    TRY(gsync_reducer_get_config(reducer, &config));
+    optimizer->asynchronous = config.async_updates;
+    optimizer->shard_only = config.shard_only;
+    return reducer_claim(reducer, &optimizer->memory, &optimizer->layout);
 }
 
 static gsync_status set_up(gsync_optimizer *optimizer, const gsync_optimizer_backend *backend,
                            const gsync_optimizer_config *config) {
     TRY(read_config(config, &optimizer->config));
-    TRY(backend_read(backend, &optimizer->backend));
-    optimizer->plan = &optimizer->own_plan;
+    TRY(optimizer_read_backend(backend, &optimizer->backend));
+    optimizer->layout = &optimizer->own_layout;
     if (optimizer->backend.reducer) TRY(claim_reducer(optimizer, optimizer->backend.reducer));
-    else TRY(space_create_host(&(struct space_needs){0}, &optimizer->space));
-    struct report total;
-    TRY(meet(optimizer, &total));
+    else TRY(backend_create_host(&(struct memory_backend_needs){0}, &optimizer->memory));
+    struct rank_summary total;
+    TRY(agree_on_config(optimizer, &total));
     optimizer->step = total.step;
-    optimizer->owes = total.owes;
+    optimizer->buffers.pending = total.pending;
     return GSYNC_OK;
 }
 
@@ -87,24 +82,24 @@ gsync_status gsync_optimizer_create(const gsync_optimizer_backend *backend,
     return status;
 }
 
-static void release_slabs(gsync_optimizer *optimizer) {
-    for (int part = 0; part < PARTS; part++) slab_release(optimizer->space, &optimizer->sums[part].slab);
-    slab_release(optimizer->space, &optimizer->result);
+static void release_buffers(gsync_optimizer *optimizer) {
+    double_buffer_release(optimizer->memory, &optimizer->buffers);
+    flat_buffer_release(optimizer->memory, &optimizer->result);
 }
 
-static void leave_space(gsync_optimizer *optimizer) {
+static void release_memory(gsync_optimizer *optimizer) {
     gsync_reducer *reducer = optimizer->backend.reducer;
-    sync_abandon(optimizer);
-    release_slabs(optimizer);
-    if (reducer) reducer_forget(reducer);
-    else optimizer->space->calls->destroy(optimizer->space);
+    sync_abort(optimizer);
+    release_buffers(optimizer);
+    if (reducer) reducer_release(reducer);
+    else optimizer->memory->calls->destroy(optimizer->memory);
 }
 
 void gsync_optimizer_destroy(gsync_optimizer *optimizer) {
     if (!optimizer || optimizer->process != process_token()) return;
-    if (optimizer->space) leave_space(optimizer);
-    plan_release(&optimizer->own_plan);
-    free(optimizer->reports);
+    if (optimizer->memory) release_memory(optimizer);
+    layout_release(&optimizer->own_layout);
+    free(optimizer->summaries);
     pthread_mutex_destroy(&optimizer->mutex);
     free(optimizer);
 }
@@ -119,22 +114,23 @@ static gsync_status move(gsync_optimizer *optimizer, gsync_group *group, bool *c
     if (!reducer != !group)
         return FAIL(GSYNC_ERR_ARGUMENT,
                     group ? "a backend without a reducer takes no group" : "the group is NULL");
-    sync_land(optimizer);
+    sync_wait(optimizer);
     if (reducer) TRY(reducer_move(reducer, group));
-    struct report total;
-    TRY(meet(optimizer, &total));
-    if (total.step == optimizer->step + 1 && optimizer->stage == STAGE_PREPARED) {
-        /* The reducer has already caught up with the ranks that counted this step. */
-        uint64_t reducer_step = reducer ? reducer->step : 0;
+    struct rank_summary total;
+    TRY(agree_on_config(optimizer, &total));
+    if (total.step == optimizer->step + 1 && optimizer->state == SYNC_PREPARED) {
+        /* Another rank committed this step. reducer_move has already taken over that rank's step count, so
+         * the commit must not count the step again. */
+        uint64_t reducer_step = reducer ? reducer_steps(reducer) : 0;
         sync_commit(optimizer);
-        if (reducer) reducer_set_step(reducer, reducer_step);
+        if (reducer) reducer_set_steps(reducer, reducer_step);
     } else if (total.step != optimizer->step) {
         return FAIL(GSYNC_ERR_MISMATCH, "this optimizer is at step %" PRIu64 ", but another at step %" PRIu64,
                     optimizer->step, total.step);
-    } else if (optimizer->stage != STAGE_COMMITTED) {
-        sync_abandon(optimizer);
+    } else if (optimizer->state != SYNC_COMMITTED) {
+        sync_abort(optimizer);
     }
-    if (committed) *committed = optimizer->stage == STAGE_COMMITTED;
+    if (committed) *committed = optimizer->state == SYNC_COMMITTED;
     return GSYNC_OK;
 }
 
@@ -142,60 +138,52 @@ gsync_status gsync_optimizer_move(gsync_optimizer *optimizer, gsync_group *group
     LOCKED(optimizer, move(optimizer, group, committed));
 }
 
-gsync_status optimizer_prepare_plan(gsync_optimizer *optimizer, size_t tensors) {
-    if (optimizer->backend.reducer || optimizer->plan->bound) return GSYNC_OK;
+gsync_status optimizer_prepare_layout(gsync_optimizer *optimizer, size_t tensors) {
+    if (optimizer->backend.reducer || optimizer->layout->bound) return GSYNC_OK;
     if (tensors > TENSORS_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "%zu tensors: the limit is %d", tensors, TENSORS_MAX);
-    plan_release(optimizer->plan);
-    return plan_init(optimizer->plan, &(struct plan_limits){tensors, ELEMENTS_MAX, PLAIN_BUCKET_BYTES, 0});
+    layout_release(optimizer->layout);
+    return layout_init(optimizer->layout,
+                       &(struct layout_limits){tensors, ELEMENTS_MAX, PLAIN_BUCKET_BYTES, 0});
 }
 
 gsync_status optimizer_reserve(gsync_optimizer *optimizer, bool was_bound) {
-    struct slab *slabs[] = {&optimizer->result, &optimizer->sums[PART_ACCUMULATED].slab,
-                            &optimizer->sums[PART_IN_FLIGHT].slab};
-    optimizer->space->slab_bytes = optimizer->plan->slab_bytes;
-    gsync_status status = GSYNC_OK;
-    for (int i = 0; status == GSYNC_OK && i < 2 + optimizer->asynchronous; i++)
-        status = slab_reserve(optimizer->space, optimizer->plan->slab_bytes, slabs[i]);
+    size_t bytes = optimizer->layout->flat_bytes;
+    gsync_status status = flat_buffer_reserve(optimizer->memory, bytes, &optimizer->result);
+    if (status == GSYNC_OK)
+        status = double_buffer_reserve(optimizer->memory, bytes, optimizer->asynchronous ? 2 : 1,
+                                       &optimizer->buffers);
     if (status == GSYNC_OK || was_bound) return status;
-    release_slabs(optimizer);
-    optimizer->plan->bound = false;
+    release_buffers(optimizer);
+    optimizer->layout->bound = false;
     return status;
 }
 
 gsync_status optimizer_adopt(gsync_optimizer *optimizer, const gsync_tensor *tensors, size_t count) {
-    bool was_bound = optimizer->plan->bound;
-    TRY(optimizer_prepare_plan(optimizer, count));
-    TRY(plan_adopt_tensors(optimizer->plan, optimizer->space, tensors, count, TYPES_WIDENED));
+    bool was_bound = optimizer->layout->bound;
+    TRY(optimizer_prepare_layout(optimizer, count));
+    TRY(layout_adopt_tensors(optimizer->layout, optimizer->memory, tensors, count, TYPES_WIDENED));
     return optimizer_reserve(optimizer, was_bound);
 }
 
 static int devices_with_data(const gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {
     uint64_t devices = 0;
     for (size_t i = 0; i < count; i++)
-        if (gradients[i].data) devices |= UINT64_C(1) << (i / optimizer->plan->slot_count);
+        if (gradients[i].data) devices |= UINT64_C(1) << (i / optimizer->layout->tensor_count);
     return devices ? __builtin_popcountll(devices) : 1;
 }
 
 /* The first micro-batch overwrites the sums, which saves clearing them. */
 static gsync_status add_gradients(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count,
                                   double weight) {
-    const struct plan *plan = optimizer->plan;
-    struct space *space = optimizer->space;
-    struct sums *sums = &optimizer->sums[PART_ACCUMULATED];
+    const struct bucket_layout *layout = optimizer->layout;
+    struct memory_backend *memory = optimizer->memory;
+    struct gradient_buffer *sums = &optimizer->buffers.sums[BUFFER_COLLECTING];
     struct vector_step step = {weight / devices_with_data(optimizer, gradients, count), 1, sums->filled};
     for (size_t i = 0; i < count; i++) {
-        size_t slot = i % plan->slot_count;
-        int device = (int)(i / plan->slot_count);
-        const struct shape *shape = &plan->slots[slot].shape;
-        gsync_memory place = plan_place(plan, slot, sums->slab.on[device]);
-        struct view view;
-        TRY(plan_view(plan, space, &gradients[i], i, TYPES_WIDENED, &view));
-        if (view.memory.handle)
-            TRY(space->calls->move(space, device, LANE_CALLER, vector_of(place, shape->dtype, 0),
-                                   view_vector(&view, 0), shape->count, step));
-        else if (!sums->filled && shape->count)
-            TRY(space->calls->zero(space, device, LANE_CALLER, place, shape_bytes(shape)));
+        struct tensor_view view;
+        TRY(layout_view(layout, memory, &gradients[i], i, TYPES_WIDENED, &view));
+        TRY(flat_buffer_pack(memory, layout, &sums->buffer, i, &view, step));
     }
     sums->filled = true;
     return GSYNC_OK;
@@ -206,13 +194,13 @@ static gsync_status accumulate(gsync_optimizer *optimizer, const gsync_tensor *g
     if (weight != 0 && !(weight >= LEAST_WEIGHT && weight <= MOST_WEIGHT))
         return FAIL(GSYNC_ERR_ARGUMENT, "the weight is %g: expected 0, or %g to %g", weight, LEAST_WEIGHT,
                     MOST_WEIGHT);
-    if (optimizer->stage == STAGE_PREPARED)
+    if (optimizer->state == SYNC_PREPARED)
         return FAIL(GSYNC_ERR_STATE, "the sync that failed may have committed on another rank: call "
                                      "gsync_optimizer_move, or repeat the sync, before accumulating more");
     TRY(optimizer_adopt(optimizer, gradients, count));
     if (weight > 0) TRY(add_gradients(optimizer, gradients, count, weight));
-    optimizer->sums[PART_ACCUMULATED].tally.weight += weight;
-    optimizer->sums[PART_ACCUMULATED].tally.micro_batches++;
+    optimizer->buffers.sums[BUFFER_COLLECTING].totals.weight += weight;
+    optimizer->buffers.sums[BUFFER_COLLECTING].totals.micro_batches++;
     return GSYNC_OK;
 }
 
@@ -229,7 +217,7 @@ gsync_status gsync_optimizer_accumulate(gsync_optimizer *optimizer, const gsync_
 bool gsync_optimizer_should_sync(gsync_optimizer *optimizer) {
     if (!optimizer) return false;
     pthread_mutex_lock(&optimizer->mutex);
-    uint64_t micro_batches = optimizer->sums[PART_ACCUMULATED].tally.micro_batches;
+    uint64_t micro_batches = optimizer->buffers.sums[BUFFER_COLLECTING].totals.micro_batches;
     pthread_mutex_unlock(&optimizer->mutex);
     return micro_batches >= (uint64_t)optimizer->config.accumulation_steps;
 }

@@ -1,8 +1,15 @@
-/* The inside of an optimizer, shared by the files of this folder. Its mutex is held throughout each call.
+/* The inside of an optimizer, for the files of this folder. Each public call holds its mutex throughout.
  *
- * A sync reduces what was accumulated into a slab beside it, adds up the ranks' weights, and passes a
- * barrier. Only then does it commit. So when any rank has committed, every other is prepared: it holds the
- * same result, and can commit later without anybody's help. */
+ * A sync is a two-phase commit without a coordinator:
+ *
+ *  1. Prepare. Each rank reduces what it accumulated into a separate result buffer, and the ranks sum their
+ * weights and norms. What was accumulated is untouched, so a failure here loses nothing.
+ *  2. Commit. Each rank passes a barrier, and only then clears what it accumulated and counts the step.
+ *
+ * No rank leaves a barrier before all have entered it. So if any rank has committed, every other rank is
+ * prepared: it holds the same result and can commit alone. After a failure, gsync_optimizer_move compares the
+ * survivors' step counts. If one is ahead the others commit too, and otherwise all abort and run the sync
+ * again. Beyond the reduction, a sync costs a small gather, a small broadcast and the barrier. */
 #ifndef OPTIMIZER_OPTIMIZER_H
 #define OPTIMIZER_OPTIMIZER_H
 
@@ -10,37 +17,33 @@
 
 #include "optimizer/norm.h"
 #include "reducer/checkpoint/format.h"
+#include "reducer/client.h"
 
-/* Gradients times their weights. */
-struct sums {
-    struct slab slab;
-    struct tally tally;
-    bool filled; /* otherwise it stands for zeros, whatever the slab holds */
+/* A sync goes through these in order, and returns to IDLE. An abort returns there from any state before
+ * COMMITTED. */
+enum commit_state {
+    SYNC_IDLE,
+    SYNC_REDUCING, /* the reducer has started; an asynchronous optimizer stays here between syncs */
+    SYNC_REDUCED,  /* `result` holds the sum over ranks */
+    SYNC_PREPARED, /* `prepared` is set too, and another rank may have passed the barrier */
+    SYNC_COMMITTED /* the caller has not received the result yet */
 };
 
-enum stage {
-    STAGE_IDLE,
-    STAGE_REDUCING, /* asynchronous: the step in flight is on its way */
-    STAGE_REDUCED,  /* `result` holds the sum over ranks */
-    STAGE_PREPARED, /* and `outcome` is known; the barrier is not known to have passed anywhere */
-    STAGE_COMMITTED /* the caller has yet to get it */
-};
-
-struct outcome {
+struct prepared_sync {
     gsync_sync_result result;
     bool drains;
-    int rank, ranks; /* whose shard it is */
+    int rank, ranks; /* at the time of the sync; they say which shard it returns */
 };
 
-/* What ranks tell each other, and the total that they all get back. */
-struct report {
-    uint64_t digest; /* of what must be equal */
-    uint64_t step;   /* in total, the highest */
-    struct tally reduced;
-    struct squares squares; /* of this rank's share of the result */
-    double next_weight;     /* asynchronous: of the step about to start */
-    uint32_t owes;          /* in total, that of the highest step */
-    uint32_t differs;       /* in total only */
+/* What each rank contributes to optimizer_combine, and the total that all ranks get back. */
+struct rank_summary {
+    uint64_t digest; /* of what must be equal on all ranks; the first member */
+    uint64_t step;   /* the total has the highest */
+    struct batch_totals reduced;
+    struct sum_of_squares squares; /* of this rank's share of the result */
+    double next_weight;            /* asynchronous: of the step about to start */
+    uint32_t pending;              /* the total has that of the ranks at the highest step */
+    uint32_t differs;              /* only in the total: the digests differ */
 };
 
 struct gsync_optimizer {
@@ -49,20 +52,19 @@ struct gsync_optimizer {
     gsync_optimizer_config config;
     gsync_optimizer_backend backend;
     struct channel channel;
-    struct report *reports; /* one for each rank */
+    struct rank_summary *summaries; /* one for each rank */
 
-    /* The reducer's, if there is one. */
-    struct space *space;
-    struct plan *plan, own_plan;
+    /* The memory backend and the layout are the reducer's, if there is one. */
+    struct memory_backend *memory;
+    struct bucket_layout *layout, own_layout;
     bool asynchronous, shard_only;
-    bool plan_compared; /* with the other ranks' */
+    bool layout_agreed; /* the ranks are known to have the same layout */
 
-    struct sums sums[PARTS];
-    struct slab result;
+    struct double_buffer buffers; /* sums of gradients times their weights */
+    struct flat_buffer result;
     uint64_t step;
-    bool owes; /* an asynchronous step has been taken but not returned */
-    enum stage stage;
-    struct outcome outcome;
+    enum commit_state state;
+    struct prepared_sync prepared;
 };
 
 /* Runs `call` with the mutex held, and returns its status. */
@@ -75,27 +77,30 @@ struct gsync_optimizer {
         return locked_;                                                             \
     } while (0)
 
-/* backend.c: the table's calls, with a message for each failure. */
-gsync_status backend_read(const gsync_optimizer_backend *given, gsync_optimizer_backend *backend);
-gsync_status backend_connect(gsync_optimizer *optimizer); /* asks for the rank and size, and sets `channel` */
-gsync_status backend_allreduce(gsync_optimizer *optimizer, void *buffer, size_t count, gsync_dtype dtype);
-gsync_status backend_scatter(gsync_optimizer *optimizer, const void *send, void *recv, size_t bytes_per_rank);
-gsync_status backend_barrier(gsync_optimizer *optimizer);
+/* backend.c. These call the user's gsync_optimizer_backend, and make sure that a failure has a message. */
+gsync_status optimizer_read_backend(const gsync_optimizer_backend *given, gsync_optimizer_backend *backend);
+gsync_status
+optimizer_connect(gsync_optimizer *optimizer); /* asks for the rank and size, and sets `channel` */
+gsync_status optimizer_allreduce(gsync_optimizer *optimizer, void *buffer, size_t count, gsync_dtype dtype);
+gsync_status optimizer_scatter(gsync_optimizer *optimizer, const void *send, void *recv,
+                               size_t bytes_per_rank);
+gsync_status optimizer_barrier(gsync_optimizer *optimizer);
 
-/* Collective. Replaces the report with the total of all. */
-gsync_status backend_total(gsync_optimizer *optimizer, struct report *report);
+/* Collective. Replaces this rank's summary with the total of all ranks, by a gather and a broadcast. */
+gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *summary);
 
 /* optimizer.c */
-gsync_status optimizer_prepare_plan(gsync_optimizer *optimizer, size_t tensors);
+gsync_status optimizer_prepare_layout(gsync_optimizer *optimizer, size_t tensors);
 gsync_status optimizer_reserve(gsync_optimizer *optimizer, bool was_bound); /* as reducer_reserve */
 gsync_status optimizer_adopt(gsync_optimizer *optimizer, const gsync_tensor *tensors, size_t count);
 
 /* sync.c */
-void sync_land(gsync_optimizer *optimizer);    /* waits for a step in flight; a sync reports its failure */
-void sync_abandon(gsync_optimizer *optimizer); /* goes back to before the reduction */
+void sync_wait(gsync_optimizer *optimizer);  /* waits for the reducer; the next sync reports a failure */
+void sync_abort(gsync_optimizer *optimizer); /* returns to the state before the reduction */
 void sync_commit(gsync_optimizer *optimizer);
 
-/* checkpoint.c: gsync_optimizer_save, and gsync_optimizer_load in two halves, of which the first checks. */
+/* checkpoint.c: gsync_optimizer_save, and gsync_optimizer_load in two halves. Only the first half can refuse
+ * the state. */
 gsync_status checkpoint_save(gsync_optimizer *optimizer, void *state, size_t capacity, size_t *bytes);
 gsync_status checkpoint_select(gsync_optimizer *optimizer, const void *state, size_t bytes,
                                struct state_selection *selection);

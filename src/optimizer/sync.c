@@ -1,5 +1,5 @@
-/* A sync, stage by stage. With asynchronous updates it is the previous step that is reduced and returned, and
- * the commit is what turns the accumulated sums into the next step in flight. */
+/* The two-phase commit that optimizer.h describes. With asynchronous updates, a sync reduces and returns the
+ * previous step, and its commit turns the accumulated sums into the next step in flight. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -10,112 +10,111 @@
 #include "optimizer/optimizer.h"
 #include "reducer/backend/host_vector.h"
 
-static struct sums *source_of(gsync_optimizer *optimizer) {
-    return &optimizer->sums[optimizer->asynchronous ? PART_IN_FLIGHT : PART_ACCUMULATED];
+/* The sums that a sync reduces. */
+static struct gradient_buffer *input_of(gsync_optimizer *optimizer) {
+    return &optimizer->buffers.sums[optimizer->asynchronous ? BUFFER_IN_FLIGHT : BUFFER_COLLECTING];
 }
 
-static bool has_source(const gsync_optimizer *optimizer) {
-    return !optimizer->asynchronous || optimizer->owes;
+static bool has_input(const gsync_optimizer *optimizer) {
+    return !optimizer->asynchronous || optimizer->buffers.pending;
 }
 
-static gsync_status zero_slab(gsync_optimizer *optimizer, const struct slab *slab) {
-    return slab_zero(optimizer->space, slab, optimizer->plan->slab_bytes);
+static gsync_status zero_buffer(gsync_optimizer *optimizer, const struct flat_buffer *buffer) {
+    return flat_buffer_zero(optimizer->memory, buffer, optimizer->layout->flat_bytes);
 }
 
-static gsync_status compare_plans(gsync_optimizer *optimizer) {
-    if (optimizer->plan_compared) return GSYNC_OK;
-    struct report total = {.digest = optimizer->plan->digest};
-    TRY(backend_total(optimizer, &total));
+static gsync_status agree_on_layout(gsync_optimizer *optimizer) {
+    if (optimizer->layout_agreed) return GSYNC_OK;
+    struct rank_summary total = {.digest = optimizer->layout->digest};
+    TRY(optimizer_combine(optimizer, &total));
     if (total.differs)
         return agree_explain(&optimizer->channel,
-                             &(struct facts){"the optimizers' tensors", plan_fact, optimizer->plan});
-    optimizer->plan_compared = true;
+                             &(struct facts){"the optimizers' tensors", layout_fact, optimizer->layout});
+    optimizer->layout_agreed = true;
     return GSYNC_OK;
 }
 
-static bool compresses(const gsync_optimizer *optimizer) {
-    return optimizer->backend.reducer && reducer_compresses(optimizer->backend.reducer);
-}
-
-/* A residual outlives its step, and the next may weigh far less, so what is compressed is the share of the
- * mean. */
-static gsync_status divide_beforehand(gsync_optimizer *optimizer, const struct sums *source) {
-    struct report total = {.reduced = source->tally};
-    TRY(backend_total(optimizer, &total));
+/* A residual outlives its step, and the next step may have far less weight. So each rank divides its sums by
+ * the total weight first, and compresses its share of the mean. */
+static gsync_status divide_by_weight(gsync_optimizer *optimizer, const struct gradient_buffer *input) {
+    struct rank_summary total = {.reduced = input->totals};
+    TRY(optimizer_combine(optimizer, &total));
     struct vector_step step = {1, total.reduced.weight > 0 ? total.reduced.weight : 1, false};
-    struct space *space = optimizer->space;
-    for (int device = 0; device < space->devices; device++)
-        for (size_t i = 0; i < optimizer->plan->bucket_count; i++) {
-            const struct bucket *bucket = &optimizer->plan->buckets[i];
+    struct memory_backend *memory = optimizer->memory;
+    for (int device = 0; device < memory->devices; device++)
+        for (size_t i = 0; i < optimizer->layout->bucket_count; i++) {
+            const struct bucket *bucket = &optimizer->layout->buckets[i];
             struct vector to =
                 vector_of(memory_at(optimizer->result.on[device], bucket->offset), bucket->dtype, 0);
             struct vector from =
-                vector_of(memory_at(source->slab.on[device], bucket->offset), bucket->dtype, 0);
+                vector_of(memory_at(input->buffer.on[device], bucket->offset), bucket->dtype, 0);
             if (bucket->count)
-                TRY(space->calls->move(space, device, LANE_CALLER, to, from, bucket->count, step));
+                TRY(backend_move(memory, device, STREAM_CALLER, to, from, bucket->count, step));
         }
     return GSYNC_OK;
 }
 
 static double divisor_of(const gsync_optimizer *optimizer, double weight) {
-    return compresses(optimizer) ? 1 : weight;
+    return optimizer->memory->residual ? 1 : weight;
 }
 
-static gsync_status start_pass(gsync_optimizer *optimizer, enum pass_start start) {
+static gsync_status start_reduction(gsync_optimizer *optimizer, bool in_background) {
     gsync_reducer *reducer = optimizer->backend.reducer;
-    struct sums *source = source_of(optimizer);
-    if (!source->filled) TRY(reducer_fail_all(reducer, zero_slab(optimizer, &source->slab)));
-    if (compresses(optimizer)) TRY(reducer_fail_all(reducer, divide_beforehand(optimizer, source)));
-    const struct slab *from = compresses(optimizer) ? &optimizer->result : &source->slab;
-    TRY(pass_start(reducer, &(struct pass){&reducer->list, from, &optimizer->result, .sum = true}, start));
-    optimizer->stage = STAGE_REDUCING;
+    struct gradient_buffer *input = input_of(optimizer);
+    if (!input->filled) TRY(reducer_fail_group(reducer, zero_buffer(optimizer, &input->buffer)));
+    if (optimizer->memory->residual) TRY(reducer_fail_group(reducer, divide_by_weight(optimizer, input)));
+    const struct flat_buffer *from = optimizer->memory->residual ? &optimizer->result : &input->buffer;
+    TRY(reducer_start_sum(reducer, from, &optimizer->result, in_background));
+    optimizer->state = SYNC_REDUCING;
     return GSYNC_OK;
 }
 
-static gsync_status finish_pass(gsync_optimizer *optimizer) {
-    gsync_status status = pass_finish(optimizer->backend.reducer);
-    optimizer->stage = status == GSYNC_OK ? STAGE_REDUCED : STAGE_IDLE;
+static gsync_status finish_reduction(gsync_optimizer *optimizer) {
+    gsync_status status = reducer_finish_step(optimizer->backend.reducer);
+    optimizer->state = status == GSYNC_OK ? SYNC_REDUCED : SYNC_IDLE;
     return status;
 }
 
-static gsync_status reduce_by_table(gsync_optimizer *optimizer) {
-    const struct plan *plan = optimizer->plan;
-    const struct sums *source = source_of(optimizer);
+/* Without a reducer, each bucket goes through the all-reduce of the user's backend. */
+static gsync_status reduce_without_reducer(gsync_optimizer *optimizer) {
+    const struct bucket_layout *layout = optimizer->layout;
+    const struct gradient_buffer *input = input_of(optimizer);
     char *result = host_address(optimizer->result.on[0]);
-    if (source->filled) memcpy(result, host_address(source->slab.on[0]), plan->slab_bytes);
-    else memset(result, 0, plan->slab_bytes);
-    for (size_t i = 0; i < plan->bucket_count; i++) {
-        const struct bucket *bucket = &plan->buckets[i];
+    if (input->filled) memcpy(result, host_address(input->buffer.on[0]), layout->flat_bytes);
+    else memset(result, 0, layout->flat_bytes);
+    for (size_t i = 0; i < layout->bucket_count; i++) {
+        const struct bucket *bucket = &layout->buckets[i];
         if (bucket->count)
-            TRY(backend_allreduce(optimizer, result + bucket->offset, bucket->count, bucket->dtype));
+            TRY(optimizer_allreduce(optimizer, result + bucket->offset, bucket->count, bucket->dtype));
     }
     return GSYNC_OK;
 }
 
 static gsync_status reduce(gsync_optimizer *optimizer) {
-    if (!optimizer->backend.reducer) return reduce_by_table(optimizer);
-    if (optimizer->stage == STAGE_IDLE) TRY(start_pass(optimizer, PASS_NOW));
-    return optimizer->stage == STAGE_REDUCING ? finish_pass(optimizer) : GSYNC_OK;
+    if (!optimizer->backend.reducer) return reduce_without_reducer(optimizer);
+    if (optimizer->state == SYNC_IDLE) TRY(start_reduction(optimizer, false));
+    return optimizer->state == SYNC_REDUCING ? finish_reduction(optimizer) : GSYNC_OK;
 }
 
 static gsync_status add_squares(gsync_optimizer *optimizer, gsync_memory array, size_t count,
-                                gsync_dtype dtype, struct squares *squares) {
+                                gsync_dtype dtype, struct sum_of_squares *squares) {
     struct range share = shard_of(count, optimizer->channel.rank, optimizer->channel.ranks);
-    return squares_measure(optimizer->space, vector_of(array, dtype, share.start), share.count, squares);
+    return squares_measure(optimizer->memory, vector_of(array, dtype, share.start), share.count, squares);
 }
 
-/* Each rank measures a share. Shares of tensors give a norm whose bits do not depend on the buckets; but
- * shards are shares of buckets, and on a device each sum is a wait. */
-static gsync_status measure_share(gsync_optimizer *optimizer, struct squares *squares) {
-    const struct plan *plan = optimizer->plan;
+/* Each rank sums the squares of its share of the result. Taking a share of each tensor gives a norm whose
+ * bits do not depend on the buckets. We take a share of each bucket instead with shard_only, where a rank has
+ * only that, and on a device, where each sum waits for the stream. */
+static gsync_status measure_share(gsync_optimizer *optimizer, struct sum_of_squares *squares) {
+    const struct bucket_layout *layout = optimizer->layout;
     gsync_memory result = optimizer->result.on[0];
-    bool by_tensor = optimizer->space->is_host && !optimizer->shard_only;
-    for (size_t i = 0; by_tensor && i < plan->slot_count; i++) {
-        const struct shape *shape = &plan->slots[i].shape;
-        TRY(add_squares(optimizer, plan_place(plan, i, result), shape->count, shape->dtype, squares));
+    bool by_tensor = optimizer->memory->is_host && !optimizer->shard_only;
+    for (size_t i = 0; by_tensor && i < layout->tensor_count; i++) {
+        const struct shape *shape = &layout->tensors[i].shape;
+        TRY(add_squares(optimizer, layout_address(layout, i, result), shape->count, shape->dtype, squares));
     }
-    for (size_t i = 0; !by_tensor && i < plan->bucket_count; i++) {
-        const struct bucket *bucket = &plan->buckets[i];
+    for (size_t i = 0; !by_tensor && i < layout->bucket_count; i++) {
+        const struct bucket *bucket = &layout->buckets[i];
         TRY(add_squares(optimizer, memory_at(result, bucket->offset), bucket->count, bucket->dtype, squares));
     }
     return GSYNC_OK;
@@ -125,11 +124,11 @@ static bool call_fact(const void *context, size_t index, char text[AGREE_RECORD_
     const gsync_optimizer *optimizer = context;
     if (index == 0)
         snprintf(text, AGREE_RECORD_MAX, "a %s at step %" PRIu64,
-                 optimizer->outcome.drains ? "drain" : "sync", optimizer->step + 1);
+                 optimizer->prepared.drains ? "drain" : "sync", optimizer->step + 1);
     return index == 0;
 }
 
-static void conclude(gsync_optimizer *optimizer, const struct report *total) {
+static void set_prepared(gsync_optimizer *optimizer, const struct rank_summary *total) {
     gsync_sync_result result = GSYNC_INIT(gsync_sync_result);
     result.step = optimizer->step + 1;
     result.micro_batches = total->reduced.micro_batches;
@@ -138,139 +137,130 @@ static void conclude(gsync_optimizer *optimizer, const struct report *total) {
     result.non_finite = !isfinite(result.norm);
     result.clipped =
         !result.non_finite && optimizer->config.clip_norm > 0 && result.norm > optimizer->config.clip_norm;
-    optimizer->outcome.result = result;
-    optimizer->outcome.rank = optimizer->channel.rank;
-    optimizer->outcome.ranks = optimizer->channel.ranks;
+    optimizer->prepared.result = result;
+    optimizer->prepared.rank = optimizer->channel.rank;
+    optimizer->prepared.ranks = optimizer->channel.ranks;
 }
 
-/* From the reduced sums to the gradients that the caller gets. */
-static struct vector_step final_step(const gsync_optimizer *optimizer) {
-    const gsync_sync_result *result = &optimizer->outcome.result;
+/* The scaling that turns the reduced sums into the caller's gradients: the division by the weight, and
+ * clipping. */
+static struct vector_step final_scaling(const gsync_optimizer *optimizer) {
+    const gsync_sync_result *result = &optimizer->prepared.result;
     return (struct vector_step){result->clipped ? optimizer->config.clip_norm / result->norm : 1,
                                 result->weight > 0 ? divisor_of(optimizer, result->weight) : 1, false};
 }
 
-static struct range range_to_return(const gsync_optimizer *optimizer, size_t slot) {
-    if (!optimizer->shard_only) return (struct range){0, optimizer->plan->slots[slot].shape.count};
-    return plan_shard(optimizer->plan, slot, optimizer->outcome.rank, optimizer->outcome.ranks);
+static struct range range_to_return(const gsync_optimizer *optimizer, size_t tensor) {
+    if (!optimizer->shard_only) return (struct range){0, optimizer->layout->tensors[tensor].shape.count};
+    return layout_shard(optimizer->layout, tensor, optimizer->prepared.rank, optimizer->prepared.ranks);
 }
 
-static gsync_status try_as(gsync_optimizer *optimizer, size_t slot, gsync_dtype dtype, bool *fits) {
+/* Clears *fits if any of the tensor's result would overflow as `dtype`. */
+static gsync_status check_fits(gsync_optimizer *optimizer, size_t tensor, gsync_dtype dtype, bool *fits) {
     enum { CHUNK = 8192 };
     float sums[CHUNK];
     uint16_t rounded[CHUNK];
     struct vector to = vector_of((gsync_memory){rounded, 0}, dtype, 0);
-    gsync_memory place = plan_place(optimizer->plan, slot, optimizer->result.on[0]);
-    struct range range = range_to_return(optimizer, slot);
+    gsync_memory address = layout_address(optimizer->layout, tensor, optimizer->result.on[0]);
+    struct range range = range_to_return(optimizer, tensor);
     for (size_t done = 0; *fits && done < range.count; done += CHUNK) {
         size_t count = min_size(CHUNK, range.count - done);
-        TRY(optimizer->space->calls->read(optimizer->space, 0, sums,
-                                          memory_at(place, (range.start + done) * sizeof *sums),
-                                          count * sizeof *sums));
-        host_move(to, vector_of((gsync_memory){sums, 0}, GSYNC_F32, 0), count, final_step(optimizer));
+        TRY(backend_read(optimizer->memory, 0, sums, memory_at(address, (range.start + done) * sizeof *sums),
+                         count * sizeof *sums));
+        host_move(to, vector_of((gsync_memory){sums, 0}, GSYNC_F32, 0), count, final_scaling(optimizer));
         *fits = host_is_finite(to, count);
     }
     return GSYNC_OK;
 }
 
-/* A finite mean may yet overflow a 16-bit tensor, though only if its norm does. */
+/* A mean that is finite in float32 may still overflow a 16-bit tensor. No element exceeds the norm, so the
+ * elements are checked only if the norm is out of range. */
 static gsync_status check_narrowing(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {
     const double LARGEST_F16 = 65504, LARGEST_BF16 = 0x1.fep127;
-    gsync_sync_result *result = &optimizer->outcome.result;
-    double norm = result->norm * final_step(optimizer).factor;
+    gsync_sync_result *result = &optimizer->prepared.result;
+    double norm = result->norm * final_scaling(optimizer).factor;
     if (result->non_finite || norm <= LARGEST_F16) return GSYNC_OK;
     bool fits = true;
     for (size_t i = 0; i < count; i++) {
         gsync_dtype dtype = gradients[i].dtype.code == kDLBfloat ? GSYNC_BF16 : GSYNC_F16;
         if (gradients[i].data && gradients[i].dtype.bits == 16 && (dtype == GSYNC_F16 || norm > LARGEST_BF16))
-            TRY(try_as(optimizer, i % optimizer->plan->slot_count, dtype, &fits));
+            TRY(check_fits(optimizer, i % optimizer->layout->tensor_count, dtype, &fits));
     }
-    struct report total = {.squares.plain = !fits};
-    TRY(backend_total(optimizer, &total));
+    struct rank_summary total = {.squares.plain = !fits};
+    TRY(optimizer_combine(optimizer, &total));
     result->non_finite = total.squares.plain > 0;
     return GSYNC_OK;
 }
 
 static gsync_status prepare(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count,
                             bool drains) {
-    gsync_reducer *reducer = optimizer->backend.reducer;
-    struct report total = {.digest = 2 * optimizer->step + drains,
-                           .next_weight = optimizer->sums[PART_ACCUMULATED].tally.weight};
-    optimizer->outcome.drains = drains;
-    TRY(compare_plans(optimizer));
-    if (has_source(optimizer)) {
+    struct rank_summary total = {.digest = 2 * optimizer->step + drains,
+                                 .next_weight = optimizer->buffers.sums[BUFFER_COLLECTING].totals.weight};
+    optimizer->prepared.drains = drains;
+    TRY(agree_on_layout(optimizer));
+    if (has_input(optimizer)) {
         TRY(reduce(optimizer));
-        total.reduced = source_of(optimizer)->tally;
-        gsync_status status = measure_share(optimizer, &total.squares);
-        TRY(reducer ? reducer_fail_all(reducer, status) : status);
+        total.reduced = input_of(optimizer)->totals;
+        TRY(reducer_fail_group(optimizer->backend.reducer, measure_share(optimizer, &total.squares)));
     }
-    TRY(backend_total(optimizer, &total));
+    TRY(optimizer_combine(optimizer, &total));
     if (total.differs)
         return agree_explain(&optimizer->channel,
                              &(struct facts){"the optimizers' calls", call_fact, optimizer});
     if (!drains && total.next_weight == 0)
         return FAIL(GSYNC_ERR_STATE, "there is nothing to sync: no rank has accumulated any weight");
-    conclude(optimizer, &total);
+    set_prepared(optimizer, &total);
     TRY(check_narrowing(optimizer, gradients, count));
-    optimizer->stage = STAGE_PREPARED;
+    optimizer->state = SYNC_PREPARED;
     return GSYNC_OK;
 }
 
-void sync_land(gsync_optimizer *optimizer) {
-    if (optimizer->stage == STAGE_REDUCING && finish_pass(optimizer) != GSYNC_OK) sync_abandon(optimizer);
+void sync_wait(gsync_optimizer *optimizer) {
+    if (optimizer->state == SYNC_REDUCING && finish_reduction(optimizer) != GSYNC_OK) sync_abort(optimizer);
 }
 
-void sync_abandon(gsync_optimizer *optimizer) {
-    if (optimizer->stage == STAGE_REDUCING) finish_pass(optimizer);
-    if (optimizer->backend.reducer) pass_settle(optimizer->backend.reducer, false, false);
-    optimizer->stage = STAGE_IDLE;
+void sync_abort(gsync_optimizer *optimizer) {
+    if (optimizer->state == SYNC_REDUCING) finish_reduction(optimizer);
+    if (optimizer->backend.reducer) reducer_end_step(optimizer->backend.reducer, false, false);
+    optimizer->state = SYNC_IDLE;
 }
 
 void sync_commit(gsync_optimizer *optimizer) {
-    const gsync_sync_result *result = &optimizer->outcome.result;
-    if (optimizer->backend.reducer && has_source(optimizer))
-        pass_settle(optimizer->backend.reducer, result->weight > 0 && !result->non_finite, true);
-    struct sums *source = source_of(optimizer), spent = {.slab = source->slab};
-    *source = spent;
-    optimizer->owes = optimizer->asynchronous && !optimizer->outcome.drains;
-    if (optimizer->owes) {
-        *source = optimizer->sums[PART_ACCUMULATED];
-        optimizer->sums[PART_ACCUMULATED] = spent;
-    }
+    const gsync_sync_result *result = &optimizer->prepared.result;
+    if (optimizer->backend.reducer && has_input(optimizer))
+        reducer_end_step(optimizer->backend.reducer, result->weight > 0 && !result->non_finite, true);
+    if (optimizer->asynchronous && !optimizer->prepared.drains) double_buffer_swap(&optimizer->buffers);
+    else
+        double_buffer_clear(&optimizer->buffers,
+                            optimizer->asynchronous ? BUFFER_IN_FLIGHT : BUFFER_COLLECTING);
     optimizer->step++;
-    optimizer->stage = STAGE_COMMITTED;
+    optimizer->state = SYNC_COMMITTED;
 }
 
 static gsync_status write_out(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {
-    const struct plan *plan = optimizer->plan;
-    struct space *space = optimizer->space;
-    struct vector_step step = final_step(optimizer);
-    if (optimizer->outcome.result.weight == 0) TRY(zero_slab(optimizer, &optimizer->result));
+    const struct bucket_layout *layout = optimizer->layout;
+    struct memory_backend *memory = optimizer->memory;
+    struct vector_step step = final_scaling(optimizer);
+    if (optimizer->prepared.result.weight == 0) TRY(zero_buffer(optimizer, &optimizer->result));
     for (size_t i = 0; i < count; i++) {
-        size_t slot = i % plan->slot_count;
-        int device = (int)(i / plan->slot_count);
-        const struct shape *shape = &plan->slots[slot].shape;
-        struct range range = range_to_return(optimizer, slot);
-        struct view view;
-        TRY(plan_view(plan, space, &gradients[i], i, TYPES_WIDENED, &view));
-        struct vector sum =
-            vector_of(plan_place(plan, slot, optimizer->result.on[device]), shape->dtype, range.start);
-        if (view.memory.handle && range.count)
-            TRY(space->calls->move(space, device, LANE_CALLER, view_vector(&view, range.start), sum,
-                                   range.count, step));
+        struct range range = range_to_return(optimizer, i % layout->tensor_count);
+        struct tensor_view view;
+        TRY(layout_view(layout, memory, &gradients[i], i, TYPES_WIDENED, &view));
+        TRY(flat_buffer_unpack(memory, layout, &optimizer->result, i, &view, range, step));
     }
     return GSYNC_OK;
 }
 
 static gsync_status run_to_commit(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count,
                                   bool drains) {
-    if (optimizer->stage != STAGE_PREPARED) {
-        if (drains && !optimizer->owes) return FAIL(GSYNC_ERR_STATE, "there is no step in flight to drain");
+    if (optimizer->state != SYNC_PREPARED) {
+        if (drains && !optimizer->buffers.pending)
+            return FAIL(GSYNC_ERR_STATE, "there is no step in flight to drain");
         gsync_status status = prepare(optimizer, gradients, count, drains);
-        if (status != GSYNC_OK) sync_abandon(optimizer);
+        if (status != GSYNC_OK) sync_abort(optimizer);
         TRY(status);
     }
-    TRY(backend_barrier(optimizer));
+    TRY(optimizer_barrier(optimizer));
     sync_commit(optimizer);
     return GSYNC_OK;
 }
@@ -280,16 +270,15 @@ static gsync_status run_sync(gsync_optimizer *optimizer, const gsync_tensor *gra
     /* A struct that cannot be filled in must be refused before the step commits. */
     gsync_sync_result empty = GSYNC_INIT(gsync_sync_result);
     if (result) TRY(sized_write("gsync_sync_result", &empty, sizeof empty, result));
-    gsync_reducer *reducer = optimizer->backend.reducer;
-    gsync_status status = optimizer_adopt(optimizer, gradients, count);
-    TRY(reducer ? reducer_fail_unless_refused(reducer, status) : status);
-    if (optimizer->stage != STAGE_COMMITTED) TRY(run_to_commit(optimizer, gradients, count, drains));
+    TRY(reducer_fail_unless_refused(optimizer->backend.reducer,
+                                    optimizer_adopt(optimizer, gradients, count)));
+    if (optimizer->state != SYNC_COMMITTED) TRY(run_to_commit(optimizer, gradients, count, drains));
     TRY(write_out(optimizer, gradients, count));
-    optimizer->stage = STAGE_IDLE;
-    /* Just after a move, the step in flight starts with the next sync, as it does on the ranks that were
-     * ahead. This step has committed, so a failure to start the next one is for that one to report. */
-    if (optimizer->owes && optimizer->plan_compared) start_pass(optimizer, PASS_IN_BACKGROUND);
-    return result ? sized_write("gsync_sync_result", &optimizer->outcome.result, sizeof empty, result)
+    optimizer->state = SYNC_IDLE;
+    /* Right after a move, the step in flight starts only with the next sync, as it does on the ranks that
+     * were ahead. This step has committed, so if the next fails to start, the next sync reports that. */
+    if (optimizer->buffers.pending && optimizer->layout_agreed) start_reduction(optimizer, true);
+    return result ? sized_write("gsync_sync_result", &optimizer->prepared.result, sizeof empty, result)
                   : GSYNC_OK;
 }
 

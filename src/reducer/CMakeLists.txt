@@ -4,5 +4,5 @@ target_include_directories(gradsync_objects SYSTEM PUBLIC ${DLPACK_INCLUDE_DIR})
 target_sources(gradsync_objects PRIVATE
   async_step.c bucket.c bucket_layout.c config.c flat_buffer.c reducer.c stats.c step.c sync.c trace.c
   tuner.c view.c
-  backend/device.c backend/host.c backend/host_vector.c
+  backend/backend.c backend/device.c backend/host.c backend/host_vector.c
   checkpoint/checkpoint.c checkpoint/format.c)

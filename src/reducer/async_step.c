@@ -1,59 +1,59 @@
-/* Asynchronous updates. A step's gradients are copied to a slab and reduced there, behind the caller's
- * back, while the caller gets the result that the other slab holds. */
-#include "base/types.h"
+/* Asynchronous updates, in which gradients are one step stale. A step's gradients are copied into one half of
+ * a double buffer and reduced there by the reducer's thread, while the caller gets the previous result from
+ * the other half. The cost is two copies of the gradients, in memory and in each step. */
 #include "reducer/reducer.h"
 
-static gsync_status copy(gsync_reducer *reducer, const struct layout *layout, size_t binding,
-                         const struct view *view, const struct slab *slab, bool out) {
-    size_t slot = binding % layout->plan.slot_count;
-    int device = (int)(binding / layout->plan.slot_count);
-    const struct shape *shape = &layout->plan.slots[slot].shape;
-    struct space *space = reducer->space;
-    gsync_memory place = plan_place(&layout->plan, slot, slab->on[device]);
-    if (!view) return space->calls->zero(space, device, LANE_CALLER, place, shape_bytes(shape));
-    if (!view->memory.handle) return GSYNC_OK;
-    struct vector packed = vector_of(place, shape->dtype, 0), tensor = view_vector(view, 0);
-    return space->calls->move(space, device, LANE_CALLER, out ? tensor : packed, out ? packed : tensor,
-                              shape->count, VECTOR_COPY);
+gsync_status async_pack(gsync_reducer *reducer, const struct tensor_set *set, size_t index) {
+    const struct tensor_replica *replica = &set->replicas[index];
+    return flat_buffer_pack(reducer->backend, &set->layout, &reducer->async.sums[BUFFER_COLLECTING].buffer,
+                            index, replica->absent ? NULL : &replica->current, VECTOR_COPY);
 }
 
-gsync_status flight_fill(gsync_reducer *reducer, const struct layout *layout, size_t binding) {
-    const struct binding *filled = &layout->bindings[binding];
-    if (layout->plan.slots[binding % layout->plan.slot_count].shape.count == 0) return GSYNC_OK;
-    return copy(reducer, layout, binding, filled->absent ? NULL : &filled->current,
-                &reducer->flights[reducer->filling], false);
+gsync_status async_wait(gsync_reducer *reducer) {
+    if (!reducer->async.pending || step_is_idle(reducer)) return GSYNC_OK;
+    gsync_status status = step_complete(reducer);
+    if (status != GSYNC_OK) double_buffer_clear(&reducer->async, BUFFER_IN_FLIGHT);
+    return status;
 }
 
-gsync_status flight_land(gsync_reducer *reducer) {
-    if (reducer->flight != FLIGHT_UNDER_WAY) return GSYNC_OK;
-    reducer->flight = FLIGHT_NONE;
-    TRY(pass_complete(reducer));
-    reducer->flight = FLIGHT_LANDED;
-    return GSYNC_OK;
-}
-
-/* Returns the slab that holds the last result, which is zeros if there is none. */
-static gsync_status take_result(gsync_reducer *reducer, const struct plan *plan, const struct slab **result) {
-    *result = &reducer->flights[!reducer->filling];
-    TRY(flight_land(reducer));
-    if (reducer->flight == FLIGHT_NONE) {
+/* Ends the step in flight. The memory of its buffer then holds its result, or zeros if there was no such
+ * step. */
+static gsync_status take_result(gsync_reducer *reducer, const struct bucket_layout *layout) {
+    TRY(async_wait(reducer));
+    if (!reducer->async.pending) {
         TRY(gsync_group_status(reducer->group));
-        TRY(slab_zero(reducer->space, *result, plan->slab_bytes));
+        TRY(flat_buffer_zero(reducer->backend, &reducer->async.sums[BUFFER_IN_FLIGHT].buffer,
+                             layout->flat_bytes));
     }
-    reducer->flight = FLIGHT_NONE;
+    double_buffer_clear(&reducer->async, BUFFER_IN_FLIGHT);
     return GSYNC_OK;
 }
 
-gsync_status flight_exchange(gsync_reducer *reducer, struct layout *layout) {
-    const struct slab *result, *filled = &reducer->flights[reducer->filling];
-    TRY(take_result(reducer, &layout->plan, &result));
-    struct pass pass = {layout, filled, filled, .sum = reducer->settings.config.sum};
-    TRY(pass_start(reducer, &pass, PASS_IN_BACKGROUND));
-    reducer->flight = FLIGHT_UNDER_WAY;
-    reducer->filling = !reducer->filling;
-    for (size_t i = 0; i < layout_bindings(reducer, layout); i++)
-        TRY(copy(reducer, layout, i, &layout->bindings[i].current, result, true));
+static gsync_status write_result(gsync_reducer *reducer, const struct tensor_set *set, enum buffer_role role,
+                                 bool as_registered) {
+    const struct bucket_layout *layout = &set->layout;
+    for (size_t i = 0; i < replica_count(reducer, set); i++) {
+        const struct tensor_view *view =
+            as_registered ? &set->replicas[i].registered : &set->replicas[i].current;
+        struct range whole = {0, layout->tensors[i % layout->tensor_count].shape.count};
+        TRY(flat_buffer_unpack(reducer->backend, layout, &reducer->async.sums[role].buffer, i, view, whole,
+                               VECTOR_COPY));
+    }
     return GSYNC_OK;
+}
+
+gsync_status async_swap(gsync_reducer *reducer, struct tensor_set *set) {
+    TRY(take_result(reducer, &set->layout));
+    reducer->async.sums[BUFFER_COLLECTING].filled = true;
+    double_buffer_swap(&reducer->async);
+    const struct flat_buffer *buffer = &reducer->async.sums[BUFFER_IN_FLIGHT].buffer;
+    struct reducer_step step = {STEP_REDUCE_BUFFER, set, reducer->settings.config.sum, .from = buffer,
+                                .to = buffer};
+    gsync_status status = step_start(reducer, &step, START_IN_BACKGROUND);
+    /* The swap has left the previous result in the collecting buffer. */
+    if (status == GSYNC_OK) return write_result(reducer, set, BUFFER_COLLECTING, false);
+    double_buffer_clear(&reducer->async, BUFFER_IN_FLIGHT);
+    return status;
 }
 
 gsync_status gsync_reducer_drain(gsync_reducer *reducer) {
@@ -62,15 +62,12 @@ gsync_status gsync_reducer_drain(gsync_reducer *reducer) {
         return FAIL(GSYNC_ERR_STATE, "there is nothing to drain without async_updates");
     if (reducer->use == USE_NONE) return GSYNC_OK;
     TRY(reducer_check_use(reducer, reducer->use));
-    const struct layout *layout = reducer->use == USE_FLAT ? &reducer->flat : &reducer->list;
-    bool has_place = layout->plan.count == 0;
-    for (size_t i = 0; i < layout_bindings(reducer, layout); i++)
-        has_place |= layout->bindings[i].registered.memory.handle != NULL;
-    if (!has_place)
+    const struct tensor_set *set = reducer->use == USE_FLAT ? &reducer->flat : &reducer->list;
+    bool has_destination = set->layout.count == 0;
+    for (size_t i = 0; i < replica_count(reducer, set); i++)
+        has_destination |= set->replicas[i].registered.memory.handle != NULL;
+    if (!has_destination)
         return FAIL(GSYNC_ERR_STATE, "the result has nowhere to go: register the tensors, or make a step");
-    const struct slab *result;
-    TRY(take_result(reducer, &layout->plan, &result));
-    for (size_t i = 0; i < layout_bindings(reducer, layout); i++)
-        TRY(copy(reducer, layout, i, &layout->bindings[i].registered, result, true));
-    return GSYNC_OK;
+    TRY(take_result(reducer, &set->layout));
+    return write_result(reducer, set, BUFFER_IN_FLIGHT, true);
 }

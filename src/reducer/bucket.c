@@ -1,293 +1,301 @@
-/* One bucket's way through the group: pack it unless it lies in one run, transfer it, and unpack it. */
+/* Runs one bucket. If its tensors lie back to back, the collective works on them in place, with zero copies.
+ * Otherwise they are packed into the staging buffer, and unpacked afterwards. */
 #include <stdio.h>
 
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/types.h"
+#include "exchange/exchange.h"
 #include "group/group.h"
 #include "reducer/backend/host_vector.h"
 #include "reducer/reducer.h"
 
-/* What travels in one operation: a bucket, or a run of a large one. */
-struct piece {
+/* The data of one collective: a whole bucket, or at most bucket_bytes of a large tensor. */
+struct bucket_slice {
     const struct bucket *bucket;
     struct range range;
     gsync_dtype dtype;
 };
 
-gsync_status await_event(struct space *space, int device, gsync_event **event) {
-    gsync_event *taken = *event;
-    *event = NULL;
-    return taken ? space->calls->await(space, device, taken) : GSYNC_OK;
+static struct tensor_replica *replica_of(const gsync_reducer *reducer, size_t tensor, int device) {
+    const struct tensor_set *set = reducer->step.set;
+    return &set->replicas[(size_t)device * set->layout.tensor_count + tensor];
 }
 
-static struct binding *binding_of(const gsync_reducer *reducer, size_t slot, int device) {
-    const struct layout *layout = reducer->pass.layout;
-    return &layout->bindings[(size_t)device * layout->plan.slot_count + slot];
-}
+static bool gathers(const gsync_reducer *reducer) { return reducer->step.kind == STEP_GATHER_PARAMETERS; }
 
 static bool may_compress(const gsync_reducer *reducer, const struct bucket *bucket) {
-    return reducer_compresses(reducer) && !reducer->pass.gathers && !bucket->dense && bucket->count &&
-           reducer->progress.step >= (uint64_t)reducer->settings.config.warmup_steps;
+    return reducer->backend->residual && !gathers(reducer) && !bucket->dense && bucket->count &&
+           reducer->progress.steps_before >= (uint64_t)reducer->settings.config.warmup_steps;
 }
 
-/* A compressed result comes whole, so it needs no shards. */
+/* Every rank gets the whole result of a compressed bucket, so only dense buckets are sharded. */
 static bool is_sharded(const gsync_reducer *reducer, const struct bucket *bucket) {
     return reducer->settings.config.shard_only && !may_compress(reducer, bucket);
 }
 
-static size_t piece_count(const gsync_reducer *reducer, const struct bucket *bucket) {
+static size_t slice_length(const gsync_reducer *reducer, const struct bucket *bucket) {
     if (is_sharded(reducer, bucket)) return max_size(bucket->count, 1);
     return reducer->settings.config.bucket_bytes / dtype_size(bucket->dtype);
 }
 
-size_t bucket_pieces(const gsync_reducer *reducer, const struct bucket *bucket) {
-    return max_size(1, divide_up(bucket->count, piece_count(reducer, bucket)));
+size_t bucket_slice_count(const gsync_reducer *reducer, const struct bucket *bucket) {
+    return max_size(1, divide_up(bucket->count, slice_length(reducer, bucket)));
 }
 
-static bool pass_fact(const void *context, size_t index, char text[AGREE_RECORD_MAX]) {
+static bool step_fact(const void *context, size_t index, char text[AGREE_RECORD_MAX]) {
     const gsync_reducer *reducer = context;
-    const struct pass *pass = &reducer->pass;
-    if (index > 2) return plan_fact(&pass->layout->plan, index - 3, text);
+    const struct reducer_step *step = &reducer->step;
+    if (index > 2) return layout_fact(&step->set->layout, index - 3, text);
     if (index == 0)
-        snprintf(text, AGREE_RECORD_MAX, "%s in %s", pass->gathers ? "parameters" : "gradients",
-                 pass->layout == &reducer->flat ? "a flat buffer" : "a list");
-    if (index == 1) snprintf(text, AGREE_RECORD_MAX, "step %llu", (unsigned long long)reducer->step + 1);
-    if (index == 2) snprintf(text, AGREE_RECORD_MAX, "the part from element %zu", pass->base);
+        snprintf(text, AGREE_RECORD_MAX, "%s in %s", gathers(reducer) ? "parameters" : "gradients",
+                 step->set->is_flat ? "a flat buffer" : "a list");
+    if (index == 1) snprintf(text, AGREE_RECORD_MAX, "step %llu", (unsigned long long)reducer->steps + 1);
+    if (index == 2) snprintf(text, AGREE_RECORD_MAX, "the part from element %zu", step->base);
     return true;
 }
 
-/* The group compares each call, but a rank with fewer buckets than the others would finish without noticing.
- * A pass of one dense call needs nothing more, once its tensors are known to be the same. */
-static gsync_status compare_with_others(gsync_reducer *reducer) {
-    const struct pass *pass = &reducer->pass;
-    const struct plan *plan = &pass->layout->plan;
-    bool flat = pass->layout == &reducer->flat;
-    if (plan->bucket_count == 1 && bucket_pieces(reducer, plan->buckets) == 1 &&
-        (flat || reducer->list_compared) && !reducer_compresses(reducer))
+/* Checks that all ranks make the same step. The group compares each collective call, but a rank with fewer
+ * buckets than the others would finish without noticing. A step of one dense call skips this check, once its
+ * tensors are known to be the same on all ranks. */
+static gsync_status agree_on_step(gsync_reducer *reducer) {
+    const struct reducer_step *step = &reducer->step;
+    const struct bucket_layout *layout = &step->set->layout;
+    bool flat = step->set->is_flat;
+    if (layout->bucket_count == 1 && bucket_slice_count(reducer, layout->buckets) == 1 &&
+        (flat || step->set->agreed) && !reducer->backend->residual)
         return GSYNC_OK;
-    uint64_t fields[] = {pass->gathers, flat, reducer->step, pass->base};
-    TRY(agree_on_facts(reducer->group, &(struct facts){"the reducers' steps", pass_fact, reducer},
-                       hash_bytes(fields, sizeof fields, plan->digest), NULL));
-    reducer->list_compared |= !flat;
+    uint64_t fields[] = {gathers(reducer), flat, reducer->steps, step->base};
+    TRY(agree_on_facts(reducer->group, &(struct facts){"the reducers' steps", step_fact, reducer},
+                       hash_bytes(fields, sizeof fields, layout->digest), NULL));
+    step->set->agreed = true;
     return GSYNC_OK;
 }
 
-gsync_status pass_open(gsync_reducer *reducer) {
+gsync_status step_prepare(gsync_reducer *reducer) {
     TRY(gsync_group_status(reducer->group));
-    for (int device = 0; device < reducer->space->devices; device++)
-        TRY(await_event(reducer->space, device, &reducer->progress.written[device]));
-    TRY(compare_with_others(reducer));
-    bool tunes = reducer->settings.config.adaptive && !reducer->pass.gathers && reducer->pass.base == 0;
-    return tunes ? tuner_begin_step(&reducer->tuner, reducer->group) : GSYNC_OK;
+    for (int device = 0; device < reducer->backend->devices; device++)
+        TRY(backend_wait_event(reducer->backend, device, &reducer->progress.written[device]));
+    TRY(agree_on_step(reducer));
+    bool tunes = reducer->settings.config.adaptive && !gathers(reducer) && reducer->step.base == 0;
+    return tunes ? algorithm_tuner_begin_step(&reducer->tuner, reducer->group) : GSYNC_OK;
 }
 
-static bool same_place(gsync_memory a, gsync_memory b, bool by_address) {
+static bool same_memory(gsync_memory a, gsync_memory b, bool by_address) {
     if (by_address) return (uintptr_t)a.handle + a.offset == (uintptr_t)b.handle + b.offset;
     return a.handle == b.handle && a.offset == b.offset;
 }
 
-/* Whether the bucket's tensors lie back to back on the device from `*start`, which the first sets if NULL. */
-static bool lies_from(const gsync_reducer *reducer, const struct piece *piece, int device, bool by_address,
-                      gsync_memory *start) {
-    const struct slot *slots = reducer->pass.layout->plan.slots;
-    for (size_t i = piece->bucket->first_slot; i != NO_SLOT; i = slots[i].next) {
-        const struct binding *binding = binding_of(reducer, i, device);
-        if (slots[i].shape.count == 0) continue;
-        if (binding->absent || binding->current.dimensions) return false;
-        if (!start->handle) *start = binding->current.memory;
-        gsync_memory expected = memory_at(*start, slots[i].start * dtype_size(piece->dtype));
-        if (!same_place(binding->current.memory, expected, by_address)) return false;
+/* Whether the bucket's tensors lie back to back on the device from *start. If that is NULL, the first tensor
+ * sets it. */
+static bool is_contiguous_from(const gsync_reducer *reducer, const struct bucket_slice *slice, int device,
+                               bool by_address, gsync_memory *start) {
+    const struct bucketed_tensor *tensors = reducer->step.set->layout.tensors;
+    for (size_t i = slice->bucket->first_tensor; i != NO_TENSOR; i = tensors[i].next) {
+        const struct tensor_replica *replica = replica_of(reducer, i, device);
+        if (tensors[i].shape.count == 0) continue;
+        if (replica->absent || replica->current.dimensions) return false;
+        if (!start->handle) *start = replica->current.memory;
+        gsync_memory expected = memory_at(*start, tensors[i].start * dtype_size(slice->dtype));
+        if (!same_memory(replica->current.memory, expected, by_address)) return false;
     }
     return start->handle != NULL;
 }
 
-/* A device's pointers may be neighbours and yet belong to two allocations, unless they are our own views. */
-static bool lies_in_one_run(const gsync_reducer *reducer, const struct piece *piece, int device,
-                            gsync_memory *start) {
-    const struct space *space = reducer->space;
+/* Adjacent device pointers may belong to two allocations, which one copy cannot span. So on a device,
+ * addresses are compared only within our own bucket views. */
+static bool is_contiguous(const gsync_reducer *reducer, const struct bucket_slice *slice, int device,
+                          gsync_memory *start) {
+    const struct memory_backend *backend = reducer->backend;
     *start = (gsync_memory){0};
-    if (lies_from(reducer, piece, device, space->is_host, start)) return true;
-    *start = memory_at(reducer->views.on[device], piece->bucket->offset);
-    return start->handle && space->calls->where(space, device).device_type != kDLOpenCL &&
-           lies_from(reducer, piece, device, true, start);
+    if (is_contiguous_from(reducer, slice, device, backend->is_host, start)) return true;
+    *start = memory_at(reducer->bucket_views.on[device], slice->bucket->offset);
+    return start->handle && backend_dlpack_device(backend, device).device_type != kDLOpenCL &&
+           is_contiguous_from(reducer, slice, device, true, start);
 }
 
-/* Copies `range` of the bucket between its tensors and the staging buffer, which holds the piece. */
-static gsync_status stage(gsync_reducer *reducer, const struct piece *piece, struct range range, int device,
-                          bool unpack) {
-    const struct plan *plan = &reducer->pass.layout->plan;
-    struct space *space = reducer->space;
+/* Packs `range` of the bucket into the staging buffer, which holds the slice, or unpacks it from there. */
+static gsync_status copy_staged(gsync_reducer *reducer, const struct bucket_slice *slice, struct range range,
+                                int device, bool unpack) {
+    const struct bucket_layout *layout = &reducer->step.set->layout;
+    struct memory_backend *backend = reducer->backend;
     gsync_memory staging = reducer->staging.on[device];
-    size_t size = dtype_size(piece->dtype);
-    for (size_t i = piece->bucket->first_slot; i != NO_SLOT; i = plan->slots[i].next) {
-        const struct binding *binding = binding_of(reducer, i, device);
-        struct range part = plan_overlap(plan, i, range);
-        if (part.count == 0 || (unpack && !binding->current.memory.handle)) continue;
-        size_t at = plan->slots[i].start + part.start - piece->range.start;
-        struct vector packed = vector_of(staging, piece->dtype, at),
-                      tensor = view_vector(&binding->current, part.start);
-        if (unpack) TRY(space->calls->move(space, device, LANE_OWN, tensor, packed, part.count, VECTOR_COPY));
-        else if (!binding->absent)
-            TRY(space->calls->move(space, device, LANE_OWN, packed, tensor, part.count, VECTOR_COPY));
+    size_t size = dtype_size(slice->dtype);
+    for (size_t i = slice->bucket->first_tensor; i != NO_TENSOR; i = layout->tensors[i].next) {
+        const struct tensor_replica *replica = replica_of(reducer, i, device);
+        struct range part = layout_overlap(layout, i, range);
+        if (part.count == 0 || (unpack && !replica->current.memory.handle)) continue;
+        size_t at = layout->tensors[i].start + part.start - slice->range.start;
+        struct vector packed = vector_of(staging, slice->dtype, at),
+                      tensor = view_vector(&replica->current, part.start);
+        if (unpack)
+            TRY(backend_move(backend, device, STREAM_REDUCER, tensor, packed, part.count, VECTOR_COPY));
+        else if (!replica->absent)
+            TRY(backend_move(backend, device, STREAM_REDUCER, packed, tensor, part.count, VECTOR_COPY));
         else
-            TRY(space->calls->zero(space, device, LANE_OWN, memory_at(staging, at * size),
-                                   part.count * size));
+            TRY(backend_zero(backend, device, STREAM_REDUCER, memory_at(staging, at * size),
+                             part.count * size));
     }
     return GSYNC_OK;
 }
 
-static void show_gathered(const gsync_reducer *reducer, const struct piece *piece, const char *copies) {
+static void show_gathered(const gsync_reducer *reducer, const struct bucket_slice *slice,
+                          const char *copies) {
     const gsync_reducer_config *config = &reducer->settings.config;
-    const struct plan *plan = &reducer->pass.layout->plan;
+    const struct bucket_layout *layout = &reducer->step.set->layout;
     gsync_gathered gathered = GSYNC_INIT(gsync_gathered);
-    gathered.dtype = piece->dtype;
-    gathered.ranks = gsync_world_size(reducer->group) * reducer->space->devices;
-    gathered.rank_stride = piece->range.count * dtype_size(piece->dtype);
-    for (size_t i = piece->bucket->first_slot; i != NO_SLOT; i = plan->slots[i].next) {
-        struct range part = plan_overlap(plan, i, piece->range);
+    gathered.dtype = slice->dtype;
+    gathered.ranks = gsync_world_size(reducer->group) * reducer->backend->devices;
+    gathered.rank_stride = slice->range.count * dtype_size(slice->dtype);
+    for (size_t i = slice->bucket->first_tensor; i != NO_TENSOR; i = layout->tensors[i].next) {
+        struct range part = layout_overlap(layout, i, slice->range);
         if (part.count == 0) continue;
         gathered.tensor = i;
-        gathered.first = reducer->pass.base + part.start;
+        gathered.first = reducer->step.base + part.start;
         gathered.count = part.count;
         gathered.copies =
-            copies + (plan->slots[i].start + part.start - piece->range.start) * dtype_size(piece->dtype);
+            copies + (layout->tensors[i].start + part.start - slice->range.start) * dtype_size(slice->dtype);
         config->on_gathered(config->gathered_context, &gathered);
     }
 }
 
-static gsync_status transfer_dense(gsync_reducer *reducer, const struct piece *piece,
-                                   const struct transfer *transfer) {
+static gsync_status reduce_dense(gsync_reducer *reducer, const struct bucket_slice *slice,
+                                 const struct bucket_collective *args) {
     const gsync_reducer_config *config = &reducer->settings.config;
-    struct space *space = reducer->space;
-    if (reducer->pass.gathers) return space->calls->gather_shards(space, transfer);
-    if (config->strategy == GSYNC_STRATEGY_ALLREDUCE) return space->calls->allreduce(space, transfer);
+    struct memory_backend *backend = reducer->backend;
+    if (gathers(reducer)) return backend->calls->gather_shards(backend, args);
+    if (config->strategy == GSYNC_STRATEGY_ALLREDUCE) return backend->calls->allreduce(backend, args);
     if (config->strategy == GSYNC_STRATEGY_REDUCE_SCATTER)
-        return space->calls->reduce_shards(space, transfer, !is_sharded(reducer, piece->bucket));
-    const void *copies = NULL;
-    TRY(space->calls->gather_and_reduce(space, transfer, &copies));
-    if (config->on_gathered) show_gathered(reducer, piece, copies);
+        return backend->calls->reduce_shards(backend, args, !is_sharded(reducer, slice->bucket));
+    TRY(backend->calls->gather_and_reduce(backend, args));
+    if (config->on_gathered) show_gathered(reducer, slice, backend->gathered);
     return GSYNC_OK;
 }
 
-static gsync_status transfer_compressed(gsync_reducer *reducer, const struct piece *piece,
-                                        struct transfer transfer, size_t *bytes_after) {
-    struct space *space = reducer->space;
-    enum codec codec;
-    TRY(compressor_choose(reducer->compressor, transfer.count, transfer.dtype, &codec));
-    if (codec == CODEC_NONE) {
-        bool flushed;
-        TRY(space->calls->residual_flush(space, &transfer, &flushed));
-        if (flushed) transfer.from = transfer.to;
-        TRY(transfer_dense(reducer, piece, &transfer));
+/* Compresses the slice, unless the engine chooses dense for it. A dense slice takes what is left of its
+ * residual along. */
+static gsync_status reduce_compressed(gsync_reducer *reducer, const struct bucket_slice *slice,
+                                      struct bucket_collective args, size_t *bytes_after) {
+    struct memory_backend *backend = reducer->backend;
+    const struct compressor *compressor;
+    TRY(engine_choose(reducer->engine, args.count, args.dtype, &compressor));
+    if (!compressor) {
+        TRY(backend_flush_residual(backend, &args));
+        TRY(reduce_dense(reducer, slice, &args));
     } else {
-        struct compressor_outcome outcome;
-        TRY(space->calls->compress(space, &transfer, reducer->compressor, codec, &outcome));
-        reducer->progress.finite &= outcome.finite;
-        reducer->progress.codec = codec;
-        *bytes_after = outcome.bytes;
+        struct compressed_result result;
+        TRY(backend->calls->compressed_allreduce(backend, &args, reducer->engine, compressor, &result));
+        reducer->progress.finite &= result.finite;
+        reducer->progress.compressor = compressor;
+        *bytes_after = result.bytes;
     }
-    TRY(space->calls->finish(space));
-    compressor_done(reducer->compressor);
+    TRY(backend_synchronize(backend));
+    engine_bucket_done(reducer->engine);
     return GSYNC_OK;
 }
 
-/* An overflow in a dense bucket must undo the residuals of the step's compressed ones too. An optimizer looks
- * for itself, and the automatic mode should cost nothing while it compresses nothing. */
-static bool watches_dense(const gsync_reducer *reducer) {
-    if (!reducer_compresses(reducer) || !reducer->space->is_host || reducer->pass.gathers) return false;
+/* Whether dense results must be checked for Inf and NaN. An overflow in a dense bucket must also discard the
+ * new residual of the step's compressed buckets. An optimizer makes its own check, and "auto" should cost
+ * nothing while it compresses nothing. */
+static bool checks_dense_overflow(const gsync_reducer *reducer) {
+    if (!reducer->backend->residual || !reducer->backend->is_host || gathers(reducer)) return false;
     if (reducer->use == USE_OPTIMIZER ||
-        reducer->progress.step < (uint64_t)reducer->settings.config.warmup_steps)
+        reducer->progress.steps_before < (uint64_t)reducer->settings.config.warmup_steps)
         return false;
-    return !reducer->settings.compression.automatic || reducer->progress.codec != CODEC_NONE ||
-           reducer->stats.codec != CODEC_NONE;
+    return !reducer->settings.compression.automatic || reducer->progress.compressor ||
+           reducer->stats.compressor;
 }
 
-static gsync_status run_piece(gsync_reducer *reducer, const struct piece *piece, size_t *bytes_after) {
-    const struct pass *pass = &reducer->pass;
-    struct space *space = reducer->space;
-    size_t skip = piece->range.start * dtype_size(piece->dtype);
-    gsync_memory from[SPACE_DEVICES_MAX], to[SPACE_DEVICES_MAX];
-    bool staged[SPACE_DEVICES_MAX];
+static gsync_status run_slice(gsync_reducer *reducer, const struct bucket_slice *slice, size_t *bytes_after) {
+    const struct reducer_step *step = &reducer->step;
+    struct memory_backend *backend = reducer->backend;
+    size_t skip = slice->range.start * dtype_size(slice->dtype);
+    gsync_memory from[BACKEND_DEVICES_MAX], to[BACKEND_DEVICES_MAX];
+    bool staged[BACKEND_DEVICES_MAX];
 
-    /* Only a shard has to go in when gathering, and only a shard has to come out after scattering. */
-    struct range in = piece->range, out = piece->range;
-    if (is_sharded(reducer, piece->bucket))
-        *(pass->gathers ? &in : &out) =
-            shard_of(piece->range.count, gsync_rank(reducer->group), gsync_world_size(reducer->group));
+    /* An all-gather needs only this rank's shard packed, and a reduce-scatter needs only that shard unpacked.
+     */
+    struct range in = slice->range, out = slice->range;
+    if (is_sharded(reducer, slice->bucket))
+        *(gathers(reducer) ? &in : &out) =
+            shard_of(slice->range.count, gsync_rank(reducer->group), gsync_world_size(reducer->group));
 
-    int devices = space->devices;
+    int devices = backend->devices;
     for (int device = 0; device < devices; device++) {
-        staged[device] = !pass->from && !lies_in_one_run(reducer, piece, device, &to[device]);
-        if (pass->from) {
-            from[device] = memory_at(pass->from->on[device], piece->bucket->offset + skip);
-            to[device] = memory_at(pass->to->on[device], piece->bucket->offset + skip);
+        staged[device] =
+            step->kind != STEP_REDUCE_BUFFER && !is_contiguous(reducer, slice, device, &to[device]);
+        if (step->kind == STEP_REDUCE_BUFFER) {
+            from[device] = memory_at(step->from->on[device], slice->bucket->offset + skip);
+            to[device] = memory_at(step->to->on[device], slice->bucket->offset + skip);
         } else {
             from[device] = to[device] =
                 staged[device] ? reducer->staging.on[device] : memory_at(to[device], skip);
         }
-        if (staged[device]) TRY(stage(reducer, piece, in, device, false));
+        if (staged[device]) TRY(copy_staged(reducer, slice, in, device, false));
     }
-    size_t position = pass->base + piece->bucket->position + piece->range.start;
-    struct transfer transfer = {from, to, piece->range.count, piece->dtype, pass->sum, position};
-    if (may_compress(reducer, piece->bucket)) TRY(transfer_compressed(reducer, piece, transfer, bytes_after));
-    else TRY(transfer_dense(reducer, piece, &transfer));
-    if (*bytes_after == piece->range.count * dtype_size(piece->dtype) && watches_dense(reducer)) {
+    size_t position = step->base + slice->bucket->position + slice->range.start;
+    struct bucket_collective args = {
+        from, to, slice->range.count, slice->dtype, step->sum ? GSYNC_SUM : GSYNC_AVG, position};
+    if (may_compress(reducer, slice->bucket)) TRY(reduce_compressed(reducer, slice, args, bytes_after));
+    else TRY(reduce_dense(reducer, slice, &args));
+    if (*bytes_after == slice->range.count * dtype_size(slice->dtype) && checks_dense_overflow(reducer)) {
         reducer->progress.finite &=
-            host_is_finite(vector_of(*transfer.to, piece->dtype, out.start - piece->range.start), out.count);
-        /* Only its owner sees an overflow in a shard. */
+            host_is_finite(vector_of(*args.to, slice->dtype, out.start - slice->range.start), out.count);
+        /* Only the owner of a shard sees an overflow in it, so it must tell the others. */
         uint8_t finite = reducer->progress.finite;
-        if (is_sharded(reducer, piece->bucket))
+        if (is_sharded(reducer, slice->bucket))
             TRY(gsync_allreduce(reducer->group, &finite, &finite, 1, GSYNC_U8, GSYNC_MIN));
         reducer->progress.finite = finite;
     }
     for (int device = 0; device < devices; device++)
-        if (staged[device]) TRY(stage(reducer, piece, out, device, true));
-    return space->calls->finish(space);
+        if (staged[device]) TRY(copy_staged(reducer, slice, out, device, true));
+    return backend_synchronize(backend);
 }
 
-static void record(gsync_reducer *reducer, const struct piece *piece, const struct operation *operation) {
-    const char *name = reducer->pass.gathers ? "gather parameters" : "bucket";
-    if (!reducer->pass.gathers)
-        tuner_observe(&reducer->tuner, operation->bytes_before, operation->end - operation->start);
+static void record_timing(gsync_reducer *reducer, const struct bucket_slice *slice,
+                          const struct collective_timing *timing) {
+    const char *name = gathers(reducer) ? "gather parameters" : "bucket";
+    if (!gathers(reducer))
+        algorithm_tuner_observe(&reducer->tuner, timing->bytes_before, timing->end - timing->start);
     pthread_mutex_lock(&reducer->mutex);
-    stats_add(&reducer->stats, operation, gsync_world_size(reducer->group));
+    stats_add(&reducer->stats, timing, gsync_world_size(reducer->group));
     reducer->stats.pending--;
-    reducer->device_path = reducer->space->calls->path(reducer->space);
+    if (reducer->backend->exchange) reducer->stats.device_path = exchange_path(reducer->backend->exchange);
     if (reducer->trace)
         trace_span(
-            reducer->trace, TRACK_BUCKETS, name, operation->start, operation->end,
+            reducer->trace, TRACK_BUCKETS, name, timing->start, timing->end,
             "\"first_tensor\":%zu,\"tensors\":%zu,\"bytes\":%zu,\"sent_bytes\":%zu,\"algorithm\":\"%s\"",
-            piece->bucket->first_slot, piece->bucket->slots, operation->bytes_before, operation->sent_bytes,
-            gsync_algorithm_name(operation->algorithm));
+            slice->bucket->first_tensor, slice->bucket->tensor_count, timing->bytes_before,
+            timing->sent_bytes, gsync_algorithm_name(timing->algorithm));
     pthread_mutex_unlock(&reducer->mutex);
 }
 
-static gsync_status measure_piece(gsync_reducer *reducer, const struct piece *piece) {
+static gsync_status run_and_time_slice(gsync_reducer *reducer, const struct bucket_slice *slice) {
     gsync_group_stats before = GSYNC_INIT(gsync_group_stats), after = before;
     TRY(gsync_group_get_stats(reducer->group, &before));
-    size_t bytes = piece->range.count * dtype_size(piece->dtype);
-    struct operation operation = {.start = clock_ns(), .bytes_before = bytes, .bytes_after = bytes};
-    TRY(run_piece(reducer, piece, &operation.bytes_after));
-    operation.end = clock_ns();
+    size_t bytes = slice->range.count * dtype_size(slice->dtype);
+    struct collective_timing timing = {.start = clock_ns(), .bytes_before = bytes, .bytes_after = bytes};
+    TRY(run_slice(reducer, slice, &timing.bytes_after));
+    timing.end = clock_ns();
     TRY(gsync_group_get_stats(reducer->group, &after));
-    operation.sent_bytes = after.sent_bytes - before.sent_bytes;
-    operation.algorithm = after.algorithm;
-    record(reducer, piece, &operation);
+    timing.sent_bytes = after.sent_bytes - before.sent_bytes;
+    timing.algorithm = after.algorithm;
+    record_timing(reducer, slice, &timing);
     return GSYNC_OK;
 }
 
 gsync_status bucket_run(gsync_reducer *reducer, const struct bucket *bucket) {
-    const struct pass *pass = &reducer->pass;
-    struct piece piece = {bucket, .dtype = bucket->dtype};
-    if (pass->gathers) piece.dtype = binding_of(reducer, bucket->first_slot, 0)->current.dtype;
-    for (size_t i = bucket->first_slot; !pass->from && i != NO_SLOT; i = pass->layout->plan.slots[i].next)
-        for (int device = 0; device < reducer->space->devices; device++)
-            TRY(await_event(reducer->space, device, &binding_of(reducer, i, device)->written));
+    const struct reducer_step *step = &reducer->step;
+    struct bucket_slice slice = {bucket, .dtype = bucket->dtype};
+    if (gathers(reducer)) slice.dtype = replica_of(reducer, bucket->first_tensor, 0)->current.dtype;
+    for (size_t i = bucket->first_tensor; step->kind != STEP_REDUCE_BUFFER && i != NO_TENSOR;
+         i = step->set->layout.tensors[i].next)
+        for (int device = 0; device < reducer->backend->devices; device++)
+            TRY(backend_wait_event(reducer->backend, device, &replica_of(reducer, i, device)->written));
     do {
-        piece.range.count = min_size(piece_count(reducer, bucket), bucket->count - piece.range.start);
-        TRY(measure_piece(reducer, &piece));
-        piece.range.start += piece.range.count;
-    } while (piece.range.start < bucket->count);
+        slice.range.count = min_size(slice_length(reducer, bucket), bucket->count - slice.range.start);
+        TRY(run_and_time_slice(reducer, &slice));
+        slice.range.start += slice.range.count;
+    } while (slice.range.start < bucket->count);
     return GSYNC_OK;
 }

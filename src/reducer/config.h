@@ -14,7 +14,7 @@ struct reducer_settings {
 gsync_status settings_resolve(const gsync_reducer_config *given, const gsync_group *group,
                               struct reducer_settings *settings);
 
-/* For struct facts: the settings that ranks must share. */
+/* The callback of struct facts. It lists the settings that all ranks must share. */
 bool settings_fact(const void *settings, size_t index, char text[AGREE_RECORD_MAX]);
 
 #endif

@@ -1,27 +1,74 @@
 #include "reducer/flat_buffer.h"
 
-#include "base/error.h"
-#include "base/types.h"
-
-gsync_status slab_reserve(struct space *space, size_t bytes, struct slab *slab) {
-    if (slab->bytes >= max_size(bytes, 1)) return GSYNC_OK;
-    struct slab other = {.bytes = max_size(bytes, CACHE_LINE)};
+gsync_status flat_buffer_reserve(struct memory_backend *backend, size_t bytes, struct flat_buffer *buffer) {
+    if (buffer->bytes >= max_size(bytes, 1)) return GSYNC_OK;
+    struct flat_buffer other = {.bytes = max_size(bytes, CACHE_LINE)};
     gsync_status status = GSYNC_OK;
-    for (int device = 0; status == GSYNC_OK && device < space->devices; device++)
-        status = space->calls->alloc(space, device, other.bytes, &other.on[device]);
-    slab_release(space, status == GSYNC_OK ? slab : &other);
-    if (status == GSYNC_OK) *slab = other;
+    for (int device = 0; status == GSYNC_OK && device < backend->devices; device++)
+        status = backend_alloc(backend, device, other.bytes, &other.on[device]);
+    flat_buffer_release(backend, status == GSYNC_OK ? buffer : &other);
+    if (status == GSYNC_OK) *buffer = other;
     return status;
 }
 
-void slab_release(struct space *space, struct slab *slab) {
-    for (int device = 0; device < space->devices; device++)
-        space->calls->release(space, device, slab->on[device]);
-    *slab = (struct slab){0};
+void flat_buffer_release(struct memory_backend *backend, struct flat_buffer *buffer) {
+    for (int device = 0; device < backend->devices; device++)
+        backend_free(backend, device, buffer->on[device]);
+    *buffer = (struct flat_buffer){0};
 }
 
-gsync_status slab_zero(struct space *space, const struct slab *slab, size_t bytes) {
-    for (int device = 0; bytes && device < space->devices; device++)
-        TRY(space->calls->zero(space, device, LANE_CALLER, slab->on[device], bytes));
+gsync_status flat_buffer_zero(struct memory_backend *backend, const struct flat_buffer *buffer,
+                              size_t bytes) {
+    for (int device = 0; device < backend->devices; device++)
+        TRY(backend_zero(backend, device, STREAM_CALLER, buffer->on[device], bytes));
     return GSYNC_OK;
+}
+
+gsync_status flat_buffer_pack(struct memory_backend *backend, const struct bucket_layout *layout,
+                              const struct flat_buffer *buffer, size_t index, const struct tensor_view *view,
+                              struct vector_step step) {
+    size_t tensor = index % layout->tensor_count;
+    int device = (int)(index / layout->tensor_count);
+    const struct shape *shape = &layout->tensors[tensor].shape;
+    gsync_memory to = layout_address(layout, tensor, buffer->on[device]);
+    if (view && view->memory.handle)
+        return backend_move(backend, device, STREAM_CALLER, vector_of(to, shape->dtype, 0),
+                            view_vector(view, 0), shape->count, step);
+    return step.add ? GSYNC_OK : backend_zero(backend, device, STREAM_CALLER, to, shape_bytes(shape));
+}
+
+gsync_status flat_buffer_unpack(struct memory_backend *backend, const struct bucket_layout *layout,
+                                const struct flat_buffer *buffer, size_t index,
+                                const struct tensor_view *view, struct range range, struct vector_step step) {
+    if (!view->memory.handle || range.count == 0) return GSYNC_OK;
+    size_t tensor = index % layout->tensor_count;
+    int device = (int)(index / layout->tensor_count);
+    struct vector from = vector_of(layout_address(layout, tensor, buffer->on[device]),
+                                   layout->tensors[tensor].shape.dtype, range.start);
+    return backend_move(backend, device, STREAM_CALLER, view_vector(view, range.start), from, range.count,
+                        step);
+}
+
+gsync_status double_buffer_reserve(struct memory_backend *backend, size_t bytes, int count,
+                                   struct double_buffer *buffers) {
+    backend->flat_bytes = bytes;
+    for (int i = 0; i < count; i++) TRY(flat_buffer_reserve(backend, bytes, &buffers->sums[i].buffer));
+    return GSYNC_OK;
+}
+
+void double_buffer_release(struct memory_backend *backend, struct double_buffer *buffers) {
+    for (int i = 0; i < BUFFER_ROLES; i++) flat_buffer_release(backend, &buffers->sums[i].buffer);
+}
+
+void double_buffer_clear(struct double_buffer *buffers, enum buffer_role role) {
+    buffers->sums[role].totals = (struct batch_totals){0};
+    buffers->sums[role].filled = false;
+    if (role == BUFFER_IN_FLIGHT) buffers->pending = false;
+}
+
+void double_buffer_swap(struct double_buffer *buffers) {
+    struct flat_buffer spare = buffers->sums[BUFFER_IN_FLIGHT].buffer;
+    buffers->sums[BUFFER_IN_FLIGHT] = buffers->sums[BUFFER_COLLECTING];
+    buffers->sums[BUFFER_COLLECTING] = (struct gradient_buffer){.buffer = spare};
+    buffers->pending = true;
 }

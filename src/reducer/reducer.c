@@ -1,4 +1,4 @@
-/* A reducer's life: what it allocates, and how it takes up a group. */
+/* Creates and destroys a reducer, and moves it to another group. */
 #include "reducer/reducer.h"
 
 #include <stdio.h>
@@ -7,11 +7,12 @@
 #include "base/sized.h"
 #include "base/thread.h"
 #include "base/types.h"
+#include "exchange/exchange.h"
 #include "group/group.h"
 #include "os/fd.h"
 
 gsync_status reducer_check_idle(gsync_reducer *reducer) {
-    if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
+    TRY(reducer_check(reducer));
     pthread_mutex_lock(&reducer->mutex);
     bool marking = reducer->marking;
     pthread_mutex_unlock(&reducer->mutex);
@@ -20,91 +21,97 @@ gsync_status reducer_check_idle(gsync_reducer *reducer) {
                 "tensors are marked ready: end that step with gsync_reducer_synchronize_all");
 }
 
-gsync_status reducer_check_use(const gsync_reducer *reducer, enum use use) {
+gsync_status reducer_check_use(const gsync_reducer *reducer, enum reducer_use use) {
     static const char *const USES[] = {"nothing", "flat buffers", "a list of tensors", "an optimizer"};
     if (reducer->use == USE_OPTIMIZER) return FAIL(GSYNC_ERR_STATE, "this reducer serves an optimizer");
-    bool keeps_state = reducer_compresses(reducer) || reducer->settings.config.async_updates;
+    bool keeps_state = reducer->backend->residual || reducer->settings.config.async_updates;
     if (!keeps_state || reducer->use == USE_NONE || reducer->use == use) return GSYNC_OK;
     return FAIL(GSYNC_ERR_STATE, "this reducer keeps state between steps for %s: create another for %s",
                 USES[reducer->use], USES[use]);
 }
 
-void reducer_set_step(gsync_reducer *reducer, uint64_t step) {
+gsync_group *reducer_group(const gsync_reducer *reducer) { return reducer->group; }
+
+uint64_t reducer_steps(const gsync_reducer *reducer) { return reducer->steps; }
+
+void reducer_set_steps(gsync_reducer *reducer, uint64_t steps) {
     pthread_mutex_lock(&reducer->mutex);
-    reducer->step = step;
+    reducer->steps = steps;
     pthread_mutex_unlock(&reducer->mutex);
 }
 
-gsync_status reducer_fail_all(gsync_reducer *reducer, gsync_status status) {
-    return status == GSYNC_OK ? GSYNC_OK : health_fail(group_health(reducer->group), status);
+gsync_status reducer_fail_group(gsync_reducer *reducer, gsync_status status) {
+    return status == GSYNC_OK || !reducer ? status : health_fail(group_health(reducer->group), status);
 }
 
 static size_t largest_bucket_bytes(const gsync_reducer *reducer) {
-    const struct plan_limits *limits = &reducer->list.plan.limits;
+    const struct layout_limits *limits = &reducer->list.layout.limits;
     return min_size(limits->bucket_bytes, max_size(limits->count, 1) * sizeof(double));
 }
 
 static size_t largest_bucket_count(const gsync_reducer *reducer) {
-    const struct plan_limits *limits = &reducer->list.plan.limits;
+    const struct layout_limits *limits = &reducer->list.layout.limits;
     return max_size(1, min_size(limits->count, limits->bucket_bytes / dtype_size(GSYNC_F16)));
 }
 
-static gsync_status create_space(gsync_reducer *reducer, size_t max_count) {
+static gsync_status create_backend(gsync_reducer *reducer, size_t max_count) {
     const gsync_reducer_config *config = &reducer->settings.config;
-    struct space_needs needs = {.shared = true, .show_gathered = config->on_gathered != NULL};
+    struct memory_backend_needs needs = {.show_gathered = config->on_gathered != NULL};
     if (config->strategy == GSYNC_STRATEGY_ALLGATHER) needs.gather_bytes = largest_bucket_bytes(reducer);
-    if (reducer_compresses(reducer)) {
+    if (reducer->settings.compression.compressor || reducer->settings.compression.automatic) {
         needs.residual_count = max_size(max_count, 1);
         needs.bucket_count = largest_bucket_count(reducer);
     }
-    if (reducer->settings.compression.codec == CODEC_TOPK) {
+    if (is_sparse(reducer->settings.compression.compressor)) {
         needs.topk_count = min_size(max_count, INT32_MAX);
-        needs.k = compression_k(reducer->settings.compression.ratio, needs.topk_count);
+        needs.k = compression_k(reducer->settings.compression.parameter, needs.topk_count);
     }
-    if (!config->exchange) return space_create_host(&needs, &reducer->space);
-    TRY(space_create_device(config->exchange, &needs, &reducer->space));
-    if (!config->shard_only || reducer->space->devices == 1) return GSYNC_OK;
+    if (!config->exchange) return backend_create_host(&needs, &reducer->backend);
+    TRY(backend_create_device(config->exchange, &needs, &reducer->backend));
+    if (!config->shard_only || reducer->backend->devices == 1) return GSYNC_OK;
     return FAIL(GSYNC_ERR_ARGUMENT, "shard_only needs one device for each rank, not %d",
-                reducer->space->devices);
+                reducer->backend->devices);
 }
 
-/* All that needs no group. */
+/* Allocates everything that does not depend on the group. */
 static gsync_status allocate(gsync_reducer *reducer, size_t max_count) {
     const gsync_reducer_config *config = &reducer->settings.config;
-    struct plan_limits limits = {config->max_tensors, max_count, config->bucket_bytes, config->dense_below};
-    TRY(plan_init(&reducer->list.plan, &limits));
+    struct layout_limits limits = {config->max_tensors, max_count, config->bucket_bytes, config->dense_below};
+    TRY(layout_init(&reducer->list.layout, &limits));
     limits.tensors = 1;
-    TRY(plan_init(&reducer->flat.plan, &limits));
-    TRY(create_space(reducer, max_count));
+    reducer->flat.is_flat = true;
+    TRY(layout_init(&reducer->flat.layout, &limits));
+    TRY(create_backend(reducer, max_count));
 
-    size_t devices = (size_t)reducer->space->devices;
-    reducer->list.bindings = calloc(config->max_tensors * devices, sizeof(struct binding));
-    reducer->flat.bindings = calloc(devices, sizeof(struct binding));
+    size_t devices = (size_t)reducer->backend->devices;
+    reducer->list.replicas = calloc(config->max_tensors * devices, sizeof(struct tensor_replica));
+    reducer->flat.replicas = calloc(devices, sizeof(struct tensor_replica));
     reducer->progress.unmarked = calloc(config->max_tensors, sizeof(size_t));
-    if (!reducer->list.bindings || !reducer->flat.bindings || !reducer->progress.unmarked)
+    if (!reducer->list.replicas || !reducer->flat.replicas || !reducer->progress.unmarked)
         return FAIL_MEMORY("the list of tensors");
     TRY(trace_open(&reducer->trace));
 
     if (config->no_overlap && !config->async_updates) return GSYNC_OK;
-    TRY(thread_start("gsync-reducer", pass_thread, reducer, &reducer->thread));
-    reducer->has_thread = true;
-    return GSYNC_OK;
+    reducer->thread_state = REDUCER_THREAD_STARTED;
+    gsync_status status = thread_start("gsync-reducer", step_thread, reducer, &reducer->thread);
+    if (status != GSYNC_OK) reducer->thread_state = REDUCER_THREAD_NONE;
+    return status;
 }
 
-/* Compares the settings, and brings a rank that has just joined to the step of the others. This runs on the
- * caller's group, since the duplicate is made from those very settings. */
+/* Compares the settings, and gives a rank that has just joined the step count of the others. This runs on the
+ * caller's group, because the duplicate is made from those very settings. */
 static gsync_status agree_on_settings(gsync_reducer *reducer, gsync_group *group) {
     struct facts facts = {"the reducers' configs", settings_fact, &reducer->settings};
-    uint64_t step = reducer->step;
-    TRY(agree_on_facts(group, &facts, facts_digest(&facts), &step));
-    reducer_set_step(reducer, step);
+    uint64_t steps = reducer->steps;
+    TRY(agree_on_facts(group, &facts, facts_digest(&facts), &steps));
+    reducer_set_steps(reducer, steps);
     return GSYNC_OK;
 }
 
-static void leave_group(gsync_reducer *reducer, gsync_group *next) {
-    if (reducer->compressor) compressor_destroy(reducer->compressor);
-    reducer->compressor = NULL;
-    if (reducer->space) reducer->space->calls->detach(reducer->space);
+static void replace_group(gsync_reducer *reducer, gsync_group *next) {
+    engine_destroy(reducer->engine);
+    reducer->engine = NULL;
+    if (reducer->backend) reducer->backend->calls->detach(reducer->backend);
     gsync_group *old = reducer->group;
     pthread_mutex_lock(&reducer->mutex);
     reducer->group = next;
@@ -112,50 +119,53 @@ static void leave_group(gsync_reducer *reducer, gsync_group *next) {
     gsync_group_destroy(old);
 }
 
-static gsync_status reserve_flights(gsync_reducer *reducer, size_t bytes) {
+static gsync_status reserve_double_buffer(gsync_reducer *reducer, size_t bytes) {
     if (!reducer->settings.config.async_updates || reducer->use == USE_OPTIMIZER) return GSYNC_OK;
-    reducer->space->slab_bytes = bytes;
-    TRY(slab_reserve(reducer->space, bytes, &reducer->flights[0]));
-    return slab_reserve(reducer->space, bytes, &reducer->flights[1]);
+    return double_buffer_reserve(reducer->backend, bytes, BUFFER_ROLES, &reducer->async);
 }
 
-/* A shard is one run of a tensor, so with shard_only a tensor is packed whole. A flat buffer never is. */
-static gsync_status reserve_for_shards(gsync_reducer *reducer, const struct plan *plan) {
+/* A shard is one range of a whole bucket, so with shard_only even a large tensor is packed whole. The
+ * caller's flat buffer is never packed. */
+static gsync_status reserve_for_shards(gsync_reducer *reducer, const struct bucket_layout *layout) {
     size_t bytes = 0;
-    for (size_t i = 0; plan == &reducer->list.plan && i < plan->bucket_count; i++)
-        bytes = max_size(bytes, plan->buckets[i].count * dtype_size(plan->buckets[i].dtype));
-    return slab_reserve(reducer->space, bytes, &reducer->staging);
+    for (size_t i = 0; layout == &reducer->list.layout && i < layout->bucket_count; i++)
+        bytes = max_size(bytes, layout->buckets[i].count * dtype_size(layout->buckets[i].dtype));
+    return flat_buffer_reserve(reducer->backend, bytes, &reducer->staging);
 }
 
-gsync_status reducer_reserve(gsync_reducer *reducer, struct layout *layout, bool was_bound) {
-    struct plan *plan = &layout->plan;
-    gsync_status status = reducer->settings.config.shard_only ? reserve_for_shards(reducer, plan)
-                                                              : reserve_flights(reducer, plan->slab_bytes);
-    if (status != GSYNC_OK) plan->bound = was_bound;
+gsync_status reducer_reserve(gsync_reducer *reducer, struct tensor_set *set, bool was_bound) {
+    struct bucket_layout *layout = &set->layout;
+    gsync_status status = reducer->settings.config.shard_only
+                              ? reserve_for_shards(reducer, layout)
+                              : reserve_double_buffer(reducer, layout->flat_bytes);
+    if (status != GSYNC_OK) layout->bound = was_bound;
     return status;
 }
 
-static gsync_status equip(gsync_reducer *reducer) {
+static gsync_status allocate_for_group(gsync_reducer *reducer) {
     const gsync_reducer_config *config = &reducer->settings.config;
-    struct space *space = reducer->space;
-    reducer->list_compared = false;
-    TRY(space->calls->attach(space, reducer->group));
-    TRY(tuner_init(&reducer->tuner, reducer->group, config->adapt_interval));
-    if (reducer_compresses(reducer)) {
-        struct compressor_config wanted = {reducer->settings.compression, largest_bucket_count(reducer),
-                                           .interval = config->adapt_interval};
-        TRY(compressor_create(reducer->group, &wanted, &reducer->compressor));
+    struct memory_backend *backend = reducer->backend;
+    reducer->list.agreed = false;
+    backend->group = reducer->group;
+    TRY(backend->calls->attach(backend));
+    TRY(algorithm_tuner_init(&reducer->tuner, reducer->group, config->adapt_interval));
+    if (reducer->backend->residual) {
+        struct engine_config wanted = {reducer->settings.compression, largest_bucket_count(reducer),
+                                       .interval = config->adapt_interval};
+        TRY(engine_create(reducer->group, &wanted, &reducer->engine));
     }
     pthread_mutex_lock(&reducer->mutex);
-    reducer->device_path = space->calls->path(space);
+    if (backend->exchange) reducer->stats.device_path = exchange_path(backend->exchange);
     pthread_mutex_unlock(&reducer->mutex);
 
-    TRY(slab_reserve(space, largest_bucket_bytes(reducer), &reducer->staging));
-    return reserve_flights(reducer, plan_slab_limit(&reducer->list.plan.limits, config->element_size));
+    TRY(flat_buffer_reserve(backend, largest_bucket_bytes(reducer), &reducer->staging));
+    return reserve_double_buffer(reducer,
+                                 layout_flat_bytes_limit(&reducer->list.layout.limits, config->element_size));
 }
 
-/* Creating and moving make the same collectives, so that a rank can join the others. */
-static gsync_status take_up_group(gsync_reducer *reducer, gsync_group *group) {
+/* Creating and moving make the same collectives, so that a new rank can create its reducer while the others
+ * move theirs. */
+static gsync_status attach_to_group(gsync_reducer *reducer, gsync_group *group) {
     const gsync_reducer_config *config = &reducer->settings.config;
     TRY(agree_on_settings(reducer, group));
     gsync_group_config changes = GSYNC_INIT(gsync_group_config);
@@ -166,8 +176,8 @@ static gsync_status take_up_group(gsync_reducer *reducer, gsync_group *group) {
     changes.timeout_ms = config->timeout_ms;
     gsync_group *duplicate;
     TRY(gsync_group_duplicate(group, &changes, &duplicate));
-    leave_group(reducer, duplicate);
-    return reducer_fail_all(reducer, equip(reducer));
+    replace_group(reducer, duplicate);
+    return reducer_fail_group(reducer, allocate_for_group(reducer));
 }
 
 static void begin_trace(gsync_reducer *reducer) {
@@ -175,7 +185,7 @@ static void begin_trace(gsync_reducer *reducer) {
     int member = health->members[health->rank];
     char name[32];
     snprintf(name, sizeof name, "rank %d", member);
-    trace_begin(reducer->trace, job_member(health->job, 0)->process, member, name, reducer->step > 0);
+    trace_begin(reducer->trace, job_member(health->job, 0)->process, member, name, reducer->steps > 0);
 }
 
 static gsync_status set_up(gsync_reducer *reducer, gsync_group *group, const gsync_reducer_config *config,
@@ -184,7 +194,7 @@ static gsync_status set_up(gsync_reducer *reducer, gsync_group *group, const gsy
     gsync_status status = allocate(reducer, max_count);
     if (status == GSYNC_ERR_ARGUMENT) return status;
     if (status != GSYNC_OK) return health_fail(group_health(group), status);
-    TRY(take_up_group(reducer, group));
+    TRY(attach_to_group(reducer, group));
     begin_trace(reducer);
     return GSYNC_OK;
 }
@@ -213,7 +223,7 @@ gsync_status gsync_reducer_create(gsync_group *group, const gsync_reducer_config
 
 static void stop_thread(gsync_reducer *reducer) {
     pthread_mutex_lock(&reducer->mutex);
-    reducer->stopping = true;
+    reducer->thread_state = REDUCER_THREAD_STOPPING;
     pthread_cond_signal(&reducer->work_arrived);
     pthread_mutex_unlock(&reducer->mutex);
     pthread_join(reducer->thread, NULL);
@@ -221,20 +231,20 @@ static void stop_thread(gsync_reducer *reducer) {
 
 void gsync_reducer_destroy(gsync_reducer *reducer) {
     if (!reducer || reducer->process != process_token()) return;
-    pass_give_up(reducer);
-    if (reducer->has_thread) stop_thread(reducer);
+    step_cancel(reducer);
+    if (reducer->thread_state == REDUCER_THREAD_STARTED) stop_thread(reducer);
     trace_close(reducer->trace);
-    leave_group(reducer, NULL);
-    if (reducer->space) {
-        struct slab *slabs[] = {&reducer->staging, &reducer->views, &reducer->flights[0],
-                                &reducer->flights[1]};
-        for (size_t i = 0; i < COUNT_OF(slabs); i++) slab_release(reducer->space, slabs[i]);
-        reducer->space->calls->destroy(reducer->space);
+    replace_group(reducer, NULL);
+    if (reducer->backend) {
+        flat_buffer_release(reducer->backend, &reducer->staging);
+        flat_buffer_release(reducer->backend, &reducer->bucket_views);
+        double_buffer_release(reducer->backend, &reducer->async);
+        reducer->backend->calls->destroy(reducer->backend);
     }
-    plan_release(&reducer->list.plan);
-    plan_release(&reducer->flat.plan);
-    free(reducer->list.bindings);
-    free(reducer->flat.bindings);
+    layout_release(&reducer->list.layout);
+    layout_release(&reducer->flat.layout);
+    free(reducer->list.replicas);
+    free(reducer->flat.replicas);
     free(reducer->progress.unmarked);
     pthread_cond_destroy(&reducer->work_arrived);
     pthread_cond_destroy(&reducer->work_done);
@@ -242,21 +252,33 @@ void gsync_reducer_destroy(gsync_reducer *reducer) {
     free(reducer);
 }
 
-void reducer_forget(gsync_reducer *reducer) {
+gsync_status reducer_claim(gsync_reducer *reducer, struct memory_backend **backend,
+                           struct bucket_layout **layout) {
+    TRY(reducer_check_idle(reducer));
+    TRY(reducer_check_use(reducer, USE_OPTIMIZER));
+    reducer->use = USE_OPTIMIZER;
+    /* The optimizer has a double buffer of its own, whose step in flight survives a failure and a move. */
+    double_buffer_release(reducer->backend, &reducer->async);
+    *backend = reducer->backend;
+    *layout = &reducer->list.layout;
+    return GSYNC_OK;
+}
+
+void reducer_release(gsync_reducer *reducer) {
     reducer->use = USE_NONE;
-    if (reducer_compresses(reducer))
-        reducer_fail_all(reducer, reducer->space->calls->residual_clear(reducer->space));
-    if (reducer->views.bytes || !reducer->list.plan.bound) return;
-    memset(reducer->list.bindings, 0,
-           layout_bindings(reducer, &reducer->list) * sizeof *reducer->list.bindings);
-    reducer->list.plan.bound = reducer->list_compared = false;
+    struct residual *residual = reducer->backend->residual;
+    if (residual) reducer_fail_group(reducer, residual->clear(residual));
+    if (reducer->bucket_views.bytes || !reducer->list.layout.bound) return;
+    memset(reducer->list.replicas, 0,
+           replica_count(reducer, &reducer->list) * sizeof *reducer->list.replicas);
+    reducer->list.layout.bound = reducer->list.agreed = false;
 }
 
 gsync_status reducer_move(gsync_reducer *reducer, gsync_group *group) {
-    parts_settle(reducer);
-    pass_give_up(reducer);
-    reducer->flight = FLIGHT_NONE;
-    return take_up_group(reducer, group);
+    step_close_parts(reducer);
+    step_cancel(reducer);
+    double_buffer_clear(&reducer->async, BUFFER_IN_FLIGHT);
+    return attach_to_group(reducer, group);
 }
 
 gsync_status gsync_reducer_move(gsync_reducer *reducer, gsync_group *group) {
@@ -264,19 +286,19 @@ gsync_status gsync_reducer_move(gsync_reducer *reducer, gsync_group *group) {
     if (reducer->use == USE_OPTIMIZER)
         return FAIL(GSYNC_ERR_STATE, "this reducer serves an optimizer: call gsync_optimizer_move");
     gsync_status status = reducer_move(reducer, group);
-    pass_settle(reducer, false, false);
+    reducer_end_step(reducer, false, false);
     return status;
 }
 
 gsync_status gsync_reducer_get_config(const gsync_reducer *reducer, gsync_reducer_config *config) {
-    if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
+    TRY(reducer_check(reducer));
     return sized_write("gsync_reducer_config", &reducer->settings.config, sizeof reducer->settings.config,
                        config);
 }
 
 gsync_status gsync_reducer_set_queues(gsync_reducer *reducer, gsync_queue *const *queues) {
-    if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
-    for (int device = 0; device < reducer->space->devices; device++)
-        reducer->space->queues[device] = queues ? queues[device] : NULL;
+    TRY(reducer_check(reducer));
+    for (int device = 0; device < reducer->backend->devices; device++)
+        reducer->backend->on[device].queues[STREAM_CALLER] = queues ? queues[device] : NULL;
     return GSYNC_OK;
 }

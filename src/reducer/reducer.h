@@ -1,170 +1,178 @@
-/* The inside of a reducer, shared by the files of this folder and by the optimizer.
+/* The inside of a reducer, for the files of this folder only. The optimizer uses reducer/client.h.
  *
- * A pass takes every bucket of a plan through the group once. It is driven by one thread at a time: the
- * reducer's own while the caller does something else, and the caller's as soon as it waits. */
+ * A step takes every bucket of a layout through the group once. As in PyTorch's DDP, a bucket starts when all
+ * its tensors are marked ready, and buckets start in the order of the layout, so all ranks make the same
+ * collective calls. One thread at a time runs buckets: the reducer's own while the caller computes, and the
+ * caller's as soon as it waits. */
 #ifndef REDUCER_REDUCER_H
 #define REDUCER_REDUCER_H
 
-#include <pthread.h>
-
-#include "base/error.h"
+#include "reducer/client.h"
 #include "reducer/config.h"
-#include "reducer/flat_buffer.h"
 #include "reducer/stats.h"
 #include "reducer/trace.h"
 #include "reducer/tuner.h"
 
 /* One tensor on one device. */
-struct binding {
-    struct view registered, current;
-    gsync_event *written; /* the caller's work that produces it */
+struct tensor_replica {
+    struct tensor_view registered, current;
+    gsync_event *written; /* follows the caller's work that produces the gradient */
     bool marked;
     bool absent; /* it contributes zeros, whatever `current` holds */
 };
 
-/* Tensor t of device d has bindings[d * plan.slot_count + t]. */
-struct layout {
-    struct plan plan;
-    struct binding *bindings;
+/* The tensors that a step works on: the caller's list, or its one flat buffer. */
+struct tensor_set {
+    struct bucket_layout layout;
+    struct tensor_replica *replicas; /* tensor t of device d is at d * layout.tensor_count + t */
+    bool is_flat;
+    bool agreed; /* the ranks of this group are known to have the same list */
 };
 
-struct pass {
-    struct layout *layout;
-    const struct slab *from, *to; /* if set, the data lies here rather than where the bindings say */
-    size_t base;                  /* the place of its first element in the residual */
-    bool sum;
-    bool gathers; /* parameters' shards, rather than reducing gradients */
+enum step_kind {
+    STEP_REDUCE_TENSORS, /* reduces the caller's tensors in place */
+    STEP_REDUCE_BUFFER,  /* reduces the flat buffer `from` into `to`, for an optimizer or an asynchronous step
+                          */
+    STEP_GATHER_PARAMETERS /* all-gathers the shards of the caller's tensors in place */
 };
 
-/* The reducer's mutex guards this, but for `finite` and `codec`, which are the driving thread's. */
-struct progress {
-    bool active, driving, done;
-    bool in_background; /* the reducer's thread may drive */
-    uint64_t step;      /* steps before the one that the pass belongs to */
+struct reducer_step {
+    enum step_kind kind;
+    struct tensor_set *set;
+    bool sum;    /* rather than the mean */
+    size_t base; /* the index of its first element in the residual; not 0 for a later part of a flat buffer */
+    const struct flat_buffer *from, *to;
+};
+
+/*          step_start                a thread takes the next bucket, once all its tensors are marked
+ *   IDLE --------------> WAITING ---------------------------------------------------------------> RUNNING
+ *    ^ ^                  |   ^              the bucket is done, and more are left                  | |
+ *    | |   step_cancel    |   +---------------------------------------------------------------------+ |
+ *    | +------------------+                                                                           |
+ *    |     reducer_finish_step                 the last bucket is done, or one failed                 |
+ *    +------------------------------ DONE <-----------------------------------------------------------+
+ */
+enum step_state { STEP_IDLE, STEP_WAITING, STEP_RUNNING, STEP_DONE };
+
+/* The reducer's mutex guards this, except that `finite` and `compressor` belong to the thread that runs a
+ * bucket. */
+struct step_progress {
+    enum step_state state;
+    bool in_background;    /* the reducer's thread may take buckets, until the caller starts to wait */
+    uint64_t steps_before; /* completed before this one, or before the first part of it */
     size_t next_bucket;
-    size_t *unmarked; /* for each bucket */
-    gsync_event *written[SPACE_DEVICES_MAX];
+    size_t *unmarked; /* tensors of each bucket that are not ready yet */
+    gsync_event *written[BACKEND_DEVICES_MAX];
     int64_t background_ns;
-    bool finite;      /* as far as the residual is concerned */
-    enum codec codec; /* of the last compressed one */
+    bool finite;                         /* no overflow has been seen that must discard the new residual */
+    const struct compressor *compressor; /* of the last compressed bucket, or NULL */
     struct saved_error error;
 };
 
-/* What the residual and the step in flight stand for. */
-enum use { USE_NONE, USE_FLAT, USE_LIST, USE_OPTIMIZER };
+/* What the residual and the asynchronous step belong to. The first step sets it. */
+enum reducer_use { USE_NONE, USE_FLAT, USE_LIST, USE_OPTIMIZER };
 
-enum flight_state { FLIGHT_NONE, FLIGHT_UNDER_WAY, FLIGHT_LANDED };
+/* A flat buffer may come in parts, and an overflow in any must discard the new residual of all. So the parts
+ * stay open until one comes that starts before `parts_end`: NONE -> FINITE -> OVERFLOWED, and from either
+ * back to NONE. */
+enum parts_state { PARTS_NONE, PARTS_FINITE, PARTS_OVERFLOWED };
+
+/* A reducer that never overlaps has no thread. Otherwise: NONE -> STARTED -> STOPPING. */
+enum reducer_thread_state { REDUCER_THREAD_NONE, REDUCER_THREAD_STARTED, REDUCER_THREAD_STOPPING };
 
 struct gsync_reducer {
     struct reducer_settings settings;
     uint64_t process; /* that created it */
-    struct space *space;
-    struct layout flat, list;
-    struct slab staging; /* one bucket */
-    struct slab views;
-    enum use use;
+    struct memory_backend *backend;
+    struct tensor_set flat, list;
+    struct flat_buffer staging;      /* holds one packed bucket */
+    struct flat_buffer bucket_views; /* holds the tensors of gsync_reducer_get_bucket_view */
+    struct double_buffer async;
+    enum reducer_use use;
+    enum parts_state parts;
+    size_t parts_end;   /* of the last open part */
     size_t flat_extent; /* how far flat steps have reached into the residual */
-    size_t parts_end;   /* of the parts not yet settled; 0 if there are none */
-    bool parts_overflowed;
-    uint64_t step; /* steps made; written under the mutex */
-    bool marking;  /* a step of marks has begun; under the mutex */
 
-    /* Asynchronous updates: one slab is in flight while the other is emptied and filled. */
-    struct slab flights[2];
-    int filling;
-    enum flight_state flight;
-
-    /* What belongs to one group. */
+    /* These belong to one group. */
     gsync_group *group;
-    struct compressor *compressor;
-    struct tuner tuner;
-    bool list_compared; /* with the other ranks' */
+    struct compression_engine *engine;
+    struct algorithm_tuner tuner;
 
+    /* The mutex guards the rest. */
     pthread_mutex_t mutex;
     pthread_cond_t work_arrived, work_done;
     pthread_t thread;
-    bool has_thread, stopping;
-    struct pass pass;
-    struct progress progress;
-    struct stats stats;
-    gsync_device_path device_path;
+    enum reducer_thread_state thread_state;
+    uint64_t steps; /* completed */
+    /* Tensors are marked, and gsync_reducer_synchronize_all has not returned. This is independent of the
+     * step's state, since with asynchronous updates the previous step runs meanwhile. */
+    bool marking;
+    struct reducer_step step;
+    struct step_progress progress;
+    struct reducer_counters stats;
     struct trace *trace;
 };
 
-static inline bool reducer_compresses(const gsync_reducer *reducer) {
-    return !compression_is_off(&reducer->settings.compression);
+static inline size_t replica_count(const gsync_reducer *reducer, const struct tensor_set *set) {
+    return set->layout.tensor_count * (size_t)reducer->backend->devices;
 }
 
-static inline size_t layout_bindings(const gsync_reducer *reducer, const struct layout *layout) {
-    return layout->plan.slot_count * (size_t)reducer->space->devices;
+static inline gsync_status reducer_check(const gsync_reducer *reducer) {
+    return reducer ? GSYNC_OK : FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
 }
 
 /* reducer.c */
-/* Makes room for a layout whose plan has just been checked. A failure leaves the plan as `was_bound` says. */
-gsync_status reducer_reserve(gsync_reducer *reducer, struct layout *layout, bool was_bound);
 
-void reducer_set_step(gsync_reducer *reducer, uint64_t step);
+/* Allocates for a layout that has just been checked. A failure unbinds it again, unless it `was_bound`
+ * before. */
+gsync_status reducer_reserve(gsync_reducer *reducer, struct tensor_set *set, bool was_bound);
 
-/* Refuses a NULL reducer, and one in the middle of a step of marks. */
+/* Refuses a NULL reducer, and one that has marked tensors. */
 gsync_status reducer_check_idle(gsync_reducer *reducer);
 
-/* Refuses a use that would mix up the residual or the step in flight of an earlier one. */
-gsync_status reducer_check_use(const gsync_reducer *reducer, enum use use);
+/* Refuses a use that would mix up the residual or the asynchronous step of an earlier use. */
+gsync_status reducer_check_use(const gsync_reducer *reducer, enum reducer_use use);
 
-/* Other ranks wait for a step that has begun, so any failure in it, even a local one, fails the group. */
-gsync_status reducer_fail_all(gsync_reducer *reducer, gsync_status status);
-
-/* The same for what comes before a step, where a refusal of the caller's arguments has done nothing. */
-static inline gsync_status reducer_fail_unless_refused(gsync_reducer *reducer, gsync_status status) {
-    bool refused = status == GSYNC_ERR_ARGUMENT || status == GSYNC_ERR_STATE;
-    return refused ? status : reducer_fail_all(reducer, status);
-}
-
-/* Frees the reducer for another use: drops the residual, and the list unless there are views of it. */
-void reducer_forget(gsync_reducer *reducer);
-
-/* gsync_reducer_move, but the last pass is left to be settled. */
-gsync_status reducer_move(gsync_reducer *reducer, gsync_group *group);
-
-/* pass.c. Every pass that was started is finished, and then settled. */
-enum pass_start {
-    PASS_NOW, /* all is ready, and the caller is about to finish it */
-    PASS_IN_BACKGROUND,
-    PASS_AS_MARKED
+/* step.c. A step that was started is then finished or cancelled, and then ended; see reducer/client.h. */
+enum step_trigger {
+    START_NOW,           /* all tensors are ready, and the caller is about to finish the step */
+    START_IN_BACKGROUND, /* all tensors are ready, and the reducer's thread runs the buckets */
+    START_AS_MARKED      /* each bucket waits for step_mark_locked */
 };
 
-void *pass_thread(void *argument); /* the reducer */
-gsync_status pass_start(gsync_reducer *reducer, const struct pass *pass, enum pass_start start);
-gsync_status pass_finish(gsync_reducer *reducer);
+void *step_thread(void *argument); /* the reducer */
+gsync_status step_start(gsync_reducer *reducer, const struct reducer_step *step, enum step_trigger start);
+bool step_is_idle(gsync_reducer *reducer);
 
-/* These are called with the mutex held. */
-void pass_start_locked(gsync_reducer *reducer, const struct pass *pass, enum pass_start start);
-void pass_mark_locked(gsync_reducer *reducer, size_t slot);
+/* The caller of these holds the mutex. */
+void step_start_locked(gsync_reducer *reducer, const struct reducer_step *step, enum step_trigger start);
+void step_mark_locked(gsync_reducer *reducer, size_t tensor);
 void end_marking_locked(gsync_reducer *reducer);
 
-/* Ends whatever pass there is. One that waits for marks is cut short. */
-void pass_give_up(gsync_reducer *reducer);
+/* Makes the reducer idle. A step on a flat buffer of ours runs to its end, and one that waits for marks is
+ * cut short. */
+void step_cancel(gsync_reducer *reducer);
 
-/* Keeps or drops what the last pass did to the residual, and counts it as a step or not. */
-void pass_settle(gsync_reducer *reducer, bool keep_residual, bool count_step);
+/* Finishes the step and ends it, keeping the new residual unless the step failed or overflowed. */
+gsync_status step_complete(gsync_reducer *reducer);
 
-/* Finishes the pass, and settles it by its own outcome. */
-gsync_status pass_complete(gsync_reducer *reducer);
+/* Commits or discards the residual of the open parts of a flat buffer. */
+void step_close_parts(gsync_reducer *reducer);
 
-/* More parts may follow a flat buffer, and any can overflow, so theirs are settled together, later. */
-void parts_settle(gsync_reducer *reducer);
-
-/* bucket.c: the work of a pass, for the driving thread. */
-gsync_status await_event(struct space *space, int device, gsync_event **event);
-gsync_status pass_open(gsync_reducer *reducer);
+/* bucket.c, for the thread that runs a bucket. step_prepare comes before a step's first bucket. */
+gsync_status step_prepare(gsync_reducer *reducer);
 gsync_status bucket_run(gsync_reducer *reducer, const struct bucket *bucket);
-size_t bucket_pieces(const gsync_reducer *reducer, const struct bucket *bucket);
+size_t bucket_slice_count(const gsync_reducer *reducer, const struct bucket *bucket);
 
-/* flight.c: asynchronous updates. */
-gsync_status flight_fill(gsync_reducer *reducer, const struct layout *layout, size_t binding);
-gsync_status flight_land(gsync_reducer *reducer);
+/* async_step.c */
 
-/* Sends off what was filled in, and writes the previous result where the bindings say. */
-gsync_status flight_exchange(gsync_reducer *reducer, struct layout *layout);
+/* Copies one gradient into the collecting buffer. */
+gsync_status async_pack(gsync_reducer *reducer, const struct tensor_set *set, size_t index);
+
+/* Completes the step in flight, if it still runs. Its result stays in the double buffer. */
+gsync_status async_wait(gsync_reducer *reducer);
+
+/* Starts to reduce what was collected, and writes the previous step's result to the caller's tensors. */
+gsync_status async_swap(gsync_reducer *reducer, struct tensor_set *set);
 
 #endif

@@ -11,39 +11,39 @@
 
 static double seconds(int64_t ns) { return (double)ns / NS_PER_S; }
 
-void stats_add(struct stats *stats, const struct operation *operation, int ranks) {
-    stats->latencies_s[stats->operations++ % LATENCIES_KEPT] =
-        (float)seconds(operation->end - operation->start);
-    stats->communication_ns += operation->end - operation->start;
-    stats->bytes_before += operation->bytes_before;
-    stats->bytes_after += operation->bytes_after;
-    stats->sent_bytes += operation->sent_bytes;
-    stats->bus_bytes += (double)operation->bytes_before * 2 * (ranks - 1) / ranks;
-    stats->algorithm = operation->algorithm;
+void stats_add(struct reducer_counters *stats, const struct collective_timing *timing, int ranks) {
+    stats->latencies_s[stats->operations++ % LATENCIES_KEPT] = (float)seconds(timing->end - timing->start);
+    stats->communication_ns += timing->end - timing->start;
+    stats->bytes_before += timing->bytes_before;
+    stats->bytes_after += timing->bytes_after;
+    stats->sent_bytes += timing->sent_bytes;
+    stats->bus_bytes += (double)timing->bytes_before * 2 * (ranks - 1) / ranks;
+    stats->algorithm = timing->algorithm;
 }
 
 static int compare_floats(const void *a, const void *b) {
     return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
 }
 
-static void summarise(struct stats *taken, gsync_reducer_stats *stats) {
-    stats->operations = taken->operations;
-    stats->pending_operations = taken->pending;
-    stats->bytes_before = taken->bytes_before;
-    stats->bytes_after = taken->bytes_after;
-    stats->sent_bytes = taken->sent_bytes;
-    stats->communication_seconds = seconds(taken->communication_ns);
-    stats->hidden_seconds = seconds(taken->hidden_ns);
-    stats->algorithm = taken->algorithm;
-    if (taken->communication_ns == 0) return;
-    stats->latency_mean_seconds = stats->communication_seconds / (double)taken->operations;
-    stats->algorithm_bandwidth = (double)taken->bytes_before / stats->communication_seconds;
-    stats->bus_bandwidth = taken->bus_bytes / stats->communication_seconds;
+static void summarise(struct reducer_counters *counters, gsync_reducer_stats *stats) {
+    stats->operations = counters->operations;
+    stats->pending_operations = counters->pending;
+    stats->bytes_before = counters->bytes_before;
+    stats->bytes_after = counters->bytes_after;
+    stats->sent_bytes = counters->sent_bytes;
+    stats->communication_seconds = seconds(counters->communication_ns);
+    stats->hidden_seconds = seconds(counters->hidden_ns);
+    stats->algorithm = counters->algorithm;
+    stats->device_path = counters->device_path;
+    if (counters->communication_ns == 0) return;
+    stats->latency_mean_seconds = stats->communication_seconds / (double)counters->operations;
+    stats->algorithm_bandwidth = (double)counters->bytes_before / stats->communication_seconds;
+    stats->bus_bandwidth = counters->bus_bytes / stats->communication_seconds;
 
-    size_t kept = min_size(taken->operations, LATENCIES_KEPT);
-    qsort(taken->latencies_s, kept, sizeof *taken->latencies_s, compare_floats);
-    stats->latency_p50_seconds = taken->latencies_s[divide_up(kept * 50, 100) - 1];
-    stats->latency_p99_seconds = taken->latencies_s[divide_up(kept * 99, 100) - 1];
+    size_t kept = min_size(counters->operations, LATENCIES_KEPT);
+    qsort(counters->latencies_s, kept, sizeof *counters->latencies_s, compare_floats);
+    stats->latency_p50_seconds = counters->latencies_s[divide_up(kept * 50, 100) - 1];
+    stats->latency_p99_seconds = counters->latencies_s[divide_up(kept * 99, 100) - 1];
 }
 
 static void find_slowest(const gsync_group *group, gsync_reducer_stats *stats) {
@@ -57,18 +57,18 @@ static void find_slowest(const gsync_group *group, gsync_reducer_stats *stats) {
 }
 
 gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats *stats) {
-    if (!reducer) return FAIL(GSYNC_ERR_ARGUMENT, "the reducer is NULL");
+    TRY(reducer_check(reducer));
     gsync_reducer_stats ours = GSYNC_INIT(gsync_reducer_stats);
     pthread_mutex_lock(&reducer->mutex);
-    struct stats taken = reducer->stats;
-    ours.steps = reducer->step;
+    struct reducer_counters counters = reducer->stats;
+    ours.steps = reducer->steps;
     find_slowest(reducer->group, &ours);
-    ours.device_path = reducer->device_path;
+
     pthread_mutex_unlock(&reducer->mutex);
 
-    summarise(&taken, &ours);
-    double ratio = taken.codec == CODEC_TOPK ? reducer->settings.compression.ratio : 0;
-    compression_format(&(struct compression){.codec = taken.codec, .ratio = ratio}, ours.compression);
+    summarise(&counters, &ours);
+    struct compression in_use = {counters.compressor, .parameter = reducer->settings.compression.parameter};
+    compression_format(&in_use, ours.compression);
     return sized_write("gsync_reducer_stats", &ours, sizeof ours, stats);
 }
 

@@ -1,50 +1,51 @@
-/* Who drives a pass, and when. Buckets go strictly in the plan's order, whatever the order of the marks, so
- * all ranks make the same calls. */
+/* The state machine of a step, which reducer.h draws: which thread runs the next bucket, and when. */
 
 #include "base/clock.h"
 #include "base/thread.h"
 #include "os/cpu.h"
 #include "reducer/reducer.h"
 
-static bool can_drive(const gsync_reducer *reducer) {
-    const struct progress *progress = &reducer->progress;
-    if (!progress->active || progress->done || progress->driving) return false;
-    return progress->next_bucket == reducer->pass.layout->plan.bucket_count ||
+static bool can_run_bucket(const gsync_reducer *reducer) {
+    const struct step_progress *progress = &reducer->progress;
+    if (progress->state != STEP_WAITING) return false;
+    return progress->next_bucket == reducer->step.set->layout.bucket_count ||
            progress->unmarked[progress->next_bucket] == 0;
 }
 
 static gsync_status advance(gsync_reducer *reducer, size_t next) {
-    const struct plan *plan = &reducer->pass.layout->plan;
-    gsync_status status = next == 0 ? pass_open(reducer) : GSYNC_OK;
-    if (status == GSYNC_OK && next < plan->bucket_count) status = bucket_run(reducer, &plan->buckets[next]);
-    return reducer_fail_all(reducer, status);
+    const struct bucket_layout *layout = &reducer->step.set->layout;
+    gsync_status status = next == 0 ? step_prepare(reducer) : GSYNC_OK;
+    if (status == GSYNC_OK && next < layout->bucket_count)
+        status = bucket_run(reducer, &layout->buckets[next]);
+    return reducer_fail_group(reducer, status);
 }
 
-/* Runs the next bucket, letting go of the mutex meanwhile. */
-static void drive(gsync_reducer *reducer) {
-    struct progress *progress = &reducer->progress;
+/* Runs the next bucket. The caller holds the mutex, which this releases meanwhile. */
+static void run_next_bucket(gsync_reducer *reducer) {
+    struct step_progress *progress = &reducer->progress;
     size_t next = progress->next_bucket;
-    progress->driving = true;
+    progress->state = STEP_RUNNING;
     pthread_mutex_unlock(&reducer->mutex);
     gsync_status status = advance(reducer, next);
     pthread_mutex_lock(&reducer->mutex);
-    progress->driving = false;
-    progress->done = status != GSYNC_OK || ++progress->next_bucket >= reducer->pass.layout->plan.bucket_count;
+    bool done = status != GSYNC_OK || ++progress->next_bucket >= reducer->step.set->layout.bucket_count;
+    progress->state = done ? STEP_DONE : STEP_WAITING;
     if (status != GSYNC_OK) error_save(status, &progress->error);
 }
 
-void *pass_thread(void *argument) {
+void *step_thread(void *argument) {
     gsync_reducer *reducer = argument;
-    /* This thread shares a core with the backward pass, and the link is idle while it waits for its turn. */
+    /* This thread shares a core with the backward pass, and the link idles whenever the thread waits to be
+     * scheduled. */
     cpu_request_short_slices();
     pthread_mutex_lock(&reducer->mutex);
-    while (!reducer->stopping) {
-        if (!reducer->progress.in_background || !can_drive(reducer)) {
+    while (reducer->thread_state != REDUCER_THREAD_STOPPING) {
+        if (!reducer->progress.in_background || !can_run_bucket(reducer)) {
             pthread_cond_wait(&reducer->work_arrived, &reducer->mutex);
             continue;
         }
         int64_t before = reducer->stats.communication_ns;
-        drive(reducer);
+        run_next_bucket(reducer);
         reducer->progress.background_ns += reducer->stats.communication_ns - before;
         pthread_cond_signal(&reducer->work_done);
     }
@@ -52,88 +53,106 @@ void *pass_thread(void *argument) {
     return NULL;
 }
 
-void pass_start_locked(gsync_reducer *reducer, const struct pass *pass, enum pass_start start) {
-    struct progress *progress = &reducer->progress;
-    const struct plan *plan = &pass->layout->plan;
-    reducer->pass = *pass;
-    progress->active = progress->finite = true;
-    progress->done = false;
+void step_start_locked(gsync_reducer *reducer, const struct reducer_step *step, enum step_trigger start) {
+    struct step_progress *progress = &reducer->progress;
+    const struct bucket_layout *layout = &step->set->layout;
+    reducer->step = *step;
+    progress->state = STEP_WAITING;
+    progress->finite = true;
     progress->in_background =
-        start == PASS_IN_BACKGROUND || (start == PASS_AS_MARKED && !reducer->settings.config.no_overlap);
+        start == START_IN_BACKGROUND || (start == START_AS_MARKED && !reducer->settings.config.no_overlap);
     progress->next_bucket = 0;
     progress->background_ns = 0;
-    progress->codec = CODEC_NONE;
+    progress->compressor = NULL;
     progress->error.status = GSYNC_OK;
-    progress->step = pass->base && reducer->step ? reducer->step - 1 : reducer->step;
-    for (size_t i = 0; i < plan->bucket_count; i++) {
-        progress->unmarked[i] =
-            start == PASS_AS_MARKED ? plan->buckets[i].slots * (size_t)reducer->space->devices : 0;
-        if (progress->unmarked[i] == 0) reducer->stats.pending += bucket_pieces(reducer, &plan->buckets[i]);
+    progress->steps_before = step->base && reducer->steps ? reducer->steps - 1 : reducer->steps;
+    for (size_t i = 0; i < layout->bucket_count; i++) {
+        progress->unmarked[i] = start == START_AS_MARKED
+                                    ? layout->buckets[i].tensor_count * (size_t)reducer->backend->devices
+                                    : 0;
+        if (progress->unmarked[i] == 0)
+            reducer->stats.pending += bucket_slice_count(reducer, &layout->buckets[i]);
     }
-    if (start == PASS_IN_BACKGROUND) pthread_cond_signal(&reducer->work_arrived);
+    if (start == START_IN_BACKGROUND) pthread_cond_signal(&reducer->work_arrived);
 }
 
-gsync_status pass_start(gsync_reducer *reducer, const struct pass *pass, enum pass_start start) {
-    struct space *space = reducer->space;
-    for (int device = 0; device < space->devices; device++)
-        TRY(reducer_fail_all(reducer,
-                             space->calls->record(space, device, &reducer->progress.written[device])));
+gsync_status step_start(gsync_reducer *reducer, const struct reducer_step *step, enum step_trigger start) {
+    struct memory_backend *backend = reducer->backend;
+    for (int device = 0; device < backend->devices; device++)
+        TRY(reducer_fail_group(reducer,
+                               backend_record_event(backend, device, &reducer->progress.written[device])));
     pthread_mutex_lock(&reducer->mutex);
-    pass_start_locked(reducer, pass, start);
+    step_start_locked(reducer, step, start);
     pthread_mutex_unlock(&reducer->mutex);
     return GSYNC_OK;
 }
 
-void pass_mark_locked(gsync_reducer *reducer, size_t slot) {
-    const struct plan *plan = &reducer->pass.layout->plan;
-    size_t bucket = plan->slots[slot].bucket;
-    if (--reducer->progress.unmarked[bucket]) return;
-    reducer->stats.pending += bucket_pieces(reducer, &plan->buckets[bucket]);
-    if (reducer->progress.in_background && can_drive(reducer)) pthread_cond_signal(&reducer->work_arrived);
+gsync_status reducer_start_sum(gsync_reducer *reducer, const struct flat_buffer *from,
+                               const struct flat_buffer *to, bool in_background) {
+    struct reducer_step step = {STEP_REDUCE_BUFFER, &reducer->list, .sum = true, .from = from, .to = to};
+    return step_start(reducer, &step, in_background ? START_IN_BACKGROUND : START_NOW);
 }
 
-/* The reducer's thread cannot run the caller's interrupt check, so the caller does. */
+bool step_is_idle(gsync_reducer *reducer) {
+    pthread_mutex_lock(&reducer->mutex);
+    bool idle = reducer->progress.state == STEP_IDLE;
+    pthread_mutex_unlock(&reducer->mutex);
+    return idle;
+}
+
+void step_mark_locked(gsync_reducer *reducer, size_t tensor) {
+    const struct bucket_layout *layout = &reducer->step.set->layout;
+    size_t bucket = layout->tensors[tensor].bucket;
+    if (--reducer->progress.unmarked[bucket]) return;
+    reducer->stats.pending += bucket_slice_count(reducer, &layout->buckets[bucket]);
+    if (reducer->progress.in_background && can_run_bucket(reducer))
+        pthread_cond_signal(&reducer->work_arrived);
+}
+
+/* The reducer's thread cannot run the caller's interrupt check, so the caller runs it while it waits. */
 static void wait_for_thread(gsync_reducer *reducer) {
     thread_wait(&reducer->work_done, &reducer->mutex, CHECK_INTERVAL_NS);
-    if (!reducer->progress.driving) return;
+    if (reducer->progress.state != STEP_RUNNING) return;
     pthread_mutex_unlock(&reducer->mutex);
     if (thread_interrupted()) gsync_group_abort(reducer->group, "interrupted");
     pthread_mutex_lock(&reducer->mutex);
 }
 
-/* A pass that ended early leaves events behind, and perhaps work that still touches the caller's memory. */
+/* A step that ended early leaves events behind, and perhaps queued work that still touches the caller's
+ * memory. */
 static void drop_events(gsync_reducer *reducer) {
-    struct space *space = reducer->space;
-    struct layout *layout = reducer->pass.layout;
-    for (int device = 0; device < space->devices; device++)
-        await_event(space, device, &reducer->progress.written[device]);
-    for (size_t i = 0; !reducer->pass.from && i < layout_bindings(reducer, layout); i++)
-        await_event(space, (int)(i / layout->plan.slot_count), &layout->bindings[i].written);
-    space->calls->finish(space);
+    struct memory_backend *backend = reducer->backend;
+    struct tensor_set *set = reducer->step.set;
+    for (int device = 0; device < backend->devices; device++)
+        backend_wait_event(backend, device, &reducer->progress.written[device]);
+    for (size_t i = 0; reducer->step.kind != STEP_REDUCE_BUFFER && i < replica_count(reducer, set); i++)
+        backend_wait_event(backend, (int)(i / set->layout.tensor_count), &set->replicas[i].written);
+    backend_synchronize(backend);
 }
 
 static void close_locked(gsync_reducer *reducer) {
-    reducer->progress.active = reducer->progress.in_background = false;
+    reducer->progress.state = STEP_IDLE;
+    reducer->progress.in_background = false;
     reducer->stats.pending = 0;
 }
 
-gsync_status pass_finish(gsync_reducer *reducer) {
-    struct progress *progress = &reducer->progress;
+gsync_status reducer_finish_step(gsync_reducer *reducer) {
+    struct step_progress *progress = &reducer->progress;
     int64_t start = clock_ns();
     pthread_mutex_lock(&reducer->mutex);
     bool overlapped = progress->in_background;
     progress->in_background = false;
     int64_t waited = 0;
-    if (progress->driving) {
-        while (progress->driving) wait_for_thread(reducer);
+    if (progress->state == STEP_RUNNING) {
+        while (progress->state == STEP_RUNNING) wait_for_thread(reducer);
         waited = clock_ns() - start;
     }
-    while (!progress->done) drive(reducer);
+    while (progress->state == STEP_WAITING) run_next_bucket(reducer);
     if (progress->background_ns > waited) reducer->stats.hidden_ns += progress->background_ns - waited;
-    if (!reducer->pass.gathers) reducer->stats.codec = progress->codec;
+    if (reducer->step.kind != STEP_GATHER_PARAMETERS) reducer->stats.compressor = progress->compressor;
     if (reducer->trace)
         trace_span(reducer->trace, TRACK_CALLER, overlapped ? "wait" : "sync", start, clock_ns(),
-                   "\"step\":%llu", (unsigned long long)progress->step + 1);
+                   "\"step\":%llu", (unsigned long long)progress->steps_before + 1);
     close_locked(reducer);
     pthread_mutex_unlock(&reducer->mutex);
     if (progress->error.status == GSYNC_OK) return GSYNC_OK;
@@ -142,50 +161,51 @@ gsync_status pass_finish(gsync_reducer *reducer) {
 }
 
 void end_marking_locked(gsync_reducer *reducer) {
-    for (size_t i = 0; i < layout_bindings(reducer, &reducer->list); i++)
-        reducer->list.bindings[i].marked = false;
+    for (size_t i = 0; i < replica_count(reducer, &reducer->list); i++)
+        reducer->list.replicas[i].marked = false;
     reducer->marking = false;
 }
 
-void pass_give_up(gsync_reducer *reducer) {
-    struct progress *progress = &reducer->progress;
+void step_cancel(gsync_reducer *reducer) {
+    struct step_progress *progress = &reducer->progress;
     pthread_mutex_lock(&reducer->mutex);
-    bool whole = progress->active && reducer->pass.from, partial = progress->active && !whole;
+    bool started = progress->state != STEP_IDLE;
+    bool whole = started && reducer->step.kind == STEP_REDUCE_BUFFER, partial = started && !whole;
     if (partial) {
         progress->in_background = false;
-        if (progress->driving)
+        if (progress->state == STEP_RUNNING)
             gsync_group_abort(reducer->group, "a reducer gave up a step that it had begun");
-        while (progress->driving) wait_for_thread(reducer);
+        while (progress->state == STEP_RUNNING) wait_for_thread(reducer);
         close_locked(reducer);
     }
     if (reducer->marking) end_marking_locked(reducer);
     pthread_mutex_unlock(&reducer->mutex);
     if (partial) drop_events(reducer);
-    if (whole) pass_finish(reducer);
+    if (whole) reducer_finish_step(reducer);
 }
 
-void pass_settle(gsync_reducer *reducer, bool keep_residual, bool count_step) {
-    if (reducer_compresses(reducer)) reducer->space->calls->residual_settle(reducer->space, keep_residual);
-    if (count_step) reducer_set_step(reducer, reducer->step + 1);
+void reducer_end_step(gsync_reducer *reducer, bool keep_residual, bool count_step) {
+    struct residual *residual = reducer->backend->residual;
+    if (residual) residual->end_step(residual, keep_residual);
+    if (count_step) reducer_set_steps(reducer, reducer->steps + 1);
 }
 
-void parts_settle(gsync_reducer *reducer) {
-    if (reducer->parts_end) pass_settle(reducer, !reducer->parts_overflowed, false);
-    reducer->parts_end = 0;
-    reducer->parts_overflowed = false;
+void step_close_parts(gsync_reducer *reducer) {
+    if (reducer->parts != PARTS_NONE) reducer_end_step(reducer, reducer->parts == PARTS_FINITE, false);
+    reducer->parts = PARTS_NONE;
 }
 
-gsync_status pass_complete(gsync_reducer *reducer) {
-    gsync_status status = pass_finish(reducer);
-    const struct pass *pass = &reducer->pass;
-    if (pass->gathers) return status;
+gsync_status step_complete(gsync_reducer *reducer) {
+    gsync_status status = reducer_finish_step(reducer);
+    const struct reducer_step *step = &reducer->step;
+    if (step->kind == STEP_GATHER_PARAMETERS) return status;
     bool keep = status == GSYNC_OK && reducer->progress.finite;
-    if (pass->layout == &reducer->flat && !pass->from) {
-        reducer->parts_overflowed |= !keep;
-        reducer->parts_end = max_size(1, pass->base + pass->layout->plan.count);
+    if (step->set->is_flat && step->kind == STEP_REDUCE_TENSORS) {
+        reducer->parts = keep && reducer->parts != PARTS_OVERFLOWED ? PARTS_FINITE : PARTS_OVERFLOWED;
+        reducer->parts_end = max_size(1, step->base + step->set->layout.count);
     } else {
-        pass_settle(reducer, keep, false);
+        reducer_end_step(reducer, keep, false);
     }
-    if (status == GSYNC_OK && pass->base == 0) reducer_set_step(reducer, reducer->step + 1);
+    if (status == GSYNC_OK && step->base == 0) reducer_set_steps(reducer, reducer->steps + 1);
     return status;
 }

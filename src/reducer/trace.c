@@ -51,7 +51,8 @@ gsync_status trace_open(struct trace **trace) {
     return GSYNC_OK;
 }
 
-/* A rank that was stopped while it held the lock must not hold up training. */
+/* Gives up after a second, because a rank that was stopped while it held the lock must not hold up training.
+ */
 static bool lock(int fd) {
     for (int attempt = 0; attempt < 1000; attempt++) {
         if (flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
@@ -66,7 +67,8 @@ static bool write_at(int fd, const char *data, size_t bytes, off_t offset) {
     return pwrite(fd, data, bytes, offset) == (ssize_t)bytes;
 }
 
-/* Writes over the file's ending. A trace that cannot be written is no reason to fail a step. */
+/* Appends the buffered events by overwriting the closing bracket. A failure is only logged, and fails no
+ * step. */
 static void flush(struct trace *trace) {
     struct stat file;
     size_t bytes = trace->length + strlen(ENDING);
@@ -87,7 +89,8 @@ PRINTF_LIKE(2, 3) static void append(struct trace *trace, const char *format, ..
     if (length > 0 && length < EVENT_BYTES_MAX) trace->length += (size_t)length;
 }
 
-/* The first line says whose file it is, so that whichever rank comes first can start it afresh. */
+/* The first line names the job, so whichever rank comes first can tell that the file is stale and empty it.
+ */
 static void claim_file(int fd, uint64_t job, bool continuing) {
     char opening[128], found[sizeof opening];
     int length =
@@ -119,7 +122,7 @@ void trace_begin(struct trace *trace, uint64_t job, int process, const char *nam
     flush(trace);
 }
 
-void trace_span(struct trace *trace, enum track track, const char *name, int64_t start, int64_t end,
+void trace_span(struct trace *trace, enum trace_track track, const char *name, int64_t start, int64_t end,
                 const char *arguments, ...) {
     if (!trace) return;
     char inside[ARGUMENTS_MAX];

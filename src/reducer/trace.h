@@ -9,18 +9,19 @@
 
 struct trace;
 
-enum track { TRACK_CALLER, TRACK_BUCKETS };
+enum trace_track { TRACK_CALLER, TRACK_BUCKETS };
 
-/* Sets *trace to NULL if none is asked for; the other calls then do nothing. They are not thread-safe. */
+/* Sets *trace to NULL if no trace is asked for, and the other calls then do nothing. None of them is
+ * thread-safe. */
 gsync_status trace_open(struct trace **trace);
 void trace_close(struct trace *trace);
 
-/* Names this rank's tracks. What another job than `job` left in the file goes, unless `continuing`. */
+/* Names this rank's tracks. It empties a file that a job other than `job` wrote, unless `continuing`. */
 void trace_begin(struct trace *trace, uint64_t job, int process, const char *name, bool continuing);
 
-/* Times are clock_ns. `arguments` is the inside of a JSON object. */
+/* Times come from clock_ns. `arguments` formats the members of a JSON object, without the braces. */
 PRINTF_LIKE(6, 7)
-void trace_span(struct trace *trace, enum track track, const char *name, int64_t start, int64_t end,
+void trace_span(struct trace *trace, enum trace_track track, const char *name, int64_t start, int64_t end,
                 const char *arguments, ...);
 
 #endif

@@ -5,32 +5,33 @@
 #include "base/log.h"
 #include "group/group.h"
 
-/* The first step of an algorithm also opens its connections and faults in its buffers. */
+/* The first step of an algorithm also opens its connections and faults in its buffers, so one step would
+ * mislead. */
 enum { STEPS_EACH = 3 };
 
-static void add_candidate(struct tuner *tuner, gsync_algorithm algorithm) {
+static void add_candidate(struct algorithm_tuner *tuner, gsync_algorithm algorithm) {
     tuner->candidates[tuner->candidate_count++] = algorithm;
 }
 
-gsync_status tuner_init(struct tuner *tuner, const gsync_group *group, int interval) {
+gsync_status algorithm_tuner_init(struct algorithm_tuner *tuner, const gsync_group *group, int interval) {
     gsync_group_stats stats = GSYNC_INIT(gsync_group_stats);
     TRY(gsync_group_get_stats(group, &stats));
-    *tuner = (struct tuner){.interval = interval};
+    *tuner = (struct algorithm_tuner){.interval = interval};
     add_candidate(tuner, GSYNC_ALGORITHM_AUTO);
     if (stats.transport == GSYNC_TRANSPORT_SHM) add_candidate(tuner, GSYNC_ALGORITHM_DIRECT);
     add_candidate(tuner, GSYNC_ALGORITHM_DOUBLING);
     add_candidate(tuner, GSYNC_ALGORITHM_HALVING);
     add_candidate(tuner, GSYNC_ALGORITHM_TREE);
-    /* A local group size of the user's may cut across the sum tree. */
+    /* A local group size that the user set may cut across the sum tree, which would change the bits. */
     if (stats.hosts > 1 && stats.hosts < gsync_world_size(group) &&
         group_config(group)->local_group_size == 0)
         add_candidate(tuner, GSYNC_ALGORITHM_HIERARCHICAL);
     return GSYNC_OK;
 }
 
-/* A rank's time includes its wait for later ranks, so the least time is the one that tells of the algorithm.
- */
-static gsync_status choose(struct tuner *tuner, gsync_group *group) {
+/* A rank's time includes its wait for slower ranks, so the least time of any rank measures the algorithm
+ * best. */
+static gsync_status choose(struct algorithm_tuner *tuner, gsync_group *group) {
     TRY(gsync_allreduce(group, tuner->cost, tuner->cost, (size_t)tuner->candidate_count, GSYNC_F64,
                         GSYNC_MIN));
     int best = 0;
@@ -43,7 +44,7 @@ static gsync_status choose(struct tuner *tuner, gsync_group *group) {
     return group_set_algorithm(group, tuner->candidates[best]);
 }
 
-gsync_status tuner_begin_step(struct tuner *tuner, gsync_group *group) {
+gsync_status algorithm_tuner_begin_step(struct algorithm_tuner *tuner, gsync_group *group) {
     int64_t trial_steps = (int64_t)tuner->candidate_count * STEPS_EACH;
     if (tuner->step == trial_steps + tuner->interval) tuner->step = 0;
     int64_t step = tuner->step++;

@@ -1,5 +1,6 @@
-/* Adaptive choice of the algorithm. Each candidate carries a few real steps, so measuring costs no extra
- * traffic, and all keep the bits, so it changes no result. */
+/* The autotuner of config.adaptive, which chooses the all-reduce algorithm. Every `interval` steps, each
+ * candidate carries three real steps, and one small all-reduce then pools the times. All candidates give the
+ * same bits, so the choice changes no result. */
 #ifndef REDUCER_TUNER_H
 #define REDUCER_TUNER_H
 
@@ -7,7 +8,7 @@
 
 enum { CANDIDATES_MAX = 6 };
 
-struct tuner {
+struct algorithm_tuner {
     gsync_algorithm candidates[CANDIDATES_MAX];
     double cost[CANDIDATES_MAX]; /* the least nanoseconds a byte seen in this trial */
     int candidate_count, interval;
@@ -16,12 +17,12 @@ struct tuner {
     size_t step_bytes;
 };
 
-gsync_status tuner_init(struct tuner *tuner, const gsync_group *group, int interval);
+gsync_status algorithm_tuner_init(struct algorithm_tuner *tuner, const gsync_group *group, int interval);
 
 /* Collective. Sets the group's algorithm for the step that begins. */
-gsync_status tuner_begin_step(struct tuner *tuner, gsync_group *group);
+gsync_status algorithm_tuner_begin_step(struct algorithm_tuner *tuner, gsync_group *group);
 
-static inline void tuner_observe(struct tuner *tuner, size_t bytes, int64_t ns) {
+static inline void algorithm_tuner_observe(struct algorithm_tuner *tuner, size_t bytes, int64_t ns) {
     tuner->step_bytes += bytes;
     tuner->step_ns += ns;
 }

@@ -62,8 +62,8 @@ const char *shape_describe(const struct shape *shape, char text[SHAPE_TEXT_MAX])
     return text;
 }
 
-/* `reach` gets the lowest and the highest element, counted from the first. */
-static gsync_status merge_dimensions(const gsync_tensor *tensor, size_t index, struct view *view,
+/* Also sets `reach` to the offsets of the lowest and the highest element, counted from the first. */
+static gsync_status merge_dimensions(const gsync_tensor *tensor, size_t index, struct tensor_view *view,
                                      int64_t reach[2]) {
     int kept = 0;
     for (int i = 0; i < tensor->ndim; i++) {
@@ -86,35 +86,36 @@ static gsync_status merge_dimensions(const gsync_tensor *tensor, size_t index, s
     return GSYNC_OK;
 }
 
-static gsync_status check_place(struct view *view, const int64_t reach[2], DLDevice where,
-                                struct space *space, int device) {
+static gsync_status check_memory(struct tensor_view *view, const int64_t reach[2], DLDevice where,
+                                 struct memory_backend *backend, int device) {
     size_t size = dtype_size(view->dtype);
     if (((uintptr_t)view->memory.handle + view->memory.offset) % size)
         return FAIL(GSYNC_ERR_ARGUMENT, "its data is not aligned to its %zu-byte elements", size);
-    /* With a negative stride, a pointer may lie inside the array, but an offset cannot reach before it. */
+    /* A negative stride reaches before the first element. A pointer can be moved back, but an OpenCL offset
+     * cannot go below zero. */
     size_t before = (size_t)-reach[0] * size;
     if (before > view->memory.offset && where.device_type == kDLOpenCL)
         return FAIL(GSYNC_ERR_ARGUMENT, "its strides reach before the start of its buffer");
     if (before > view->memory.offset)
         view->memory = (gsync_memory){(char *)view->memory.handle - (before - view->memory.offset), before};
     gsync_memory lowest = memory_at(view->memory, (size_t)reach[0] * size);
-    return space->calls->accept(space, device, where, lowest, (size_t)(reach[1] - reach[0] + 1) * size);
+    return backend_check_tensor(backend, device, where, lowest, (size_t)(reach[1] - reach[0] + 1) * size);
 }
 
 gsync_status view_read(const gsync_tensor *tensor, size_t index, const struct shape *shape,
-                       struct space *space, int device, struct view *view) {
+                       struct memory_backend *backend, int device, struct tensor_view *view) {
     view->memory = (gsync_memory){shape->count ? tensor->data : NULL, tensor->byte_offset};
     view->dtype = shape->dtype;
     view->dimensions = 0;
     if (!view->memory.handle) return GSYNC_OK;
     int64_t reach[2] = {0, tensor->strides ? 0 : (int64_t)shape->count - 1};
     if (tensor->strides) TRY(merge_dimensions(tensor, index, view, reach));
-    gsync_status status = check_place(view, reach, tensor->device, space, device);
+    gsync_status status = check_memory(view, reach, tensor->device, backend, device);
     return status == GSYNC_OK ? GSYNC_OK : FAIL(status, "tensor %zu: %s", index, gsync_last_error());
 }
 
-gsync_status view_flat(gsync_memory memory, size_t count, gsync_dtype dtype, struct space *space, int device,
-                       struct view *view) {
+gsync_status view_flat(gsync_memory memory, size_t count, gsync_dtype dtype, struct memory_backend *backend,
+                       int device, struct tensor_view *view) {
     TRY(check_gradient_type(dtype));
     if (count && !memory.handle) return FAIL(GSYNC_ERR_ARGUMENT, "the buffer of %zu elements is NULL", count);
     view->memory = count ? memory : (gsync_memory){0};
@@ -122,13 +123,14 @@ gsync_status view_flat(gsync_memory memory, size_t count, gsync_dtype dtype, str
     view->dimensions = 0;
     if (count == 0) return GSYNC_OK;
     int64_t reach[2] = {0, (int64_t)count - 1};
-    gsync_status status = check_place(view, reach, space->calls->where(space, device), space, device);
+    gsync_status status = check_memory(view, reach, backend_dlpack_device(backend, device), backend, device);
     return status == GSYNC_OK ? GSYNC_OK : FAIL(status, "the buffer: %s", gsync_last_error());
 }
 
 gsync_tensor tensor_of(gsync_memory memory, DLDevice where, gsync_dtype dtype, int dimensions,
                        const int64_t *extents) {
-    /* Many consumers ignore byte_offset, so it is used only where the data is no pointer. */
+    /* Many consumers of DLPack ignore byte_offset, so we use it only for OpenCL, whose data is not a pointer.
+     */
     if (where.device_type != kDLOpenCL && memory.handle)
         memory = (gsync_memory){(char *)memory.handle + memory.offset, 0};
     return (gsync_tensor){.data = memory.handle,

@@ -1,7 +1,10 @@
+include(../device/backends.cmake)
+
 gradsync_test(allocation LABELS release-only)
 target_link_options(test_compress_allocation PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=aligned_alloc)
 gradsync_test(auto)
 gradsync_test(compression)
+gradsync_backend_test(device)
 gradsync_test(faults)
 gradsync_test(large LABELS release-only)
 gradsync_test(residual)

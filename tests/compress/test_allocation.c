@@ -18,11 +18,10 @@ COUNTED(aligned_alloc, (size_t alignment, size_t bytes), (alignment, bytes))
 
 /* In the first step the group opens its connections, if it has any. */
 static void count_allocations(struct rank *self) {
-    static const char *const COMPRESSIONS[] = {"bf16", "int8", "topk:0.01"};
-    for (size_t c = 0; c < COUNT_OF(COMPRESSIONS); c++) {
-        struct syncer syncer = syncer_open(self->group, COMPRESSIONS[c], 20000, GSYNC_F32, 4096);
+    FOR_EACH_COMPRESSOR(row) {
+        struct syncer syncer = syncer_open(self->group, setting_of(row), 20000, GSYNC_F32, 4096);
         CHECK(allocations > 0);
-        if (c == 0 && self->config.transport == GSYNC_TRANSPORT_TCP)
+        if (row == COMPRESSORS && self->config.transport == GSYNC_TRANSPORT_TCP)
             CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
         size_t before = allocations;
         for (int step = 0; step < 5; step++) {

@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
-#include "base/types.h"
-#include "compress/compression.h"
+#include "base/settings.h"
+#include "compress/syncing.h"
 #include "support/test.h"
 
 static void check_reads_as(const char *text, const char *expected) {
@@ -17,6 +17,18 @@ TEST(every_form_reads_back) {
     for (size_t i = 0; i < COUNT_OF(FORMS); i++) check_reads_as(FORMS[i], FORMS[i]);
     check_reads_as("BF16", "bf16");
     check_reads_as("TopK:1e-3", "topk:0.001");
+}
+
+TEST(every_compressor_parses_to_its_row_and_is_listed_among_the_choices) {
+    FOR_EACH_COMPRESSOR(row) {
+        struct compression compression;
+        assert_ok(compression_parse(setting_of(row), &compression));
+        assert_ptr_equal(compression.compressor, row);
+        assert_true(!compression.automatic && compression.parameter == row->parameter.example);
+        check_reads_as(setting_of(row), setting_of(row));
+        assert_error(compression_parse("?", &compression), GSYNC_ERR_ARGUMENT, row->name);
+        assert_non_null(strstr(setting_get(SETTING_COMPRESSION)->help, row->name));
+    }
 }
 
 TEST(the_environment_counts_only_if_the_config_is_silent) {
@@ -55,6 +67,7 @@ TEST(k_is_the_nearest_whole_number_and_at_least_one) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_form_reads_back),
+        cmocka_unit_test(every_compressor_parses_to_its_row_and_is_listed_among_the_choices),
         cmocka_unit_test(the_environment_counts_only_if_the_config_is_silent),
         cmocka_unit_test(a_bad_ratio_or_name_is_quoted_with_what_was_expected),
         cmocka_unit_test(k_is_the_nearest_whole_number_and_at_least_one),

@@ -6,21 +6,19 @@
 
 enum { COUNT = 10000, CHUNK_COUNT = 2048, PLACE = 7777 };
 
-static const char *const COMPRESSIONS[] = {"bf16", "int8", "topk:0.02"};
-
 static void check_same_step(struct syncer *a, struct syncer *b, uint64_t seed) {
     syncer_fill(a, seed);
     syncer_fill(b, seed);
     CHECK_OK(syncer_step(a, GSYNC_AVG));
     CHECK_OK(syncer_step(b, GSYNC_AVG));
-    CHECK(a->outcome.finite && memcmp(a->values, b->values, COUNT * sizeof(float)) == 0);
+    CHECK(a->result.finite && memcmp(a->values, b->values, COUNT * sizeof(float)) == 0);
 }
 
 static void overflow_once(struct rank *self) {
     static const float BAD[] = {INFINITY, -INFINITY, NAN, FLT_MAX};
-    for (size_t c = 0; c < COUNT_OF(COMPRESSIONS); c++) {
-        struct syncer clean = syncer_open(self->group, COMPRESSIONS[c], COUNT, GSYNC_F32, CHUNK_COUNT);
-        struct syncer hit = syncer_open(self->group, COMPRESSIONS[c], COUNT, GSYNC_F32, CHUNK_COUNT);
+    FOR_EACH_COMPRESSOR(row) {
+        struct syncer clean = syncer_open(self->group, setting_of(row), COUNT, GSYNC_F32, CHUNK_COUNT);
+        struct syncer hit = syncer_open(self->group, setting_of(row), COUNT, GSYNC_F32, CHUNK_COUNT);
         float *values = hit.values;
         check_same_step(&clean, &hit, self->rank);
         for (size_t b = 0; b < COUNT_OF(BAD); b++) {
@@ -28,7 +26,7 @@ static void overflow_once(struct rank *self) {
             for (size_t i = 0; i < COUNT; i++) values[i] = 1e30F;
             if (self->rank == 1 || isfinite(BAD[b])) values[PLACE] = BAD[b];
             CHECK_OK(syncer_step(&hit, GSYNC_SUM));
-            CHECK(!hit.outcome.finite && !isfinite(values[PLACE]));
+            CHECK(!hit.result.finite && !isfinite(values[PLACE]));
             CHECK(!isinf(BAD[b]) || values[PLACE] == BAD[b]);
             check_same_step(&clean, &hit, 10 * b + self->rank);
         }
@@ -45,7 +43,7 @@ static void overflow_f16(struct rank *self) {
     for (gsync_op op = GSYNC_SUM; op <= GSYNC_AVG; op++) {
         put_real(syncer.values, GSYNC_F16, PLACE, 60000);
         CHECK_OK(syncer_step(&syncer, op));
-        CHECK(syncer.outcome.finite == (op == GSYNC_AVG));
+        CHECK(syncer.result.finite == (op == GSYNC_AVG));
         CHECK(get_real(syncer.values, GSYNC_F16, PLACE) == (op == GSYNC_AVG ? 60000 : INFINITY));
     }
     syncer_close(&syncer);
@@ -61,7 +59,7 @@ static void outgrow_f16(struct rank *self) {
     for (int step = 0; step < 5 * STEPS; step++) {
         for (size_t i = 0; i < FEW; i++) put_real(syncer.values, GSYNC_F16, i, step < STEPS ? GRADIENT : 0);
         CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
-        CHECK(syncer.outcome.finite);
+        CHECK(syncer.result.finite);
         for (size_t i = 0; i < FEW; i++) delivered += get_real(syncer.values, GSYNC_F16, i);
     }
     CHECK(fabs(delivered / FEW / STEPS / GRADIENT - 1) < 1e-3);
@@ -92,17 +90,17 @@ TEST(ranks_that_differ_get_an_error_with_both_sides) {
 
 enum fault { INDEX_TOO_HIGH, INDEX_NEGATIVE, INDEX_REPEATED, DEATH };
 
-/* A host source that goes wrong in its third chunk, while earlier ones are in flight. */
-struct faulty_source {
-    struct host_source host;
-    const struct source_calls *sound;
+/* A host operand that goes wrong in its third chunk, while earlier ones are in flight. */
+struct faulty_operand {
+    struct compression_operand host;
+    const struct operand_calls *sound;
     enum fault fault;
 };
 
-static gsync_status select_wrongly(const struct source *source, size_t first, size_t count, void *scratch,
-                                   const struct entries *selected) {
-    const struct faulty_source *faulty = (const struct faulty_source *)source;
-    CHECK_OK(faulty->sound->select(source, first, count, scratch, selected));
+static gsync_status select_wrongly(const struct compression_operand *operand, size_t first, size_t count,
+                                   void *scratch, const struct sparse_vector *selected) {
+    const struct faulty_operand *faulty = (const struct faulty_operand *)operand;
+    CHECK_OK(faulty->sound->select(operand, first, count, scratch, selected));
     if (first != 2 * (size_t)CHUNK_COUNT) return GSYNC_OK;
     if (faulty->fault == DEATH) raise(SIGKILL);
     size_t last = selected->count - 1;
@@ -118,19 +116,21 @@ static void go_wrong(struct rank *self) {
     enum fault fault = *(enum fault *)self->context;
     struct syncer syncer = syncer_open(self->group, "topk:0.02", COUNT, GSYNC_F32, CHUNK_COUNT);
     syncer_fill(&syncer, self->rank);
-    struct faulty_source source = {
-        residual_source(syncer.residual, 0, syncer.values, syncer.values, COUNT, GSYNC_F32), NULL, fault};
-    source.sound = source.host.source.calls;
-    struct source_calls calls = *source.sound;
+    struct faulty_operand operand = {syncer_operand(&syncer), NULL, fault};
+    CHECK_OK(syncer.residual->open(syncer.residual, &operand.host));
+    CHECK_OK(engine_choose(syncer.engine, COUNT, GSYNC_F32, &syncer.compressor));
+    operand.sound = operand.host.calls;
+    struct operand_calls calls = *operand.sound;
     if (self->rank == 1) calls.select = select_wrongly;
-    source.host.source.calls = &calls;
+    operand.host.calls = &calls;
 
     gsync_status expected = fault == DEATH ? GSYNC_ERR_PEER : GSYNC_ERR_CORRUPT;
-    CHECK_ERROR(compressor_allreduce(syncer.compressor, CODEC_TOPK, &source.host.source, 1, &syncer.outcome),
+    CHECK_ERROR(engine_allreduce(syncer.engine, syncer.compressor, &operand.host, 1, &syncer.result),
                 expected, WORDS[fault]);
     CHECK(gsync_last_error_rank() == 1 && gsync_group_status(self->group) == expected);
-    residual_discard(syncer.residual);
-    for (size_t i = 0; i < COUNT; i++) CHECK(residual_values(syncer.residual)[i] == 0);
+    syncer.residual->end_step(syncer.residual, false);
+    const float *residual = syncer_residual(&syncer);
+    for (size_t i = 0; i < COUNT; i++) CHECK(residual[i] == 0);
     syncer_close(&syncer);
 }
 

@@ -9,17 +9,36 @@ enum { COUNT = 7000 };
 /* What a plain array with a full copy for each step would hold. */
 static float kept[COUNT], next[COUNT];
 
+static struct compression_operand operand_at(size_t first, void *gradient, size_t count, gsync_dtype dtype) {
+    return (struct compression_operand){{gradient, 0}, {gradient, 0}, count,
+                                        first,         dtype,         .gradient_type = dtype};
+}
+
+static bool flush(struct residual *residual, size_t first, void *gradient, size_t count, gsync_dtype dtype) {
+    struct compression_operand operand = operand_at(first, gradient, count, dtype);
+    bool flushed;
+    assert_ok(residual->flush(residual, &operand, &flushed));
+    return flushed;
+}
+
+static const float *values_of(struct residual *residual, size_t count) {
+    static float values[COUNT];
+    assert_ok(residual->read(residual, 0, count, values));
+    return values;
+}
+
 static void sync_range(struct residual *residual, size_t first, size_t count, uint64_t *seed) {
-    struct host_source source = residual_source(residual, first, NULL, NULL, count, GSYNC_F32);
-    assert_memory_equal(source.residual, kept + first, count * sizeof(float));
-    for (size_t i = 0; i < count; i++)
-        source.new_residual[i] = next[first + i] = (float)random_below(seed, 99);
+    struct compression_operand operand = operand_at(first, NULL, count, GSYNC_F32);
+    assert_ok(residual->open(residual, &operand));
+    assert_memory_equal(memory_pointer(operand.old_residual), kept + first, count * sizeof(float));
+    float *written = memory_pointer(operand.new_residual);
+    for (size_t i = 0; i < count; i++) written[i] = next[first + i] = (float)random_below(seed, 99);
 }
 
 static void flush_range(struct residual *residual, size_t first, size_t count) {
     static double gradient[COUNT];
     for (size_t i = 0; i < count; i++) gradient[i] = 0.1;
-    residual_flush(residual, first, gradient, count, GSYNC_F64);
+    flush(residual, first, gradient, count, GSYNC_F64);
     for (size_t i = 0; i < count; i++) {
         assert_true(gradient[i] == 0.1 + kept[first + i]);
         next[first + i] = 0;
@@ -28,7 +47,7 @@ static void flush_range(struct residual *residual, size_t first, size_t count) {
 
 TEST(any_mix_of_steps_matches_a_plain_array) {
     struct residual *residual;
-    assert_ok(residual_create(COUNT, &residual));
+    assert_ok(residual_create_host(COUNT, &residual));
     uint64_t seed = 1;
     for (int step = 0; step < 1000; step++) {
         memcpy(next, kept, sizeof next);
@@ -38,47 +57,46 @@ TEST(any_mix_of_steps_matches_a_plain_array) {
             if (action == 0) sync_range(residual, first, count, &seed);
             if (action == 1) flush_range(residual, first, count);
         }
-        if (random_below(&seed, 3)) residual_commit(residual), memcpy(kept, next, sizeof kept);
-        else residual_discard(residual);
-        if (random_below(&seed, 20) == 0) residual_clear(residual), memset(kept, 0, sizeof kept);
+        if (random_below(&seed, 3)) residual->end_step(residual, true), memcpy(kept, next, sizeof kept);
+        else residual->end_step(residual, false);
+        if (random_below(&seed, 20) == 0) residual->clear(residual), memset(kept, 0, sizeof kept);
         if (random_below(&seed, 10) == 0) {
-            residual_add(residual, 1000, next, 3000);
+            assert_ok(residual->add(residual, 1000, 3000, next));
             for (size_t i = 0; i < 3000; i++) kept[1000 + i] += next[i];
         }
-        assert_memory_equal(residual_values(residual), kept, sizeof kept);
+        assert_memory_equal(values_of(residual, COUNT), kept, sizeof kept);
     }
-    residual_destroy(residual);
+    residual->destroy(residual);
 }
 
 TEST(nothing_is_pending_once_every_bucket_has_been_flushed) {
     static float gradient[COUNT];
     struct residual *residual;
-    assert_ok(residual_create(COUNT, &residual));
-    assert_false(residual_is_pending(residual, 0, COUNT));
-    residual_add(residual, 1499, (float[]){1, 2}, 2);
-    assert_true(residual_is_pending(residual, 0, COUNT));
-    residual_flush(residual, 0, gradient, 1500, GSYNC_F32);
-    residual_flush(residual, 1500, gradient + 1500, COUNT - 1500, GSYNC_F32);
-    residual_commit(residual);
-    assert_false(residual_is_pending(residual, 0, COUNT));
+    assert_ok(residual_create_host(COUNT, &residual));
+    assert_false(flush(residual, 0, gradient, COUNT, GSYNC_F32));
+    assert_ok(residual->add(residual, 1499, 2, (float[]){1, 2}));
+    assert_true(flush(residual, 0, gradient, 1500, GSYNC_F32));
+    flush(residual, 1500, gradient + 1500, COUNT - 1500, GSYNC_F32);
+    residual->end_step(residual, true);
+    assert_false(flush(residual, 0, gradient, COUNT, GSYNC_F32));
     assert_true(gradient[1499] == 1 && gradient[1500] == 2);
-    residual_destroy(residual);
+    residual->destroy(residual);
 }
 
 TEST(negative_zero_survives_a_load_and_a_flush) {
     struct residual *residual;
-    assert_ok(residual_create(2, &residual));
-    residual_add(residual, 0, (float[]){-0.0F, 0}, 2);
-    assert_true(signbit(residual_values(residual)[0]));
+    assert_ok(residual_create_host(2, &residual));
+    assert_ok(residual->add(residual, 0, 2, (float[]){-0.0F, 0}));
+    assert_true(signbit(values_of(residual, 2)[0]));
     float gradient[] = {1, -0.0F};
-    residual_flush(residual, 0, gradient, 2, GSYNC_F32);
+    flush(residual, 0, gradient, 2, GSYNC_F32);
     assert_true(signbit(gradient[1]));
-    residual_destroy(residual);
+    residual->destroy(residual);
 }
 
 TEST(a_count_that_cannot_be_held_is_refused) {
     struct residual *residual;
-    assert_error(residual_create(SIZE_MAX / 4, &residual), GSYNC_ERR_MEMORY, "residual");
+    assert_error(residual_create_host(SIZE_MAX / 4, &residual), GSYNC_ERR_MEMORY, "residual");
 }
 
 int main(void) {

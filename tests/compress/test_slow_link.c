@@ -1,13 +1,12 @@
 /* The automatic mode on a real slow link. The program starts itself as the ranks. */
 #include "compress/syncing.h"
-#include "compress/tuner.h"
 
 static int run_as_rank_on_a_slow_link(void) {
     gsync_group *group;
     CHECK_OK(gsync_group_create(NULL, &group));
     struct syncer syncer = syncer_open(group, "auto", 400000, GSYNC_F32, 0);
-    for (int step = 0; step <= TUNER_TRIALS; step++) CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
-    CHECK(syncer.codec != CODEC_NONE);
+    for (int step = 0; step <= auto_trials(); step++) CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
+    CHECK(syncer.compressor != NULL);
     syncer_close(&syncer);
     gsync_group_destroy(group);
     return 0;

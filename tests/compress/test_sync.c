@@ -3,8 +3,6 @@
 
 #include "compress/syncing.h"
 
-static const char *const COMPRESSIONS[] = {"bf16", "int8", "topk:0.05"};
-
 /* Sums, over steps and ranks, what came in less what went out and what is still held. */
 static void check_nothing_is_lost(struct rank *self, const char *compression, gsync_dtype dtype, size_t count,
                                   size_t chunk_count, int steps) {
@@ -15,7 +13,7 @@ static void check_nothing_is_lost(struct rank *self, const char *compression, gs
         syncer_fill(&syncer, 1000 * step + self->rank);
         for (size_t i = 0; i < count; i++) balance[i] += get_real(syncer.values, dtype, i);
         CHECK_OK(syncer_step(&syncer, GSYNC_AVG));
-        CHECK(syncer.outcome.finite && syncer.codec != CODEC_NONE);
+        CHECK(syncer.result.finite && syncer.compressor != NULL);
         check_same_on_all_ranks(self->group, syncer.values, count * dtype_size(dtype));
         for (size_t i = 0; i < count; i++) {
             double result = get_real(syncer.values, dtype, i);
@@ -23,24 +21,24 @@ static void check_nothing_is_lost(struct rank *self, const char *compression, gs
             slack[i] += self->size * (rounding * fabs(result) + 2e-6);
         }
     }
-    const float *residual = residual_values(syncer.residual);
+    const float *residual = syncer_residual(&syncer);
     double most_held = 0;
     for (size_t i = 0; i < count; i++)
         balance[i] -= residual[i], most_held = fmax(most_held, fabsf(residual[i]));
     CHECK_OK(gsync_allreduce(self->group, balance, balance, count, GSYNC_F64, GSYNC_SUM));
     for (size_t i = 0; i < count; i++) CHECK(fabs(balance[i]) <= slack[i]);
-    CHECK(most_held > 0 && (syncer.codec == CODEC_TOPK || most_held < 0.01 * (self->size + 1)));
+    CHECK(most_held > 0 && (is_sparse(syncer.compressor) || most_held < 0.01 * (self->size + 1)));
     free(balance), free(slack);
     syncer_close(&syncer);
 }
 
 static void lose_nothing(struct rank *self) {
     uint64_t seed = self->size;
-    for (size_t c = 0; c < COUNT_OF(COMPRESSIONS); c++) {
-        check_nothing_is_lost(self, COMPRESSIONS[c], GSYNC_F32, 1000, 0, 30);
+    FOR_EACH_COMPRESSOR(row) {
+        check_nothing_is_lost(self, setting_of(row), GSYNC_F32, 1000, 0, 30);
         for (gsync_dtype dtype = GSYNC_F32; dtype <= GSYNC_BF16; dtype++)
-            if (c > 0 || !dtype_is_half(dtype))
-                check_nothing_is_lost(self, COMPRESSIONS[c], dtype, 9000 + random_below(&seed, 3000), 2048,
+            if (row->block.bytes < BLOCK_COUNT * dtype_size(dtype))
+                check_nothing_is_lost(self, setting_of(row), dtype, 9000 + random_below(&seed, 3000), 2048,
                                       3);
     }
 }
@@ -115,33 +113,34 @@ static void overfill_one_owner(struct rank *self) {
 
 TEST(what_does_not_fit_a_message_arrives_later) { run_ranks((struct ranks){.size = 3}, overfill_one_owner); }
 
-static enum codec chosen(struct rank *self, const char *compression, size_t count, gsync_dtype dtype) {
+static const struct compressor *chosen(struct rank *self, const char *compression, size_t count,
+                                       gsync_dtype dtype) {
     struct syncer syncer = syncer_open(self->group, compression, count, dtype, 0);
     CHECK_OK(syncer_step(&syncer, GSYNC_SUM));
-    CHECK(syncer.codec == CODEC_NONE || syncer.outcome.bytes < count * dtype_size(dtype));
+    CHECK(syncer.compressor == NULL || syncer.result.bytes < count * dtype_size(dtype));
     syncer_close(&syncer);
-    return syncer.codec;
+    return syncer.compressor;
 }
 
 static void choose_dense(struct rank *self) {
-    CHECK(chosen(self, "topk:0.3", 10000, GSYNC_F32) == CODEC_TOPK);
-    CHECK(chosen(self, "topk:0.3", 10000, GSYNC_F16) == CODEC_NONE);
-    CHECK(chosen(self, "topk:0.5", 10000, GSYNC_F32) == CODEC_NONE);
-    CHECK(chosen(self, "topk:1", 10000, GSYNC_F64) == CODEC_NONE);
-    CHECK(chosen(self, "topk:0.01", 3 * self->size, GSYNC_F32) == CODEC_NONE);
-    CHECK(chosen(self, "bf16", 10000, GSYNC_BF16) == CODEC_NONE);
-    CHECK(chosen(self, "int8", 100, GSYNC_F32) == CODEC_NONE);
-    CHECK(chosen(self, "int8", 0, GSYNC_F32) == CODEC_NONE);
-    CHECK(chosen(self, "int8", 10000, GSYNC_I32) == CODEC_NONE);
+    CHECK(is_sparse(chosen(self, "topk:0.3", 10000, GSYNC_F32)));
+    CHECK(chosen(self, "topk:0.3", 10000, GSYNC_F16) == NULL);
+    CHECK(chosen(self, "topk:0.5", 10000, GSYNC_F32) == NULL);
+    CHECK(chosen(self, "topk:1", 10000, GSYNC_F64) == NULL);
+    CHECK(chosen(self, "topk:0.01", 3 * self->size, GSYNC_F32) == NULL);
+    CHECK(chosen(self, "bf16", 10000, GSYNC_BF16) == NULL);
+    CHECK(chosen(self, "int8", 100, GSYNC_F32) == NULL);
+    CHECK(chosen(self, "int8", 0, GSYNC_F32) == NULL);
+    CHECK(chosen(self, "int8", 10000, GSYNC_I32) == NULL);
 }
 
 TEST(dense_is_sent_where_it_is_no_larger) { run_ranks((struct ranks){.size = 4}, choose_dense); }
 
 static void sync_in_two_rounding_modes(struct rank *self) {
-    for (size_t c = 0; c < COUNT_OF(COMPRESSIONS); c++) {
+    FOR_EACH_COMPRESSOR(row) {
         struct syncer syncers[2];
         for (int i = 0; i < 2; i++) {
-            syncers[i] = syncer_open(self->group, COMPRESSIONS[c], 5000, GSYNC_F32, 0);
+            syncers[i] = syncer_open(self->group, setting_of(row), 5000, GSYNC_F32, 0);
             syncer_fill(&syncers[i], self->rank);
             fesetround(i == 1 && self->rank != 0 ? FE_UPWARD : FE_TONEAREST);
             CHECK_OK(syncer_step(&syncers[i], GSYNC_AVG));

@@ -33,7 +33,7 @@ static gsync_status compile(const char *source, int capability) {
 TEST(the_built_in_kernels_compile) {
     assert_ok(compile(COORDINATOR_KERNELS.source, 80));
     assert_ok(compile(VECTOR_KERNELS.source, 80));
-    assert_ok(compile(CODEC_KERNELS.source, 80));
+    assert_ok(compile(COMPRESSION_KERNELS.source, 80));
 }
 
 TEST(the_examples_compile_even_for_a_gpu_newer_than_nvrtc) {

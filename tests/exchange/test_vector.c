@@ -1,4 +1,4 @@
-/* Conversion, scaling, strided copies, codecs and top-k on a device, bit for bit against the host's. */
+/* Conversion, scaling, strided copies and top-k on a device, bit for bit against the host's. */
 #include "compress/device.h"
 #include "exchange/fixture.h"
 #include "exchange/vector.h"
@@ -134,47 +134,12 @@ TEST(top_k_is_the_hosts_on_wild_equal_sparse_and_periodic_values) {
     device_selection_destroy(&selection);
 }
 
-TEST(encoded_blocks_and_what_they_decode_to_are_the_hosts) {
-    enum { COUNT = 9 * BLOCK_COUNT + 17 };
-    struct device_residual residual;
-    assert_ok(device_residual_create(device, NULL, COUNT, COUNT, &residual));
-    static float zeros[COUNT], errors[COUNT];
-    static double decoded[COUNT], expected[COUNT], found[COUNT];
-    for (int trial = 0; trial < 8; trial++) {
-        enum codec codec = trial < 4 ? CODEC_BF16 : CODEC_INT8;
-        gsync_dtype dtype = trial % 4;
-        void *values = random_elements(trial, dtype, COUNT, false);
-        for (size_t i = 0; i < 2 * BLOCK_COUNT; i++)
-            put_real(values, dtype, i, i < BLOCK_COUNT ? 0 : 0x1p-110);
-        put_real(values, dtype, 600, -INFINITY);
-        put_real(values, dtype, 900, NAN);
-        gsync_memory memory = upload(device, values, COUNT * dtype_size(dtype));
-        struct host_source host = host_source(values, decoded, COUNT, dtype, zeros, errors);
-        struct device_source ours = {{.count = COUNT, .dtype = dtype}, &residual, 0, memory, memory, dtype};
-        assert_ok(device_source_open(&ours));
-        assert_ok(host.source.calls->encode(&host.source, codec, 0, COUNT, expected));
-        assert_ok(ours.source.calls->encode(&ours.source, codec, 0, COUNT, found));
-        assert_memory_equal(found, expected, encoded_bytes(codec, COUNT));
-        assert_true(holds(device, NULL, memory_at(residual.next, 4096), errors + 1024, sizeof errors - 4096));
-        assert_ok(host.source.calls->decode(&host.source, codec, 0, COUNT, expected));
-        assert_ok(ours.source.calls->decode(&ours.source, codec, 0, COUNT, found));
-        assert_ok(device_read_now(device, NULL, values, memory, COUNT * dtype_size(dtype)));
-        for (size_t i = 0; i < COUNT; i++)
-            assert_int_equal(get_bits(values, dtype, i), bits_of(get_real(decoded, dtype, i), dtype));
-        device_residual_settle(&residual, false);
-        gsync_device_free(device, memory.handle);
-        free(values);
-    }
-    device_residual_destroy(&residual);
-}
-
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_16_bit_float_widens_and_every_rounding_boundary_narrows_exactly),
         cmocka_unit_test(random_strided_moves_touch_only_their_elements),
         cmocka_unit_test(a_sum_of_squares_is_finite_unless_an_element_is_not),
         cmocka_unit_test(top_k_is_the_hosts_on_wild_equal_sparse_and_periodic_values),
-        cmocka_unit_test(encoded_blocks_and_what_they_decode_to_are_the_hosts),
     };
     return choose_backend(argc, argv) ? cmocka_run_group_tests(tests, open_one, close_one) != 0
                                       : EXIT_SKIPPED;

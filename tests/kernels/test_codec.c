@@ -7,6 +7,7 @@ static float values[COUNT], errors[COUNT], decoded[COUNT];
 static union {
     struct bf16_block bf16[BLOCKS];
     struct int8_block int8[BLOCKS];
+    float any[COUNT]; /* room for every format */
 } blocks;
 
 /* Blocks range from subnormal to nearly the largest float. Those of whole numbers are full of ties. */
@@ -20,33 +21,33 @@ static void fill(uint64_t seed) {
     }
 }
 
-static void round_trip(enum codec codec, float weight) {
-    kernel_encode(codec, values, BLOCKS, weight, &blocks, errors);
-    kernel_decode(codec, &blocks, BLOCKS, false, decoded);
+static void round_trip(enum block_format format, float weight) {
+    kernel_encode(format, values, BLOCKS, weight, &blocks, errors);
+    kernel_decode(format, &blocks, BLOCKS, false, decoded);
 }
 
-static void check_errors_and_largest(enum codec codec, float weight) {
+static void check_errors_and_largest(enum block_format format, float weight) {
     float largest = 0;
     for (size_t i = 0; i < COUNT; i++) {
         assert_true(errors[i] == (values[i] - decoded[i]) * weight);
         largest = fmaxf(largest, fabsf(decoded[i]));
     }
-    assert_true(kernel_largest(codec, &blocks, BLOCKS) == largest);
+    assert_true(kernel_largest(format, &blocks, BLOCKS) == largest);
 }
 
 TEST(bf16_rounds_to_nearest_even) {
     fill(1);
-    round_trip(CODEC_BF16, 3);
+    round_trip(BLOCK_FORMAT_BF16, 3);
     for (size_t i = 0; i < COUNT; i++) {
         assert_int_equal(get_bits(&blocks, GSYNC_BF16, i), bits_of(values[i], GSYNC_BF16));
         assert_true(decoded[i] == get_real(&blocks, GSYNC_BF16, i));
     }
-    check_errors_and_largest(CODEC_BF16, 3);
+    check_errors_and_largest(BLOCK_FORMAT_BF16, 3);
 }
 
 TEST(int8_follows_its_format_and_errs_by_half_a_step) {
     fill(2);
-    round_trip(CODEC_INT8, 1);
+    round_trip(BLOCK_FORMAT_INT8, 1);
     for (size_t b = 0; b < BLOCKS; b++) {
         const float *x = values + b * BLOCK_COUNT;
         float top = 0;
@@ -59,18 +60,18 @@ TEST(int8_follows_its_format_and_errs_by_half_a_step) {
             assert_true(scale == 0 || fabsf(errors[b * BLOCK_COUNT + i]) <= 0.5001 * scale);
         }
     }
-    check_errors_and_largest(CODEC_INT8, 1);
+    check_errors_and_largest(BLOCK_FORMAT_INT8, 1);
 }
 
 TEST(decoding_can_add_and_errors_can_replace_the_values) {
     static float sums[COUNT];
-    for (enum codec codec = CODEC_BF16; codec <= CODEC_INT8; codec++) {
+    for (enum block_format format = 0; format < BLOCK_FORMATS; format++) {
         fill(3);
-        round_trip(codec, 1);
-        kernel_encode(codec, values, BLOCKS, 1, &blocks, values);
+        round_trip(format, 1);
+        kernel_encode(format, values, BLOCKS, 1, &blocks, values);
         assert_memory_equal(values, errors, sizeof values);
         memcpy(sums, errors, sizeof sums);
-        kernel_decode(codec, &blocks, BLOCKS, true, sums);
+        kernel_decode(format, &blocks, BLOCKS, true, sums);
         for (size_t i = 0; i < COUNT; i++) assert_true(sums[i] == errors[i] + decoded[i]);
     }
 }
@@ -79,13 +80,13 @@ TEST(infinities_and_nans_survive_at_any_place_in_a_block) {
     /* Rounding would carry the last two into a number. */
     static const uint32_t SPECIAL[] = {0x7f800000, 0xff800000, 0x7fc00000, 0xffffffff, 0x7f800001};
     for (size_t round = 0; round < 40; round++) {
-        enum codec codec = round % 2 ? CODEC_BF16 : CODEC_INT8;
+        enum block_format format = round % BLOCK_FORMATS;
         size_t place = round * 379;
         fill(4);
         put_bits(values, GSYNC_F32, place, SPECIAL[round % COUNT_OF(SPECIAL)]);
-        round_trip(codec, 1);
+        round_trip(format, 1);
         assert_true(isnan(values[place]) ? isnan(decoded[place]) : decoded[place] == values[place]);
-        assert_false(isfinite(kernel_largest(codec, &blocks, BLOCKS)));
+        assert_false(isfinite(kernel_largest(format, &blocks, BLOCKS)));
         for (size_t i = 0; i < COUNT; i++)
             if (i / BLOCK_COUNT != place / BLOCK_COUNT) assert_true(isfinite(decoded[i]));
     }

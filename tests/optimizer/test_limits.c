@@ -84,7 +84,7 @@ TEST(a_reducer_takes_only_what_its_types_and_tensors_need) {
     run_ranks((struct ranks){.size = 1}, fit_under_a_cap);
 }
 
-static void select_under_a_cap(UNUSED struct rank *self) {
+static void select_under_a_cap(__attribute__((unused)) struct rank *self) {
     enum { K = ROOM_BYTES / 8 };
     float *values = calloc(K, 3 * sizeof *values);
     CHECK(values);

@@ -42,7 +42,7 @@ static void resume(struct rank *self) {
     model_destroy(model);
 }
 
-TEST(training_resumes_with_the_same_bits_in_mid_accumulation_and_mid_flight) {
+TEST(training_resumes_with_the_same_bits_during_accumulation_and_during_an_asynchronous_step) {
     run_ranks((struct ranks){.size = 3}, resume);
     unlink(PATH);
 }
@@ -292,7 +292,8 @@ TEST(damaged_or_unfitting_state_is_refused_and_changes_nothing) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(training_resumes_with_the_same_bits_in_mid_accumulation_and_mid_flight),
+        cmocka_unit_test(
+            training_resumes_with_the_same_bits_during_accumulation_and_during_an_asynchronous_step),
         cmocka_unit_test(nothing_is_lost_when_state_is_loaded_at_another_number_of_ranks),
         cmocka_unit_test(a_file_that_fails_on_rank_0_is_the_same_error_everywhere),
         cmocka_unit_test(saving_follows_a_link_keeps_the_permissions_and_replaces_only_a_file),

@@ -4,9 +4,9 @@
 
 #include "reducer/model.h"
 
-enum { COUNT = 20000, CODECS = 3 };
+enum { COUNT = 20000, COMPRESSION_COUNT = 3 };
 
-static const char *const CODEC_NAMES[CODECS] = {"bf16", "int8", "topk:0.05"};
+static const char *const COMPRESSIONS[COMPRESSION_COUNT] = {"bf16", "int8", "topk:0.05"};
 
 static float gradient(int rank, int step, size_t index) {
     uint64_t seed = (uint64_t)rank << 48 ^ (uint64_t)step << 32 ^ index;
@@ -24,11 +24,10 @@ static bool is_dense_mean(const float *values, size_t count, int step) {
 }
 
 static void send_the_rest_later(struct rank *self) {
-    for (int codec = 0; codec < CODECS; codec++) {
+    for (int c = 0; c < COMPRESSION_COUNT; c++) {
         struct model *model = model_create(8, GSYNC_F32, 21, 3);
-        gsync_reducer *reducer =
-            reducer_for(self, CONFIG(.compression = CODEC_NAMES[codec], .bucket_bytes = 8192, .sum = true),
-                        model->elements);
+        gsync_reducer *reducer = reducer_for(
+            self, CONFIG(.compression = COMPRESSIONS[c], .bucket_bytes = 8192, .sum = true), model->elements);
         double *received = calloc(model->elements, sizeof *received);
         CHECK(received);
         for (int step = 0; step < 70; step++) {
@@ -40,10 +39,10 @@ static void send_the_rest_later(struct rank *self) {
                 for (size_t i = 0; i < model->items[t].count; i++, at++)
                     received[at] += model_get(model, t, i) -
                                     (step < 3 ? model_reduced(model, self->size, step, true, 0, t, i) : 0);
-            if (codec < 2 && step == 8) break;
+            if (c < 2 && step == 8) break;
         }
         for (size_t at = 0; at < model->elements; at++) CHECK(fabs(received[at]) < 1e-4);
-        CHECK(strcmp(stats_of(reducer).compression, CODEC_NAMES[codec]) == 0);
+        CHECK(strcmp(stats_of(reducer).compression, COMPRESSIONS[c]) == 0);
         free(received);
         gsync_reducer_destroy(reducer);
         model_destroy(model);
@@ -53,10 +52,10 @@ static void send_the_rest_later(struct rank *self) {
 TEST(what_is_not_sent_now_is_sent_later) { run_ranks((struct ranks){.size = 3}, send_the_rest_later); }
 
 static void warm_up(struct rank *self) {
-    static const double MOST_BYTES[CODECS] = {0.55, 0.3, 0.2};
+    static const double MOST_BYTES[COMPRESSION_COUNT] = {0.55, 0.3, 0.2};
     static float values[COUNT];
-    for (int codec = 0; codec < CODECS; codec++) {
-        setenv("GRADSYNC_COMPRESSION", CODEC_NAMES[codec], 1);
+    for (int c = 0; c < COMPRESSION_COUNT; c++) {
+        setenv("GRADSYNC_COMPRESSION", COMPRESSIONS[c], 1);
         gsync_reducer *reducer = reducer_for(self, CONFIG(.warmup_steps = 2), COUNT);
         for (int step = 0; step < 4; step++) {
             gsync_reducer_stats before = stats_of(reducer);
@@ -67,10 +66,10 @@ static void warm_up(struct rank *self) {
             gsync_reducer_stats after = stats_of(reducer);
             double share = (double)(after.bytes_after - before.bytes_after) / sizeof values;
             CHECK(is_dense_mean(values, COUNT, step) == (step < 2));
-            CHECK(step < 2 ? share == 1 : share < MOST_BYTES[codec]);
+            CHECK(step < 2 ? share == 1 : share < MOST_BYTES[c]);
             CHECK(after.bytes_before - before.bytes_before == sizeof values &&
                   after.steps == (uint64_t)step + 1);
-            CHECK(strcmp(after.compression, step < 2 ? "none" : CODEC_NAMES[codec]) == 0);
+            CHECK(strcmp(after.compression, step < 2 ? "none" : COMPRESSIONS[c]) == 0);
         }
         gsync_reducer_destroy(reducer);
     }
@@ -122,8 +121,8 @@ TEST(compression_that_cannot_win_is_left_out) { run_ranks((struct ranks){.size =
 
 static void overflow_once(struct rank *self) {
     static float values[COUNT], unbroken[COUNT];
-    for (int codec = 0; codec < CODECS; codec++) {
-        gsync_reducer_config config = {.compression = CODEC_NAMES[codec], .bucket_bytes = 16384};
+    for (int c = 0; c < COMPRESSION_COUNT; c++) {
+        gsync_reducer_config config = {.compression = COMPRESSIONS[c], .bucket_bytes = 16384};
         gsync_reducer *reducer = reducer_for(self, config, COUNT),
                       *reference = reducer_for(self, config, COUNT);
         for (int step = 0; step < 4; step++) {
@@ -177,10 +176,10 @@ TEST(an_overflow_in_a_dense_tensor_undoes_the_residuals_too) {
 }
 
 static void resume(struct rank *self) {
-    for (int way = 0; way < 4 * CODECS; way++) {
+    for (int way = 0; way < 4 * COMPRESSION_COUNT; way++) {
         struct model *model =
             way % 2 ? model_create(1, GSYNC_BF16, 23, 0) : model_create(9, MIXED_TYPES, 23, 5);
-        gsync_reducer_config config = {.compression = CODEC_NAMES[way / 4],
+        gsync_reducer_config config = {.compression = COMPRESSIONS[way / 4],
                                        .async_updates = way / 2 % 2,
                                        .warmup_steps = 1,
                                        .bucket_bytes = 4096};

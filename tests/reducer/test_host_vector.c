@@ -37,7 +37,7 @@ TEST(streaming_gives_the_bits_of_plain_arithmetic_at_any_alignment) {
             float value = from[source + i] * (float)step.factor / (float)step.divisor;
             wanted[target + i] = step.add ? 5 + value : value;
         }
-        host_stream(over(to, GSYNC_F32, target), over(from, GSYNC_F32, source), count, step);
+        host_move_uncached(over(to, GSYNC_F32, target), over(from, GSYNC_F32, source), count, step);
         assert_memory_equal(to, wanted, sizeof to);
     }
 }

@@ -22,7 +22,7 @@ INLINE floats load_widened(const uint16_t *address) {
     return widen_bf16(value);
 }
 
-/* Without their sign, floats order as their bits do, with NaN on top. */
+/* Without the sign bit, floats compare as their bit patterns do, and NaN is the largest. */
 INLINE ints larger_magnitude(ints top, floats value) {
     ints magnitude = BITS_AS(ints, value) & INT32_MAX, larger = MASK(ints, magnitude > top);
     return SELECT(larger, magnitude, top);
@@ -73,7 +73,7 @@ static void encode_non_finite(const float *values, struct int8_block *block, flo
 
 INLINE void encode_finite(const float *values, float top, float weight, struct int8_block *block,
                           float *errors) {
-    /* Adding this rounds to a whole number, and leaves that in the low bits. */
+    /* Adding 1.5 * 2^23 rounds a value to the nearest integer, and leaves that integer in the low bits. */
     const float rounder = 0x1.8p23F;
     float scale = top < INT8_LEAST_TOP ? 0 : top / INT8_MAX, inverse = scale == 0 ? 0 : INT8_MAX / top;
     block->scale = scale;
@@ -116,5 +116,14 @@ static float largest_int8(const void *blocks, size_t block_count) {
         if (!(fabsf(block[b].scale) <= top)) top = fabsf(block[b].scale);
     return top * INT8_MAX;
 }
+
+#define BLOCK_KERNELS                                                                           \
+    {                                                                                           \
+        [BLOCK_FORMAT_BF16] = {encode_bf16, decode_bf16, largest_bf16}, [BLOCK_FORMAT_INT8] = { \
+            encode_int8,                                                                        \
+            decode_int8,                                                                        \
+            largest_int8                                                                        \
+        }                                                                                       \
+    }
 
 #endif

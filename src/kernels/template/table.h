@@ -16,8 +16,6 @@ const struct isa JOIN(isa, ISA) = {
                         [GSYNC_F64] = reduce_and_copy_f64,
                         [GSYNC_F16] = reduce_and_copy_f16,
                         [GSYNC_BF16] = reduce_and_copy_bf16},
-    .encode = {[CODEC_BF16] = encode_bf16, [CODEC_INT8] = encode_int8},
-    .decode = {[CODEC_BF16] = decode_bf16, [CODEC_INT8] = decode_int8},
-    .largest = {[CODEC_BF16] = largest_bf16, [CODEC_INT8] = largest_int8},
+    .blocks = BLOCK_KERNELS,
     .mark = mark,
 };

@@ -1,124 +1,159 @@
-/* Where gradients lie: host memory, or the devices of an exchange. Reducers and optimizers reach them only
- * through this table, so both kinds share one bucket logic.
+/* A memory backend is where gradients lie: in host memory, or on the devices of an exchange. The reducer and
+ * the optimizer reach gradients only through it, so both kinds of memory share one bucketing logic.
  *
- * On a device, work is queued on one of two lanes: the caller's queue, or a queue of the space's own, which
- * carries the buckets. One thread may work on the own lane while others work on the caller's. */
+ * Allocation, copies and events are the functions at the end, which use the device calls or, for host memory,
+ * the C library. The table holds the rest, where host and devices use different algorithms.
+ *
+ * On a device, work is queued on one of two streams: the caller's queue, or the reducer's own, which carries
+ * the buckets. One thread may use the reducer's stream while others use the caller's. Host memory has no
+ * streams, and each call has finished when it returns. */
 #ifndef REDUCER_BACKEND_BACKEND_H
 #define REDUCER_BACKEND_BACKEND_H
 
 #include <gradsync/reducer.h>
+#include <pthread.h>
 
-#include "base/types.h"
-#include "compress/compressor.h"
-#include "device/device.h"
+#include "compress/engine.h"
+#include "compress/residual.h"
 #include "exchange/vector.h"
 
-enum { SPACE_DEVICES_MAX = 64 };
+enum { BACKEND_DEVICES_MAX = 64 };
 
-/* For the parameters that one entry of a table has no need of. */
-#ifndef UNUSED
-#define UNUSED __attribute__((unused))
-#endif
+enum backend_stream { STREAM_CALLER, STREAM_REDUCER };
 
-enum lane { LANE_CALLER, LANE_OWN };
-
-/* What to allocate for. */
-struct space_needs {
-    bool shared;           /* host memory is from gsync_alloc, so the space must be attached to allocate */
-    size_t gather_bytes;   /* one copy of the largest bucket of the all-gather strategy; else 0 */
+/* What a backend allocates for. */
+struct memory_backend_needs {
+    size_t gather_bytes;   /* one copy of the largest bucket with the all-gather strategy, and otherwise 0 */
     bool show_gathered;    /* the gathered copies must be readable on the host */
     size_t residual_count; /* 0 without compression */
     size_t bucket_count;   /* elements of the largest compressed bucket */
     size_t topk_count, k;  /* the most that `topk` is given; 0 without top-k */
 };
 
-/* One bucket, on the own lane. `from` and `to` have an entry for each device, and are equal or apart. */
-struct transfer {
+/* The arguments of one bucket's collective. `from` and `to` have an entry for each device, and the two
+ * buffers of a device are either the same or disjoint. */
+struct bucket_collective {
     const gsync_memory *from, *to;
     size_t count;
     gsync_dtype dtype;
-    bool sum;        /* rather than the mean over all devices of all ranks */
+    gsync_op op;     /* GSYNC_SUM, or GSYNC_AVG over all devices of all ranks */
     size_t position; /* of its first element in the residual */
 };
 
-struct space;
+struct memory_backend;
 
-struct space_calls {
-    void (*destroy)(struct space *space);
+struct memory_backend_calls {
+    /* Collective. Allocates what depends on `group`, which has just been set. `detach` undoes that, also
+     * after a failure or if there was no attach. Buffers and the residual outlive both. */
+    gsync_status (*attach)(struct memory_backend *backend);
+    void (*detach)(struct memory_backend *backend);
+    void (*destroy)(struct memory_backend *backend);
 
-    /* Collective. Starts to use `group`, a private one, and allocates what depends on its size. `detach`
-     * undoes it, also after a failure or if it was never called. Memory and residual outlive both. */
-    gsync_status (*attach)(struct space *space, gsync_group *group);
-    void (*detach)(struct space *space);
-
-    /* Refuses a tensor that does not lie on the device. `bytes` reach from `lowest` past its last element. */
-    gsync_status (*accept)(struct space *space, int device, DLDevice where, gsync_memory lowest,
-                           size_t bytes);
-    DLDevice (*where)(const struct space *space, int device);
-
-    /* Zeroed by the time it returns. `release` ignores a NULL handle. */
-    gsync_status (*alloc)(struct space *space, int device, size_t bytes, gsync_memory *memory);
-    void (*release)(struct space *space, int device, gsync_memory memory);
-
-    /* Queued. `move` is as vector_move, with up to GSYNC_MAX_DIMENSIONS dimensions. */
-    gsync_status (*zero)(struct space *space, int device, enum lane lane, gsync_memory to, size_t bytes);
-    gsync_status (*move)(struct space *space, int device, enum lane lane, struct vector to,
-                         struct vector from, size_t count, struct vector_step step);
-
-    /* On the caller's lane; these wait. */
-    gsync_status (*read)(struct space *space, int device, void *to, gsync_memory from, size_t bytes);
-    gsync_status (*write)(struct space *space, int device, gsync_memory to, const void *from, size_t bytes);
-    gsync_status (*sum_squares)(struct space *space, int device, struct vector from, size_t count,
+    /* These read device 0 on the caller's stream, and wait for their result. */
+    gsync_status (*sum_squares)(struct memory_backend *backend, struct vector from, size_t count,
                                 double *sum);
-    gsync_status (*topk)(struct space *space, gsync_memory values, size_t count, gsync_dtype dtype, size_t k,
-                         void *out_values, int32_t *out_indices); /* of device 0, to the host */
+    gsync_status (*topk)(struct memory_backend *backend, gsync_memory values, size_t count, gsync_dtype dtype,
+                         size_t k, void *out_values, int32_t *out_indices);
 
-    /* `record` marks the caller's lane as it is now, and may give NULL. `await` has the own lane wait for a
-     * mark that is not NULL, and destroys it whatever happens. `finish` waits for the own lanes. */
-    gsync_status (*record)(struct space *space, int device, gsync_event **event);
-    gsync_status (*await)(struct space *space, int device, gsync_event *event);
-    gsync_status (*finish)(struct space *space);
-
-    /* Collective, all with the bits of the sum tree. Shards are those of shard_of. */
-    gsync_status (*allreduce)(struct space *space, const struct transfer *transfer);
-    /* Reduce-scatter. With `whole` the shards are then gathered; without, there is only one device. */
-    gsync_status (*reduce_shards)(struct space *space, const struct transfer *transfer, bool whole);
-    /* In place in `to`, with one device. */
-    gsync_status (*gather_shards)(struct space *space, const struct transfer *transfer);
-    /* With show_gathered, sets *copies to those of all devices of all ranks, back to back on the host. */
-    gsync_status (*gather_and_reduce)(struct space *space, const struct transfer *transfer,
-                                      const void **copies);
-    gsync_status (*compress)(struct space *space, const struct transfer *transfer,
-                             struct compressor *compressor, enum codec codec,
-                             struct compressor_outcome *outcome);
-
-    /* The residual, as in compress/residual.h. `flush` comes before a dense transfer: if anything is left in
-     * its range, it writes `from` plus that to `to` on every device, and sets *flushed. */
-    gsync_status (*residual_flush)(struct space *space, const struct transfer *transfer, bool *flushed);
-    void (*residual_settle)(struct space *space, bool commit); /* may follow a step that wrote nothing */
-    gsync_status (*residual_read)(struct space *space, size_t first, size_t count, void *values);
-    gsync_status (*residual_clear)(struct space *space);
-    gsync_status (*residual_add)(struct space *space, size_t first, size_t count, const void *values);
-
-    /* For the statistics. Any thread may call it, but not during attach or detach. */
-    gsync_device_path (*path)(const struct space *space);
+    /* The collectives run on the reducer's stream, and the dense ones all give the bits of the group's sum
+     * tree. Shards are those of shard_of. A group's collectives take uneven shards and an exchange's do not.
+     */
+    gsync_status (*allreduce)(struct memory_backend *backend, const struct bucket_collective *args);
+    /* A reduce-scatter, and with `whole` an all-gather after it. Without `whole` there is only one device. */
+    gsync_status (*reduce_shards)(struct memory_backend *backend, const struct bucket_collective *args,
+                                  bool whole);
+    /* An all-gather in place in `to`, with one device. */
+    gsync_status (*gather_shards)(struct memory_backend *backend, const struct bucket_collective *args);
+    /* An all-gather of whole buckets and a local sum. With show_gathered, it leaves the copies in `gathered`.
+     */
+    gsync_status (*gather_and_reduce)(struct memory_backend *backend, const struct bucket_collective *args);
+    gsync_status (*compressed_allreduce)(struct memory_backend *backend, const struct bucket_collective *args,
+                                         struct compression_engine *engine,
+                                         const struct compressor *compressor,
+                                         struct compressed_result *result);
 };
 
-/* The first member of a larger struct. */
-struct space {
-    const struct space_calls *calls;
+struct backend_device {
+    gsync_device *device;   /* NULL for host memory */
+    gsync_queue *queues[2]; /* one for each stream */
+
+    /* The end of our work on the caller's stream, whose queue may be replaced or destroyed before that is
+     * done. */
+    gsync_event *last_event;
+    gsync_queue *last_queue;
+};
+
+/* The first member of the host's or the devices' own struct. */
+struct memory_backend {
+    const struct memory_backend_calls *calls;
+    struct memory_backend_needs needs;
     int devices;
-    bool is_host;                           /* plain pointers, so that neighbouring arrays are one */
-    size_t slab_bytes;                      /* that a step moves on the caller's lane; a hint */
-    gsync_queue *queues[SPACE_DEVICES_MAX]; /* the caller's lane */
+    bool is_host;
+    pthread_mutex_t lock; /* guards last_event and last_queue */
+    struct backend_device on[BACKEND_DEVICES_MAX];
+    struct residual *residual; /* NULL without compression */
+    size_t flat_bytes;         /* what a step copies on the caller's stream; a hint for the host's copies */
+
+    /* These change when the reducer moves to another group. */
+    gsync_group *group;       /* private to the reducer; NULL for an optimizer that has none */
+    gsync_exchange *exchange; /* NULL for host memory */
+    void *gathered;           /* on the host: the copies of all devices of all ranks, back to back */
 };
 
-/* Both are local. A host space that is never attached can do all but the collective calls. */
-gsync_status space_create_host(const struct space_needs *needs, struct space **space);
-gsync_status space_create_device(const gsync_exchange *exchange, const struct space_needs *needs,
-                                 struct space **space);
+/* Both are local. Once *backend is set, the caller destroys it, even after a failure. A host backend that is
+ * never attached can do everything but the collectives. */
+gsync_status backend_create_host(const struct memory_backend_needs *needs, struct memory_backend **backend);
+gsync_status backend_create_device(const gsync_exchange *exchange, const struct memory_backend_needs *needs,
+                                   struct memory_backend **backend);
 
-/* Shards are even, and the last rank also has what is left over. */
+DLDevice backend_dlpack_device(const struct memory_backend *backend, int device);
+
+/* Refuses a tensor that does not lie on the device. `bytes` reach from `lowest` past its last element. */
+gsync_status backend_check_tensor(const struct memory_backend *backend, int device, DLDevice given,
+                                  gsync_memory lowest, size_t bytes);
+
+/* `bytes` is not 0, and the memory is zeroed on return. The caller frees it even after a failure, and
+ * backend_free ignores a NULL handle. */
+gsync_status backend_alloc(struct memory_backend *backend, int device, size_t bytes, gsync_memory *memory);
+void backend_free(struct memory_backend *backend, int device, gsync_memory memory);
+
+/* These only queue their work. backend_move is vector_move, with up to GSYNC_MAX_DIMENSIONS dimensions. */
+gsync_status backend_zero(struct memory_backend *backend, int device, enum backend_stream stream,
+                          gsync_memory to, size_t bytes);
+gsync_status backend_move(struct memory_backend *backend, int device, enum backend_stream stream,
+                          struct vector to, struct vector from, size_t count, struct vector_step step);
+
+/* These copy to or from the host on the caller's stream, and wait. */
+gsync_status backend_read(struct memory_backend *backend, int device, void *to, gsync_memory from,
+                          size_t bytes);
+gsync_status backend_write(struct memory_backend *backend, int device, gsync_memory to, const void *from,
+                           size_t bytes);
+
+/* Records an event on the caller's stream. Host memory needs none, and leaves *event NULL. */
+gsync_status backend_record_event(struct memory_backend *backend, int device, gsync_event **event);
+
+/* Makes the reducer's stream wait for *event, unless it is NULL. Destroys and clears it, even on failure. */
+gsync_status backend_wait_event(struct memory_backend *backend, int device, gsync_event **event);
+
+/* Waits for the reducer's stream on every device, but not past the group's failure or timeout. */
+gsync_status backend_synchronize(struct memory_backend *backend);
+
+/* Comes before a dense collective. If a residual is left in its range, this writes `from` plus that residual
+ * to `to`, and points `from` there. */
+gsync_status backend_flush_residual(struct memory_backend *backend, struct bucket_collective *args);
+
+static inline int backend_divisor(const struct memory_backend *backend,
+                                  const struct bucket_collective *args) {
+    return args->op == GSYNC_SUM ? 1 : gsync_world_size(backend->group) * backend->devices;
+}
+
+/* The part of the collective that lies on device 0, where the residual is. */
+static inline struct compression_operand operand_of(const struct bucket_collective *args) {
+    return (struct compression_operand){*args->from,    *args->to,   args->count,
+                                        args->position, args->dtype, .gradient_type = args->dtype};
+}
+
+/* All shards have the same size, except that the last rank also gets the remainder. */
 static inline struct range shard_of(size_t count, int rank, int ranks) {
     size_t even = count / (size_t)ranks, first = even * (size_t)rank;
     return (struct range){first, rank == ranks - 1 ? count - first : even};

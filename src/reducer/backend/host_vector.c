@@ -11,13 +11,13 @@
 #include <xmmintrin.h>
 #endif
 
-/* Elements that pass through the stack at a time. */
+/* BLOCK elements pass through the stack at a time, and a sum of squares keeps LANES partial sums. */
 enum { BLOCK = 1024, LANES = 16 };
 
 /* The processor's own prefetching stops at the end of each page. */
 enum { PREFETCH_BYTES = 2048 };
 
-union block {
+union vector_block {
     float f32[BLOCK];
     double f64[BLOCK];
 };
@@ -63,7 +63,8 @@ static void walk(struct vector strided, size_t index, size_t count, char *packed
     }
 }
 
-/* Each case is a loop of its own, so that it vectorises and does only what it must. */
+/* Each case has a loop of its own, so that the compiler vectorizes it and omits the operations that it does
+ * not need. */
 #define DEFINE_APPLY(name, type)                                                                           \
     static void name(type *to, const type *old, const type *from, size_t count, struct vector_step step) { \
         type factor = (type)step.factor, divisor = (type)step.divisor;                                     \
@@ -80,10 +81,11 @@ static void walk(struct vector strided, size_t index, size_t count, char *packed
 DEFINE_APPLY(apply_f32, float)
 DEFINE_APPLY(apply_f64, double)
 
-/* Returns the elements as an array of `work`: where they lie if they are one, and else in `block`. */
+/* Returns the elements as a contiguous array of type `work`: in place if they already are one, and otherwise
+ * in `block`. */
 static const void *load(struct vector from, size_t index, size_t count, gsync_dtype work,
-                        union block *block) {
-    union block packed;
+                        union vector_block *block) {
+    union vector_block packed;
     const void *elements =
         from.strides ? (from.dtype == work ? block : &packed) : (void *)element(from, index);
     if (from.strides) walk(from, index, count, (char *)elements, false);
@@ -92,8 +94,8 @@ static const void *load(struct vector from, size_t index, size_t count, gsync_dt
     return block;
 }
 
-static void store(struct vector to, size_t index, size_t count, gsync_dtype work, union block *block) {
-    union block packed;
+static void store(struct vector to, size_t index, size_t count, gsync_dtype work, union vector_block *block) {
+    union vector_block packed;
     if (to.dtype != work)
         kernel_convert(block, work, count, to.strides ? (void *)&packed : element(to, index), to.dtype);
     if (to.strides) walk(to, index, count, (char *)(to.dtype == work ? block : &packed), true);
@@ -104,7 +106,7 @@ static void compute(struct vector to, struct vector from, size_t count, struct v
     bool direct = !to.strides && to.dtype == work;
     for (size_t done = 0; done < count; done += BLOCK) {
         size_t part = min_size(BLOCK, count - done);
-        union block from_block, to_block;
+        union vector_block from_block, to_block;
         const void *operand = load(from, done, part, work, &from_block);
         const void *old = step.add ? load(to, done, part, work, &to_block) : NULL;
         void *result = direct ? (void *)element(to, done) : &to_block;
@@ -130,8 +132,8 @@ void host_move(struct vector to, struct vector from, size_t count, struct vector
 }
 
 #if defined(__x86_64__)
-/* Whole lines. A plain store would first read each from memory, only to overwrite it. */
-static void stream_lines(float *to, const float *from, size_t count, struct vector_step step) {
+/* Writes whole cache lines with non-temporal stores. A plain store would first read each line from memory. */
+static void store_uncached(float *to, const float *from, size_t count, struct vector_step step) {
     float_mode callers = float_mode_enter();
     __m128 factor = _mm_set1_ps((float)step.factor), divisor = _mm_set1_ps((float)step.divisor);
     bool multiplies = step.factor != 1, divides = step.divisor != 1;
@@ -147,7 +149,7 @@ static void stream_lines(float *to, const float *from, size_t count, struct vect
     float_mode_leave(callers);
 }
 
-void host_stream(struct vector to, struct vector from, size_t count, struct vector_step step) {
+void host_move_uncached(struct vector to, struct vector from, size_t count, struct vector_step step) {
     if (count < BLOCK || step.add || to.strides || from.strides || to.dtype != GSYNC_F32 ||
         from.dtype != GSYNC_F32) {
         host_move(to, from, count, step);
@@ -156,14 +158,14 @@ void host_stream(struct vector to, struct vector from, size_t count, struct vect
     size_t head = -(uintptr_t)element(to, 0) % CACHE_LINE / sizeof(float);
     size_t tail = (count - head) % (CACHE_LINE / sizeof(float));
     host_move(to, from, head, step);
-    stream_lines((float *)element(to, head), (const float *)element(from, head), count - head - tail, step);
+    store_uncached((float *)element(to, head), (const float *)element(from, head), count - head - tail, step);
     to.first += count - tail;
     from.first += count - tail;
     host_move(to, from, tail, step);
 }
 #else
-/* These processors notice a run of stores by themselves. */
-void host_stream(struct vector to, struct vector from, size_t count, struct vector_step step) {
+/* Arm processors detect a run of stores themselves, and then skip the read. */
+void host_move_uncached(struct vector to, struct vector from, size_t count, struct vector_step step) {
     host_move(to, from, count, step);
 }
 #endif
@@ -192,7 +194,7 @@ double host_sum_squares(struct vector from, size_t count) {
     return sum;
 }
 
-/* Inf and NaN have every bit of the exponent set, so adding its lowest carries into the sign. */
+/* Inf and NaN have every exponent bit set, so adding one to their exponent carries into the sign bit. */
 #define DEFINE_FINITE(name, type)                                       \
     static bool name(const char *values, size_t count, type exponent) { \
         type carries = 0, lowest = exponent & (type)-exponent, bits;    \

@@ -1,4 +1,4 @@
-/* vector_move and vector_sum_squares, on plain memory and the calling thread. */
+/* The arithmetic of exchange/vector.h, on host memory and on the calling thread. */
 #ifndef REDUCER_BACKEND_HOST_VECTOR_H
 #define REDUCER_BACKEND_HOST_VECTOR_H
 
@@ -10,8 +10,9 @@ static inline char *host_address(gsync_memory memory) {
 
 void host_move(struct vector to, struct vector from, size_t count, struct vector_step step);
 
-/* The same bits, for a `to` that will have left the cache before it is read. */
-void host_stream(struct vector to, struct vector from, size_t count, struct vector_step step);
+/* host_move with non-temporal stores, for a `to` that would leave the cache before it is read. It gives the
+ * same bits. */
+void host_move_uncached(struct vector to, struct vector from, size_t count, struct vector_step step);
 
 /* `from` is float32 or float64. */
 double host_sum_squares(struct vector from, size_t count);

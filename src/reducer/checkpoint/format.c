@@ -20,12 +20,12 @@ static const char MAGIC[8] = "GSYNCST";
 _Static_assert(sizeof(struct state_header) == 96, "the header is part of the format");
 
 struct stored_shape {
-    uint32_t dtype, dimensions; /* followed by an int64 for each */
+    uint32_t dtype, dimensions; /* followed by an int64 extent for each dimension */
 };
 
-struct record {
+struct state_record {
     struct state_header header;
-    const char *shapes, *residual, *parts[PARTS];
+    const char *shapes, *residual, *buffers[BUFFER_ROLES];
     size_t shapes_bytes, copy_bytes;
 };
 
@@ -33,62 +33,65 @@ static char *put(char *cursor, const void *data, size_t bytes) {
     return (char *)memcpy(cursor, data, bytes) + bytes;
 }
 
-static void complete_header(struct state_header *header, const struct state_place *place) {
-    const struct plan *plan = place->plan;
+static void complete_header(struct state_header *header, const struct state_contents *contents) {
+    const struct bucket_layout *layout = contents->layout;
     memcpy(header->magic, MAGIC, sizeof MAGIC);
     header->version = VERSION;
     header->bytes = sizeof *header + CHECKSUM_BYTES;
-    if (!plan->bound) return;
-    header->tensors = plan->slot_count;
-    header->flags |= STATE_HAS_SHAPES | (place->has_residual ? STATE_HAS_RESIDUAL : 0);
+    if (contents->buffers->pending) header->flags |= STATE_RESULT_PENDING;
+    for (int role = 0; role < BUFFER_ROLES; role++)
+        header->totals[role] = contents->buffers->sums[role].totals;
+    if (!layout->bound) return;
+    header->tensors = layout->tensor_count;
+    header->flags |= STATE_HAS_SHAPES | (contents->backend->residual ? STATE_HAS_RESIDUAL : 0);
     size_t copies = 0;
-    for (int part = 0; part < PARTS; part++) {
-        header->flags |= place->parts[part] ? 1u << part : 0;
-        copies += place->parts[part] ? header->copies : 0;
+    for (int role = 0; role < BUFFER_ROLES; role++) {
+        header->flags |= contents->buffers->sums[role].filled ? 1u << role : 0;
+        copies += contents->buffers->sums[role].filled ? header->copies : 0;
     }
-    for (size_t i = 0; i < plan->slot_count; i++) {
-        const struct shape *shape = &plan->slots[i].shape;
+    for (size_t i = 0; i < layout->tensor_count; i++) {
+        const struct shape *shape = &layout->tensors[i].shape;
         header->bytes += sizeof(struct stored_shape) + (size_t)shape->dimensions * sizeof *shape->extents +
                          copies * shape_bytes(shape) +
-                         (place->has_residual ? shape->count * sizeof(float) : 0);
+                         (contents->backend->residual ? shape->count * sizeof(float) : 0);
     }
 }
 
-static gsync_status write_contents(const struct state_header *header, const struct state_place *place,
+static gsync_status write_contents(const struct state_header *header, const struct state_contents *contents,
                                    char *cursor) {
-    const struct plan *plan = place->plan;
-    struct space *space = place->space;
+    const struct bucket_layout *layout = contents->layout;
+    struct memory_backend *backend = contents->backend;
     for (size_t i = 0; i < header->tensors; i++) {
-        const struct shape *shape = &plan->slots[i].shape;
+        const struct shape *shape = &layout->tensors[i].shape;
         cursor = put(cursor, &(struct stored_shape){shape->dtype, (uint32_t)shape->dimensions},
                      sizeof(struct stored_shape));
         cursor = put(cursor, shape->extents, (size_t)shape->dimensions * sizeof *shape->extents);
     }
-    for (size_t i = 0; place->has_residual && i < header->tensors; i++) {
-        size_t count = plan->slots[i].shape.count;
-        if (count) TRY(space->calls->residual_read(space, plan_position(plan, i), count, cursor));
+    for (size_t i = 0; backend->residual && i < header->tensors; i++) {
+        size_t count = layout->tensors[i].shape.count;
+        if (count) TRY(backend->residual->read(backend->residual, layout_position(layout, i), count, cursor));
         cursor += count * sizeof(float);
     }
-    for (int part = 0; part < PARTS; part++)
-        for (int copy = 0; place->parts[part] && copy < (int)header->copies; copy++)
+    for (int role = 0; role < BUFFER_ROLES; role++)
+        for (int copy = 0; contents->buffers->sums[role].filled && copy < (int)header->copies; copy++)
             for (size_t i = 0; i < header->tensors; i++) {
-                size_t bytes = shape_bytes(&plan->slots[i].shape);
-                gsync_memory from = plan_place(plan, i, place->parts[part]->on[copy]);
-                if (bytes) TRY(space->calls->read(space, copy, cursor, from, bytes));
+                size_t bytes = shape_bytes(&layout->tensors[i].shape);
+                gsync_memory from = layout_address(layout, i, contents->buffers->sums[role].buffer.on[copy]);
+                if (bytes) TRY(backend_read(backend, copy, cursor, from, bytes));
                 cursor += bytes;
             }
     return GSYNC_OK;
 }
 
-gsync_status state_save(struct state_header header, const struct state_place *place, void *state,
+gsync_status state_save(struct state_header header, const struct state_contents *contents, void *state,
                         size_t capacity, size_t *bytes) {
     if (!bytes) return FAIL(GSYNC_ERR_ARGUMENT, "the size to set is NULL");
-    complete_header(&header, place);
+    complete_header(&header, contents);
     if (state && capacity < header.bytes)
         return FAIL(GSYNC_ERR_ARGUMENT, "the state needs %" PRIu64 " bytes, but the buffer has %zu",
                     header.bytes, capacity);
     if (state) {
-        TRY(write_contents(&header, place, put(state, &header, sizeof header)));
+        TRY(write_contents(&header, contents, put(state, &header, sizeof header)));
         state_reseal(state, header.bytes);
     }
     *bytes = header.bytes;
@@ -120,11 +123,11 @@ void state_reseal(void *state, size_t bytes) {
     }
 }
 
-struct cursor {
+struct record_reader {
     const char *at, *end;
 };
 
-static gsync_status take(struct cursor *cursor, size_t count, size_t size, const char **taken) {
+static gsync_status take(struct record_reader *cursor, size_t count, size_t size, const char **taken) {
     if (size && count > (size_t)(cursor->end - cursor->at) / size) return DAMAGED("a record is too short");
     *taken = cursor->at;
     cursor->at += count * size;
@@ -146,26 +149,26 @@ static gsync_status take_shape(void *cursor, size_t index, struct shape *shape) 
 
 static gsync_status check_header(const struct state_header *header) {
     bool valid = header->rank < header->ranks && header->ranks <= RANKS_MAX && header->flags <= STATE_FLAGS &&
-                 header->copies >= 1 && header->copies <= SPACE_DEVICES_MAX;
+                 header->copies >= 1 && header->copies <= BACKEND_DEVICES_MAX;
     if (!(header->flags & STATE_HAS_SHAPES))
-        valid &= (header->flags & ~(uint32_t)STATE_OWES_RESULT) == 0 && header->tensors == 0;
+        valid &= (header->flags & ~(uint32_t)STATE_RESULT_PENDING) == 0 && header->tensors == 0;
     if (header->flags & STATE_IS_FLAT) valid &= header->tensors == 1 && header->kind == STATE_OF_REDUCER;
     if (header->kind == STATE_OF_REDUCER) {
         valid &= !(header->flags & STATE_HAS_ACCUMULATED) && header->copies == 1;
-        valid &= !(header->flags & STATE_OWES_RESULT) == !(header->flags & STATE_HAS_IN_FLIGHT);
+        valid &= !(header->flags & STATE_RESULT_PENDING) == !(header->flags & STATE_HAS_IN_FLIGHT);
     }
-    if (header->flags & STATE_HAS_IN_FLIGHT) valid &= (header->flags & STATE_OWES_RESULT) != 0;
-    for (int part = 0; part < PARTS; part++)
-        valid &= isfinite(header->tallies[part].weight) && header->tallies[part].weight >= 0;
+    if (header->flags & STATE_HAS_IN_FLIGHT) valid &= (header->flags & STATE_RESULT_PENDING) != 0;
+    for (int role = 0; role < BUFFER_ROLES; role++)
+        valid &= isfinite(header->totals[role].weight) && header->totals[role].weight >= 0;
     return valid ? GSYNC_OK : DAMAGED("a record's header contradicts itself");
 }
 
-/* The checksum is the caller's to check. */
-static gsync_status parse_record(const char *data, size_t bytes, struct record *record) {
+/* Finds the sections of a record. The caller checks the checksum. */
+static gsync_status parse_record(const char *data, size_t bytes, struct state_record *record) {
     struct state_header *header = &record->header;
     TRY(state_record_size(data, bytes, header));
     TRY(check_header(header));
-    struct cursor cursor = {data + sizeof *header, data + header->bytes - CHECKSUM_BYTES};
+    struct record_reader cursor = {data + sizeof *header, data + header->bytes - CHECKSUM_BYTES};
     size_t count = 0;
     record->shapes = cursor.at;
     record->copy_bytes = 0;
@@ -181,14 +184,14 @@ static gsync_status parse_record(const char *data, size_t bytes, struct record *
     }
     record->shapes_bytes = (size_t)(cursor.at - record->shapes);
     TRY(take(&cursor, header->flags & STATE_HAS_RESIDUAL ? count : 0, sizeof(float), &record->residual));
-    for (int part = 0; part < PARTS; part++)
-        TRY(take(&cursor, header->flags >> part & 1 ? header->copies : 0, record->copy_bytes,
-                 &record->parts[part]));
+    for (int role = 0; role < BUFFER_ROLES; role++)
+        TRY(take(&cursor, header->flags >> role & 1 ? header->copies : 0, record->copy_bytes,
+                 &record->buffers[role]));
     return cursor.at == cursor.end ? GSYNC_OK : DAMAGED("a record is too long");
 }
 
 static gsync_status verify_record(const char *data, size_t bytes, enum state_kind kind,
-                                  struct record *record) {
+                                  struct state_record *record) {
     TRY(state_record_size(data, bytes, &record->header));
     uint64_t checksum, length = record->header.bytes - CHECKSUM_BYTES;
     memcpy(&checksum, data + length, sizeof checksum);
@@ -203,8 +206,9 @@ static bool is_selected(const struct state_selection *selection, const struct st
     return header->rank % (uint32_t)selection->ranks == (uint32_t)selection->rank;
 }
 
-/* A rank that had accumulated nothing by its first save knew no shapes, while others may have. */
-static gsync_status merge(struct state_selection *selection, const struct record *record,
+/* Checks that a record belongs with the earlier ones, and merges it into the selection's header. A record may
+ * lack shapes, because a rank that has accumulated nothing yet does not know them. */
+static gsync_status merge(struct state_selection *selection, const struct state_record *record,
                           size_t *shapes_bytes) {
     struct state_header *merged = &selection->header;
     const struct state_header *header = &record->header;
@@ -216,22 +220,22 @@ static gsync_status merge(struct state_selection *selection, const struct record
     }
     bool same = header->ranks == merged->ranks && header->step == merged->step &&
                 header->reducer_step == merged->reducer_step &&
-                !((header->flags ^ merged->flags) & STATE_OWES_RESULT);
+                !((header->flags ^ merged->flags) & STATE_RESULT_PENDING);
     if (header->flags & STATE_HAS_SHAPES)
         same &= !((header->flags ^ merged->flags) & STATE_IS_FLAT) && record->shapes_bytes == *shapes_bytes &&
                 memcmp(record->shapes, selection->shapes, *shapes_bytes) == 0;
     if (!same) return FAIL(GSYNC_ERR_ARGUMENT, "the saved state mixes records of different checkpoints");
     if (!is_selected(selection, header)) return GSYNC_OK;
     merged->flags |= header->flags;
-    for (int part = 0; part < PARTS; part++) {
-        merged->tallies[part].weight += header->tallies[part].weight;
-        merged->tallies[part].micro_batches += header->tallies[part].micro_batches;
+    for (int role = 0; role < BUFFER_ROLES; role++) {
+        merged->totals[role].weight += header->totals[role].weight;
+        merged->totals[role].micro_batches += header->totals[role].micro_batches;
     }
     return GSYNC_OK;
 }
 
 static gsync_status select_records(struct state_selection *selection, enum state_kind kind, bool *seen) {
-    struct record record;
+    struct state_record record;
     size_t shapes_bytes = 0;
     for (size_t at = 0; at < selection->bytes; at += record.header.bytes) {
         TRY(verify_record(selection->data + at, selection->bytes - at, kind, &record));
@@ -251,14 +255,15 @@ static gsync_status select_records(struct state_selection *selection, enum state
 gsync_status state_select(const void *state, size_t bytes, enum state_kind kind, int rank, int ranks,
                           struct state_selection *selection) {
     if (!state) return FAIL(GSYNC_ERR_ARGUMENT, "the saved state is NULL");
-    struct record first;
+    struct state_record first;
     TRY(state_record_size(state, bytes, &first.header));
     *selection = (struct state_selection){state,
                                           bytes,
                                           rank,
                                           ranks,
+                                          .header.kind = kind,
                                           .header.ranks = first.header.ranks,
-                                          .header.flags = first.header.flags & STATE_OWES_RESULT,
+                                          .header.flags = first.header.flags & STATE_RESULT_PENDING,
                                           .header.reducer_step = first.header.reducer_step,
                                           .header.step = first.header.step};
     bool *seen = calloc(min_size(first.header.ranks, RANKS_MAX) + 1, sizeof *seen);
@@ -268,89 +273,105 @@ gsync_status state_select(const void *state, size_t bytes, enum state_kind kind,
     return status;
 }
 
-gsync_status state_adopt_shapes(const struct state_selection *selection, struct plan *plan) {
+gsync_status state_check_in_flight(const struct state_selection *selection, bool asynchronous) {
+    if (asynchronous || !(selection->header.flags & STATE_RESULT_PENDING)) return GSYNC_OK;
+    return FAIL(GSYNC_ERR_ARGUMENT, "the saved state has a step in flight, which needs async_updates");
+}
+
+gsync_status state_adopt_shapes(const struct state_selection *selection, struct bucket_layout *layout) {
     if (!selection->shapes) return GSYNC_OK;
-    struct cursor cursor = {selection->shapes, selection->data + selection->bytes};
-    gsync_status status = plan_adopt(plan, selection->header.tensors, take_shape, &cursor);
+    struct record_reader cursor = {selection->shapes, selection->data + selection->bytes};
+    gsync_status status = layout_adopt(layout, selection->header.tensors, take_shape, &cursor);
     return status == GSYNC_OK ? GSYNC_OK
                               : FAIL(status, "the saved state does not fit: %s", gsync_last_error());
 }
 
-/* The stored data has no alignment and the sum may be on a device, so both pass through the stack. The
- * heap could fail, when the old state is already gone. */
-static gsync_status add_stored(struct space *space, int device, gsync_memory to, gsync_dtype dtype,
+/* Adds saved data to a sum. The saved data is not aligned and the sum may be on a device, so both pass
+ * through the stack. Allocating instead could fail when the old state is already gone. */
+static gsync_status add_stored(struct memory_backend *backend, int device, gsync_memory to, gsync_dtype dtype,
                                const char *stored, size_t bytes) {
     _Alignas(double) char scratch[2 * CHUNK_BYTES];
     struct vector sum = vector_of((gsync_memory){scratch, 0}, dtype, 0);
     struct vector addend = vector_of((gsync_memory){scratch, CHUNK_BYTES}, dtype, 0);
     for (size_t done = 0; done < bytes; done += CHUNK_BYTES) {
-        size_t part = min_size(CHUNK_BYTES, bytes - done);
-        TRY(space->calls->read(space, device, scratch, memory_at(to, done), part));
-        memcpy(scratch + CHUNK_BYTES, stored + done, part);
-        host_move(sum, addend, part / dtype_size(dtype), (struct vector_step){1, 1, .add = true});
-        TRY(space->calls->write(space, device, memory_at(to, done), scratch, part));
+        size_t length = min_size(CHUNK_BYTES, bytes - done);
+        TRY(backend_read(backend, device, scratch, memory_at(to, done), length));
+        memcpy(scratch + CHUNK_BYTES, stored + done, length);
+        host_move(sum, addend, length / dtype_size(dtype), (struct vector_step){1, 1, .add = true});
+        TRY(backend_write(backend, device, memory_at(to, done), scratch, length));
     }
     return GSYNC_OK;
 }
 
-struct restoring {
-    const struct state_place *place;
-    bool filled[PARTS][SPACE_DEVICES_MAX];
+struct state_restorer {
+    const struct state_contents *contents;
+    bool filled[BUFFER_ROLES][BACKEND_DEVICES_MAX];
 };
 
-static gsync_status restore_copy(struct restoring *restoring, int part, int device, const char *stored) {
-    const struct plan *plan = restoring->place->plan;
-    struct space *space = restoring->place->space;
-    for (size_t i = 0; i < plan->slot_count; i++) {
-        const struct shape *shape = &plan->slots[i].shape;
-        gsync_memory to = plan_place(plan, i, restoring->place->parts[part]->on[device]);
+static gsync_status restore_copy(struct state_restorer *restorer, int role, int device, const char *stored) {
+    const struct bucket_layout *layout = restorer->contents->layout;
+    struct memory_backend *backend = restorer->contents->backend;
+    for (size_t i = 0; i < layout->tensor_count; i++) {
+        const struct shape *shape = &layout->tensors[i].shape;
+        gsync_memory to =
+            layout_address(layout, i, restorer->contents->buffers->sums[role].buffer.on[device]);
         size_t bytes = shape_bytes(shape);
-        if (restoring->filled[part][device]) TRY(add_stored(space, device, to, shape->dtype, stored, bytes));
-        else if (bytes) TRY(space->calls->write(space, device, to, stored, bytes));
+        if (restorer->filled[role][device]) TRY(add_stored(backend, device, to, shape->dtype, stored, bytes));
+        else if (bytes) TRY(backend_write(backend, device, to, stored, bytes));
         stored += bytes;
     }
-    restoring->filled[part][device] = true;
+    restorer->filled[role][device] = true;
     return GSYNC_OK;
 }
 
-static gsync_status restore_record(struct restoring *restoring, const struct record *record, bool selected,
-                                   bool replicated) {
-    const struct state_place *place = restoring->place;
-    struct space *space = place->space;
+static gsync_status restore_record(struct state_restorer *restorer, const struct state_record *record,
+                                   bool selected, bool replicated) {
+    const struct state_contents *contents = restorer->contents;
+    struct memory_backend *backend = contents->backend;
     const char *residual = record->residual;
-    bool adds_residual = selected && place->has_residual && record->header.flags & STATE_HAS_RESIDUAL;
-    for (size_t i = 0; adds_residual && i < place->plan->slot_count; i++) {
-        size_t count = place->plan->slots[i].shape.count;
-        if (count) TRY(space->calls->residual_add(space, plan_position(place->plan, i), count, residual));
+    bool adds_residual = selected && backend->residual && record->header.flags & STATE_HAS_RESIDUAL;
+    for (size_t i = 0; adds_residual && i < contents->layout->tensor_count; i++) {
+        size_t count = contents->layout->tensors[i].shape.count;
+        if (count)
+            TRY(backend->residual->add(backend->residual, layout_position(contents->layout, i), count,
+                                       residual));
         residual += count * sizeof(float);
     }
-    for (int part = 0; part < PARTS; part++) {
-        if (!(record->header.flags >> part & 1) || !place->parts[part]) continue;
-        for (int device = 0; replicated && device < space->devices; device++)
-            if (!restoring->filled[part][device])
-                TRY(restore_copy(restoring, part, device, record->parts[part]));
+    for (int role = 0; role < BUFFER_ROLES; role++) {
+        if (!(record->header.flags >> role & 1) || !contents->buffers->sums[role].filled) continue;
+        for (int device = 0; replicated && device < backend->devices; device++)
+            if (!restorer->filled[role][device])
+                TRY(restore_copy(restorer, role, device, record->buffers[role]));
         for (int copy = 0; !replicated && selected && copy < (int)record->header.copies; copy++)
-            TRY(restore_copy(restoring, part, copy % space->devices,
-                             record->parts[part] + (size_t)copy * record->copy_bytes));
+            TRY(restore_copy(restorer, role, copy % backend->devices,
+                             record->buffers[role] + (size_t)copy * record->copy_bytes));
     }
     return GSYNC_OK;
 }
 
-gsync_status state_restore(const struct state_selection *selection, const struct state_place *place,
-                           bool replicated) {
-    struct space *space = place->space;
-    struct restoring restoring = {.place = place};
-    if (place->has_residual) TRY(space->calls->residual_clear(space));
-    struct record record;
+gsync_status state_restore(const struct state_selection *selection, const struct state_contents *contents) {
+    const struct state_header *header = &selection->header;
+    bool replicated = header->kind == STATE_OF_REDUCER;
+    struct double_buffer *buffers = contents->buffers;
+    buffers->pending = header->flags & STATE_RESULT_PENDING;
+    for (int role = 0; role < BUFFER_ROLES; role++) {
+        /* A rank that inherits no record still takes a reducer's result from any other. */
+        buffers->sums[role].filled =
+            replicated ? role == BUFFER_IN_FLIGHT && buffers->pending : header->flags >> role & 1;
+        if (!replicated) buffers->sums[role].totals = header->totals[role];
+    }
+    struct memory_backend *backend = contents->backend;
+    struct state_restorer restorer = {.contents = contents};
+    if (backend->residual) TRY(backend->residual->clear(backend->residual));
+    struct state_record record;
     for (size_t at = 0; at < selection->bytes; at += record.header.bytes) {
         TRY(parse_record(selection->data + at, selection->bytes - at, &record));
-        TRY(restore_record(&restoring, &record, is_selected(selection, &record.header), replicated));
+        TRY(restore_record(&restorer, &record, is_selected(selection, &record.header), replicated));
     }
-    for (int part = 0; part < PARTS; part++)
-        for (int device = 0; place->parts[part] && place->plan->slab_bytes && device < space->devices;
-             device++)
-            if (!restoring.filled[part][device])
-                TRY(space->calls->zero(space, device, LANE_CALLER, place->parts[part]->on[device],
-                                       place->plan->slab_bytes));
+    for (int role = 0; role < BUFFER_ROLES; role++)
+        for (int device = 0; buffers->sums[role].filled && device < backend->devices; device++)
+            if (!restorer.filled[role][device])
+                TRY(backend_zero(backend, device, STREAM_CALLER, buffers->sums[role].buffer.on[device],
+                                 contents->layout->flat_bytes));
     return GSYNC_OK;
 }
