@@ -42,7 +42,7 @@ static void note_algorithm(struct communicator *comm, const struct collective_ar
         atomic_store_explicit(&comm->last_algorithm, algorithm, memory_order_relaxed);
 }
 
-/* `schedule` is the one that was named, or NULL. */
+/* `schedule` is the one that the user named, or NULL to take the cheapest. */
 static gsync_status run_schedule(struct communicator *comm, const struct collective_args *args,
                                  const struct schedule *schedule) {
     size_t chunk = comm->base.config.chunk_bytes ? comm->base.config.chunk_bytes : comm->base.chunk_bytes;
@@ -51,7 +51,8 @@ static gsync_status run_schedule(struct communicator *comm, const struct collect
         params.topology = &comm->local_groups;
     if (!schedule) schedule = schedule_cheapest(&params);
     note_algorithm(comm, args, schedule->algorithm);
-    /* So that a rank in a schedule and one in a direct collective still meet. */
+    /* In shared memory every collective starts with an announcement. So ranks that disagree on the algorithm
+     * get a mismatch error, rather than waiting for each other in different places. */
     if (comm->shm.area) TRY(shm_barrier(comm, &args->signature));
     gsync_status status = executor_run(comm->executor, schedule, &params, comm->shm.area != NULL);
     return status == GSYNC_OK ? status : health_fail(comm->base.health, status);

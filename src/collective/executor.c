@@ -9,7 +9,7 @@
 #include "kernels/reduce.h"
 #include "transport/connections.h"
 
-/* What this tick moves in one direction between this rank and a peer. */
+/* A message is everything that this tick moves in one direction between this rank and one peer. */
 struct peer_message {
     int peer;
     enum direction direction;
@@ -66,7 +66,7 @@ void executor_destroy(struct executor *executor) {
     free(executor);
 }
 
-/* Only for a span that is not empty. */
+/* The span must not be empty. */
 static char *address_of(const struct executor *executor, const struct block_stage *stage,
                         struct plan_span span) {
     switch (span.buffer) {
@@ -132,7 +132,8 @@ static gsync_status begin_messages(struct executor *executor) {
     return GSYNC_OK;
 }
 
-/* One pass over the parcels. Sets *awaited to a peer that still has to do something, or to NO_RANK. */
+/* Advances each unfinished message once. Sets *awaited to a peer whose message is still unfinished, or to
+ * NO_RANK. */
 static gsync_status advance_messages(struct executor *executor, bool *moved, int *awaited) {
     *awaited = NO_RANK;
     for (struct peer_message *message = executor->messages;

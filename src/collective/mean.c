@@ -18,7 +18,7 @@ static void widen(const void *from, gsync_dtype dtype, size_t count, void *to) {
     }
 }
 
-/* Every mean fits, so the sign plays no part. */
+/* A mean always fits the narrow type, so truncation is right for signed and unsigned types alike. */
 static void narrow(const void *from, size_t count, void *to, gsync_dtype dtype) {
     switch (dtype_size(dtype)) {
     case 1: COPY_AS(uint8_t, int64_t); break;
@@ -27,7 +27,7 @@ static void narrow(const void *from, size_t count, void *to, gsync_dtype dtype) 
     }
 }
 
-/* What this rank receives, of the whole buffer. */
+/* Returns the range of the whole buffer that this rank receives. */
 static struct range wanted_of(const struct communicator *comm, const struct collective_args *args) {
     if (args->kind == CALL_REDUCE_SCATTER) return args_part(args, comm->base.size, comm->base.rank);
     return (struct range){0, args->kind == CALL_ALLREDUCE || comm->base.rank == args->root ? args->count : 0};

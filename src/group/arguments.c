@@ -47,7 +47,7 @@ gsync_status arguments_check_disjoint(enum call_kind kind, uint64_t send, size_t
                   (size_t)(send < recv ? recv - send : send - recv));
 }
 
-/* How a buffer with a part for every rank is laid out. */
+/* The layout of a buffer that has a part for every rank, in elements. */
 struct part_layout {
     size_t total, longest;
     struct range own;
@@ -131,7 +131,7 @@ static gsync_status prepare_parts(struct collective_call *call, int rank, int si
     struct collective_args *args = &call->args;
     struct part_layout layout;
     TRY(measure(call, "counts", call->counts, rank, size, &layout));
-    /* Also where this rank holds only its part, so that all ranks refuse alike. */
+    /* A rank that holds only its own part checks the total too, so that all ranks refuse the same calls. */
     TRY(arguments_check_count(args->kind, "the whole buffer", layout.total, args->dtype));
     args->signature.count = call->uneven ? layout.total : args->count;
     if (call->uneven) args->signature.digest = hash_bytes(call->counts, size * sizeof(size_t), 0) | 1;

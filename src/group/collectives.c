@@ -1,4 +1,4 @@
-/* The public collectives: each names its arguments, and runs or starts the call. */
+/* The public collectives. Each gathers its arguments, validates them, and runs or queues the call. */
 #include "group/fast_path.h"
 
 static inline gsync_status run(gsync_group *group, struct collective_call *call) {

@@ -1,10 +1,10 @@
-/* From a user's config and the environment to the settings in force. */
+/* Resolves a user's config against the environment and the defaults. */
 #include "base/settings.h"
 #include "base/sized.h"
 #include "group/state.h"
 #include "kernels/reduce.h"
 
-/* In the order of config_shared_fields, and then the timeouts. */
+/* The fields that all ranks must share come first, and then the timeouts. */
 static const struct {
     enum setting_id setting;
     const char *name;

@@ -1,12 +1,12 @@
-/* Groups made from a group. */
+/* gsync_group_split and gsync_group_duplicate, which are MPI_Comm_split and MPI_Comm_dup. */
 #include <stdlib.h>
 
 #include "base/hash.h"
 #include "group/agree.h"
 #include "group/state.h"
 
-/* Gathers `count` numbers from each rank into *all, which the caller frees, as one call of `kind`. Sets *id
- * to a number that no other call of the job gives. */
+/* All-gathers `count` numbers from each rank into *all, as one call of `kind`. The caller frees *all. Sets
+ * *id to a number that no other call of the job gives. */
 static gsync_status exchange(gsync_group *group, enum call_kind kind, const int64_t *mine, size_t count,
                              int64_t **all, uint64_t *id) {
     *all = calloc(count * group->comm.base.size, sizeof **all);
@@ -42,7 +42,8 @@ static gsync_status open_part(gsync_group *group, int color, int64_t *choices, u
 gsync_status gsync_group_split(gsync_group *group, int color, int key, gsync_group **part) {
     TRY(group_check_healthy(group));
     if (!part) return FAIL(GSYNC_ERR_ARGUMENT, "split: part is NULL");
-    /* Before the exchange, after which the others wait in the new group and no longer in this one. */
+    /* This is allocated before the all-gather. After it, the other ranks wait in the new group, and would not
+     * hear of a failure of this one. */
     int *members = malloc(group->comm.base.size * sizeof *members);
     if (!members) return health_fail(group->health, FAIL_MEMORY("a new group"));
     int64_t *choices;

@@ -1,12 +1,12 @@
-/* In shared memory, much of the time of a barrier or a small all-reduce would go on the way to it. So these
- * take the usual case straight there. They return false, having done nothing, for any other, which includes
- * every bad argument. */
+/* The fast path for a barrier or a small all-reduce in shared memory, where validation and dispatch would
+ * take much of the time. These functions handle the usual case directly. In any other case, which includes
+ * every bad argument, they do nothing and return false. */
 #ifndef GROUP_FAST_PATH_H
 #define GROUP_FAST_PATH_H
 
 #include "group/state.h"
 
-/* Takes the baton, and numbers the call. */
+/* Takes the progress lock, and numbers the call. */
 static inline bool fast_path_begin(gsync_group *group, size_t bytes, struct call_signature *call) {
     if (!group || !group_is_ours(group) || bytes >= group->comm.shm.small_below ||
         atomic_load_explicit(&group->health->status, memory_order_relaxed) != GSYNC_OK ||
@@ -37,7 +37,7 @@ static inline bool fast_path_allreduce(gsync_group *group, const void *send, voi
         return false;
     size_t bytes = count * dtype_size(dtype), gap = (uintptr_t)send - (uintptr_t)recv;
     if (gap != 0 && min_size(gap, -gap) < bytes) return false;
-    /* With a field left out, GCC would first clear it all with a slow string instruction. */
+    /* Every field is given, or GCC would first clear the struct with a slow string instruction. */
     struct collective_args args = {
         .signature = {0, count, 0, 0, CALL_ALLREDUCE, (uint8_t)dtype, (uint8_t)op, 0},
         .kind = CALL_ALLREDUCE,

@@ -1,4 +1,4 @@
-/* A group's life, and what can be asked of it. */
+/* Creating, destroying and querying a group. */
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -9,7 +9,7 @@
 
 enum { WORLD_ID = 1 };
 
-/* What the user's config points to may be gone after the call. */
+/* The group keeps a copy of the config, and what the user's copy points to may be freed after the call. */
 static gsync_group_config without_pointers(gsync_group_config config) {
     config.master_addr = config.store_file = config.job_id = config.secret = config.interface_name = NULL;
     config.store = NULL;
@@ -86,7 +86,8 @@ void gsync_group_destroy(gsync_group *group) {
     if (!group || !group_is_ours(group)) return;
     struct saved_error callers; /* a program may clean up first, and print its error afterwards */
     error_save(GSYNC_ERR_STATE, &callers);
-    /* A send may be dialling, which only a failure cuts short. The messenger sees to the receives. */
+    /* A send may be blocked in dialling, which only a failure cuts short. Pending receives are cancelled by
+     * the point-to-point engine. */
     if (atomic_load(&group->collectives.pending) || atomic_load(&group->open_sends))
         gsync_group_abort(group, DESTROYED_WITH_REQUESTS);
     progress_stop(&group->collectives);

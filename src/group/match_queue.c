@@ -10,14 +10,14 @@ static struct match_entry **buckets_of(struct match_queue *queue) {
     return queue->buckets ? queue->buckets : &queue->spare_bucket;
 }
 
-/* Where the first of the queue is, or would go. */
+/* Returns the pointer to the oldest entry with this key, or the place for one. */
 static struct match_entry **find(struct match_queue *queue, int rank, int64_t number) {
     struct match_entry **at = &buckets_of(queue)[hash_add(rank, number) & queue->mask];
     while (*at && ((*at)->rank != rank || (*at)->number != number)) at = &(*at)->next_queue;
     return at;
 }
 
-/* Without the memory, the buckets only get fuller. */
+/* If there is no memory for a larger table, the old one still works, with longer chains. */
 static void grow(struct match_queue *queue) {
     size_t count = GROWTH * (queue->mask + 1);
     struct match_queue grown = {calloc(count, sizeof(struct match_entry *)), NULL, count - 1, queue->queues};

@@ -1,7 +1,12 @@
-/* Messages between two ranks. The sender offers one; the receiver accepts it once a receive matches; then
- * the sender announces the data and sends it. So nothing is ever buffered but the offers. Offers,
- * acceptances and announcements are bare headers, which keep the ticket in `digest` and their kind in `op`.
- */
+/* Point-to-point messages, by MPI's rendezvous protocol at every size.
+ *
+ *     1. The sender sends a request to send (RTS).
+ *     2. Once a receive matches it, the receiver answers clear to send (CTS).
+ *     3. The sender sends a data header, and then the data.
+ *
+ * There is no eager protocol, so data is never buffered, and only unexpected RTSs are kept. The three control
+ * messages are bare frame headers, whose signature holds the message's id in `digest` and the kind of header
+ * in `op`. */
 #include <stdlib.h>
 
 #include "group/state.h"
@@ -10,15 +15,15 @@
 enum p2p_header_kind { P2P_RTS, P2P_CTS, P2P_DATA };
 
 struct unexpected_rts {
-    struct match_entry entry; /* first, so that it has the offer's address */
+    struct match_entry entry; /* first, so that it has the struct's address */
     uint64_t arrival;
     struct call_signature signature;
 };
 
-/* The frame that is on its way in one direction. */
+/* This is the frame in flight in one direction. */
 struct p2p_stream {
     bool busy;
-    gsync_request *data; /* whose data it is; NULL for a notice */
+    gsync_request *data; /* whose data it is; NULL for a control message */
     struct call_signature signature;
     struct iovec parts[2];
     struct frame_transfer transfer;
@@ -26,10 +31,10 @@ struct p2p_stream {
 
 struct p2p_peer {
     struct p2p_stream streams[2];
-    struct request_list to_send;   /* with a notice to send */
-    struct request_list cleared;   /* receives that wait for their data, in the order in which it comes */
+    struct request_list to_send;   /* with a control message to send */
+    struct request_list cleared;   /* receives that have sent CTS, in the order in which their data comes */
     int open;                      /* requests that name this peer or have matched it */
-    int unmatched;                 /* those of them that it has not answered */
+    int unmatched;                 /* those of them that have had no RTS or CTS from it */
     struct call_signature awaited; /* one that a thread waits for, or else the latest */
     bool gone;                     /* as of the last sleep */
     struct watchdog watchdog;
@@ -38,10 +43,10 @@ struct p2p_peer {
 struct p2p_state {
     gsync_group *group;
     struct connection_table connections;
-    struct match_queue receives;     /* that no offer has matched, by source and tag */
-    struct match_queue unexpected;   /* that no receive has matched, by source and tag */
-    struct match_queue awaiting_cts; /* sends that wait to be accepted, by destination and ticket */
-    uint64_t last_id;                /* number the requests, and the offers that arrive */
+    struct match_queue receives;     /* posted receives that no RTS has matched, by source and tag */
+    struct match_queue unexpected;   /* RTSs that no receive has matched, by source and tag */
+    struct match_queue awaiting_cts; /* sends, by destination and id */
+    uint64_t last_id;                /* numbers the requests, and the RTSs that arrive */
     bool moved, finished, failed;
     struct p2p_peer *any_source; /* stands for GSYNC_ANY_SOURCE; the last of `peers` */
     struct p2p_peer peers[];
@@ -84,7 +89,7 @@ static gsync_status match_rts(struct p2p_state *messages, gsync_request *request
         (unsigned long long)receive->signature.count, gsync_dtype_name(receive->signature.dtype));
 }
 
-/* Of all ranks' offers with that tag the oldest, so that a busy sender starves no other. */
+/* Returns the source of the oldest unexpected RTS with that tag, so that a busy sender starves no other. */
 static int choose_source(struct p2p_state *messages, int tag) {
     const struct unexpected_rts *oldest = NULL;
     for (int source = 0; source < messages->group->comm.base.size; source++) {
@@ -125,7 +130,7 @@ static gsync_status take_posted(struct p2p_state *messages) {
     }
 }
 
-/* The older of the receives that name `source` and those that take anybody's; or NULL. */
+/* Takes the oldest posted receive that names `source` or GSYNC_ANY_SOURCE. Returns NULL if there is none. */
 static gsync_request *take_receive(struct p2p_state *messages, int source, int tag) {
     const gsync_request *named = request_of(match_queue_peek(&messages->receives, source, tag));
     const gsync_request *open = request_of(match_queue_peek(&messages->receives, GSYNC_ANY_SOURCE, tag));
@@ -207,7 +212,7 @@ static gsync_status advance(struct p2p_state *messages, int rank, enum direction
         begin_frame(messages, rank, INCOMING, NULL);
     }
     if (!stream->busy) return GSYNC_OK;
-    stream->transfer.may_end = peer->open == 0; /* only a receive from anybody is listening */
+    stream->transfer.may_end = peer->open == 0; /* only a receive from any source is listening */
     enum frame_state state;
     TRY(connections_advance(&messages->connections, rank, &stream->transfer, &state));
     if (state == FRAME_WAITING) return GSYNC_OK;
@@ -226,7 +231,8 @@ static gsync_status advance(struct p2p_state *messages, int rank, enum direction
     return GSYNC_OK;
 }
 
-/* Whether anything is expected from `rank`. One that has sent all it owes may close its connection. */
+/* Returns whether anything is expected from `rank`. A peer that has sent all it owes may close its
+ * connection. */
 static bool listens_to(const struct p2p_state *messages, int rank) {
     const struct p2p_peer *peer = &messages->peers[rank];
     if (peer->unmatched > 0 || peer->cleared.first || peer->streams[INCOMING].data) return true;
@@ -307,7 +313,8 @@ static void fail_all(struct p2p_state *messages, gsync_status status) {
     }
 }
 
-/* No other rank knows of a receive that nothing has matched, so it can go without harm to them. */
+/* The group is being destroyed. No other rank knows of an unmatched receive, so that can be cancelled without
+ * harm. Any other pending message fails the group. */
 static gsync_status cancel_pending(struct p2p_state *messages) {
     gsync_group *group = messages->group;
     TRY(take_posted(messages));

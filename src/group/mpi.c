@@ -1,4 +1,5 @@
-/* A group from a communicator: its ranks meet through a store of one key, which rank 0 broadcasts. */
+/* gsync_group_from_mpi. The rendezvous runs through a store of one key, which rank 0 broadcasts over the
+ * user's communicator. */
 #include <gradsync/mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 
 enum { KEY_MAX = 128, VALUE_MAX = 4096 };
 
-/* What rank 0 broadcasts: the key that it set, or why it did not get that far. */
+/* Rank 0 broadcasts this. It holds the key that rank 0 set, or the error that kept it from doing so. */
 struct mpi_store_entry {
     struct saved_error error;
     char key[KEY_MAX], value[VALUE_MAX];
@@ -25,7 +26,7 @@ struct mpi_rendezvous {
 };
 
 static gsync_status broadcast(struct mpi_rendezvous *rendezvous) {
-    struct mpi_store_entry *copy = malloc(sizeof *copy); /* which MPI keeps, should the wait fail */
+    struct mpi_store_entry *copy = malloc(sizeof *copy); /* MPI keeps this if the wait fails */
     if (!copy) return FAIL_MEMORY("a group");
     *copy = rendezvous->entry;
     mpi_handle request = 0;
@@ -81,7 +82,8 @@ static gsync_status create_group(struct mpi_rendezvous *rendezvous, gsync_group_
     config.store = &store;
     if (rendezvous->size == 1) return gsync_group_create(&config, group);
 
-    /* Whatever the transport, since a duplicate may choose another, and the communicator be gone by then. */
+    /* The port is opened whatever the transport, because a duplicate of the group may choose MPI when the
+     * user's communicator is gone. */
     TRY(mpi_port_open(rendezvous->comm, &rendezvous->wait));
     if (rendezvous->rank != 0) {
         TRY(share_entry(rendezvous));

@@ -4,15 +4,16 @@
 #include "base/thread.h"
 #include "group/state.h"
 
-/* A thread that has just waited is likely to do so again, and waking the worker's for the moment between
- * would cost more than a message. */
+/* A thread that has just waited is likely to wait again soon. The progress thread stays away for this long,
+ * because waking it for the moment in between would cost more than a message. */
 static const int64_t YIELD_TO_WAITER_NS = 200 * NS_PER_US;
 
 static bool can_progress(const struct progress_engine *engine) {
     return atomic_load(&engine->pending) > 0 && !atomic_load(&engine->locked);
 }
 
-/* `done` is NULL if nobody waits. The last driver may just have set it, and the next request take long. */
+/* `done` is NULL unless the caller waits for a request. It is checked again under the progress lock, because
+ * the previous holder may just have set it, and the next request may take long. */
 static bool progress_once(struct progress_engine *engine, const _Atomic bool *done) {
     if (!can_progress(engine) || !progress_try_lock(engine)) return false;
     if (!done) atomic_store(&engine->in_background, true);
@@ -46,7 +47,8 @@ gsync_status progress_start(struct progress_engine *engine) {
     return status == GSYNC_OK ? status : health_fail(engine->group->health, status);
 }
 
-/* Another thread may be destroying the group. The lock keeps progress_stop from returning during a kick. */
+/* Asks the progress thread for the progress lock. Another thread may be destroying the group, so the group's
+ * lock keeps progress_stop from returning during the call to `wake`. */
 static void request_lock(struct progress_engine *engine) {
     atomic_store(&engine->wanted, true);
     if (!atomic_load(&engine->in_background)) return;
@@ -55,7 +57,7 @@ static void request_lock(struct progress_engine *engine) {
     pthread_mutex_unlock(&engine->group->lock);
 }
 
-/* The driver may share this thread's core, so this hardly spins. */
+/* The holder of the progress lock may share this thread's core, so this hardly spins. */
 void progress_await(struct progress_engine *engine, const _Atomic bool *done) {
     struct backoff backoff = {.wait_policy = WAIT_THROTTLED};
     while (!atomic_load(done)) {

@@ -1,4 +1,4 @@
-/* Keeps a group's collectives in the order of their calls. */
+/* Runs a group's collectives in the order in which they were called. */
 #include <stdlib.h>
 
 #include "group/state.h"
@@ -8,8 +8,8 @@ static void add_up(const size_t *counts, int size, size_t *starts) {
     for (int rank = 0; rank < size; rank++) starts[rank + 1] = starts[rank] + counts[rank];
 }
 
-/* No rank knows all the counts of an uneven all-to-all, so each pair compares theirs first. One that finds
- * a difference sends no data, and so nobody succeeds. */
+/* No rank knows all the counts of an uneven all-to-all, so each pair of ranks compares theirs first. A rank
+ * that finds a difference sends no data, so no rank succeeds. */
 static gsync_status compare_counts(gsync_group *group, const struct collective_call *call) {
     size_t *sent_counts = group->recv_starts;
     struct collective_args exchange = {.signature = call->args.signature,
@@ -43,7 +43,7 @@ static gsync_status lay_out_parts(gsync_group *group, struct collective_call *ca
     return GSYNC_OK;
 }
 
-/* With the baton. */
+/* The caller holds the progress lock. */
 static gsync_status execute(gsync_group *group, struct collective_call *call) {
     struct collective_args *args = &call->args;
     args->signature.number = group_start_call(group);

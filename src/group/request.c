@@ -60,7 +60,7 @@ bool gsync_request_test(const gsync_request *request) {
     return !request || atomic_load(&request->done) || !group_is_ours(request->group);
 }
 
-/* A receive may be posted hours ahead, so the driver is told when the program comes to need it. */
+/* A receive may be posted hours ahead, so its timeout runs only while it is on the `awaited` list. */
 static void await_message(gsync_request *request) {
     gsync_group *group = request->group;
     pthread_mutex_lock(&group->lock);

@@ -1,4 +1,4 @@
-/* A call that has been accepted and may not have finished. */
+/* A request is a call that has been accepted and may not have finished. */
 #ifndef GROUP_REQUEST_H
 #define GROUP_REQUEST_H
 
@@ -11,24 +11,22 @@
 enum { REQUESTS_MAX = 1 << 20 };
 
 struct collective_call {
-    struct collective_args
-        args;    /* the caller sets kind, dtype, op, root, count, send and recv as the user gave them */
-    bool uneven; /* and these, for the uneven forms */
-    const size_t *counts; /* of `send`, for an all-to-all */
+    struct collective_args args; /* at first, as the user gave them */
+    bool uneven;                 /* whether the call has counts for each rank */
+    const size_t *counts;        /* of `send`, for an all-to-all */
     const size_t *recv_counts;
-    char *front; /* where the result moves afterwards: a scatter with send == recv works on its own part */
+    char *front; /* where the result moves afterwards, in a scatter with send == recv */
 };
 
-/* Refuses what is wrong, naming the argument; else completes the task but for its number, its algorithm
- * and its `starts`. */
+/* Validates the call, and completes its arguments except for the number, the algorithm and the `starts`. */
 gsync_status call_prepare(struct collective_call *call, int rank, int size);
 
 struct p2p_message {
-    struct call_signature signature; /* the tag is its root */
+    struct call_signature signature; /* its `root` holds the tag */
     char *buffer;
     int peer;
     int *sender;
-    uint64_t id; /* pairs an offer with its acceptance */
+    uint64_t id; /* pairs an RTS with its CTS */
     bool cleared;
     struct match_entry entry; /* while it waits for the other side */
 };
@@ -38,16 +36,16 @@ struct gsync_request {
     gsync_group *group;
     struct progress_engine *engine;
     _Atomic bool done;
-    bool failed; /* with the group's error; or, if that has none, dropped as it was destroyed */
+    bool failed; /* with the group's error, or else cancelled by gsync_group_destroy */
     LIST_ENTRY(gsync_request) among_awaited;
     union {
         struct collective_call call;
         struct p2p_message message;
     };
-    size_t *counts; /* the copy of an uneven call's; kept when the request is used again */
+    size_t *counts; /* a copy of an uneven call's; kept when the request is reused */
 };
 
-/* First in, first out. */
+/* A FIFO list. */
 struct request_list {
     gsync_request *first, *last;
 };
@@ -59,21 +57,21 @@ static inline void requests_push(struct request_list *list, gsync_request *reque
     list->last = request;
 }
 
-/* NULL if there is none. */
+/* Returns NULL if the list is empty. */
 static inline gsync_request *requests_take(struct request_list *list) {
     gsync_request *taken = list->first;
     if (taken) list->first = taken->next;
     return taken;
 }
 
-/* Requests that were waited for are used again, so a steady stream of calls allocates nothing. */
+/* Discarded requests go to a free list, so a steady stream of calls allocates nothing. */
 gsync_status request_create(struct progress_engine *engine, gsync_request **request);
 void request_discard(gsync_request *request);
 
-/* Appends it to `list`, which the group's lock guards, as pending. */
+/* Makes the request pending and appends it to `list`, which the group's lock guards. */
 void request_submit(gsync_request *request, struct request_list *list);
 
-/* By the driver. */
+/* The caller holds the progress lock. */
 void request_finish(gsync_request *request, gsync_status status);
 
 #endif

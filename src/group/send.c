@@ -1,4 +1,4 @@
-/* The public calls that send and receive. */
+/* The public point-to-point calls. */
 #include "group/state.h"
 
 #include "group/arguments.h"
@@ -24,7 +24,7 @@ static gsync_status open_messages(gsync_group *group) {
     return status == GSYNC_OK ? status : health_fail(group->health, status);
 }
 
-/* With `blocks`, waits rather than giving out the request. */
+/* If `blocks` is set, this waits for the request rather than returning it. */
 static gsync_status submit_message(gsync_group *group, struct p2p_message message, gsync_dtype dtype,
                                    bool blocks, gsync_request **request) {
     TRY(group_check_healthy(group));

@@ -27,7 +27,7 @@ static struct arena {
     void *allocations; /* a tree of tsearch, by address */
     size_t count;
 } arena;
-static _Atomic size_t allocated; /* arena.count, for a look without the lock */
+static _Atomic size_t allocated; /* a copy of arena.count, to read without the lock */
 static _Atomic uint64_t detachments;
 
 static void lock_arena(void) {
@@ -59,7 +59,7 @@ void arena_release(void) {
     unlock_arena();
 }
 
-/* Allocations never overlap each other, so one that overlaps the key is the one sought. */
+/* Allocations never overlap each other, so any that overlaps the key counts as equal to it. */
 static int by_address(const void *left, const void *right) {
     const struct arena_allocation *a = left, *b = right;
     uintptr_t first = (uintptr_t)a->address, second = (uintptr_t)b->address;
@@ -82,8 +82,8 @@ static gsync_status reserve_range(size_t length, uint64_t *range) {
     return GSYNC_OK;
 }
 
-/* Shared memory is not accounted when it is mapped, so a size that cannot fit would otherwise end in the
- * out-of-memory killer. */
+/* The kernel does not account for shared memory when it is mapped, so a size that cannot fit would otherwise
+ * end in the out-of-memory killer. */
 static gsync_status check_fits(size_t bytes) {
     uint64_t total = system_memory_and_swap();
     if (bytes <= total) return GSYNC_OK;

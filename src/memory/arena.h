@@ -1,11 +1,12 @@
-/* The buffers of gsync_alloc. All of a process's are ranges of one sparse shared file, so a peer needs one
- * descriptor to reach any of them. A range is never used twice, so a peer's stale mapping harms nothing. */
+/* The arena holds the buffers of gsync_alloc, which other ranks of the host can use zero-copy. All of a
+ * process's buffers are ranges of one sparse shared file, so a peer needs one descriptor to reach any of
+ * them. A range is never reused, so a peer's stale mapping does no harm. */
 #ifndef MEMORY_ARENA_H
 #define MEMORY_ARENA_H
 
 #include "os/shared_file.h"
 
-/* Where a buffer lies, for a peer to find it. */
+/* A location tells a peer where to find a buffer. */
 struct arena_location {
     uint64_t range;  /* where its allocation starts in the file */
     uint64_t length; /* of the allocation; 0 if the buffer is not in the arena */
@@ -24,11 +25,11 @@ void arena_free(void *buffer);
 
 struct arena_location arena_locate(const void *buffer, size_t bytes);
 
-/* Replaces the pages of a buffer with private ones that hold the same, so that a peer who still has it mapped
- * cannot change it. Its allocation is ordinary memory from then on, and is not exposed again. */
+/* Replaces the pages of a buffer with private copies, so that a peer which still has it mapped cannot change
+ * it. The whole allocation counts as ordinary memory from then on, and arena_locate no longer finds it. */
 gsync_status arena_detach(void *buffer, size_t bytes);
 
-/* How often that has happened. Takes no lock. */
+/* Returns how many times arena_detach has run. It takes no lock. */
 uint64_t arena_detachments(void);
 
 #endif

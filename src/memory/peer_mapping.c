@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "os/pages.h"
 
-/* More than one, so that stale windows go faster than new ones come. */
+/* Each new mapping checks this many old ones, so that stale mappings go faster than new ones come. */
 enum { SWEPT_FOR_EACH_NEW = 8 };
 
 struct mapped_allocation {
@@ -16,7 +16,7 @@ struct mapped_allocation {
     char *address;
 };
 
-/* Freeing is a local call, so nobody tells us. But it leaves a hole in the file. */
+/* gsync_free is a local call, so the peer does not report it. But it leaves a hole in the file. */
 static bool was_freed(const struct peer_mapping *mapping, const struct mapped_allocation *mapped) {
     off_t data = lseek(shared_file_descriptor(mapping->file), (off_t)mapped->range, SEEK_DATA);
     return data < 0 || (uint64_t)data >= mapped->range + mapped->length;

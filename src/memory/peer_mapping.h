@@ -1,4 +1,5 @@
-/* One rank's view of a peer's arena: each allocation is mapped when first needed, and then kept. */
+/* This rank's mappings of a peer's arena. As in a registration cache, each allocation is mapped on first use
+ * and then kept. */
 #ifndef MEMORY_PEER_MAPPING_H
 #define MEMORY_PEER_MAPPING_H
 
@@ -10,11 +11,12 @@ struct peer_mapping {
     size_t count, capacity, swept;
 };
 
-/* The address here of a buffer of `bytes` that the peer exposed. It holds until the peer frees the buffer. */
+/* Finds this process's address for a peer's buffer of `bytes`. It is valid until the peer frees the
+ * buffer. */
 gsync_status peer_mapping_find(struct peer_mapping *mapping, const struct arena_location *location,
                                size_t bytes, char **address);
 
-/* Unmaps all, and releases the file. */
+/* Unmaps everything, and releases the file. */
 void peer_mapping_close(struct peer_mapping *mapping);
 
 #endif

@@ -97,14 +97,16 @@ void connections_progressed(struct connection_table *connections) {
     connections->backoff = (struct backoff){.wait_policy = connections->context->wait_policy};
 }
 
-/* A background thread that spun on sockets would take the trainer's core after every TCP segment. */
+/* A background thread does not spin on sockets, because it would take the trainer's core after every TCP
+ * segment. */
 static bool spin(struct connection_table *connections) {
     if (!thread_is_background() || !connections->context->polls) return backoff_spin(&connections->backoff);
     if (!connections->backoff.began) connections->backoff.began = clock_ns();
     return false;
 }
 
-/* The pass between arming the bell and sleeping is the last look that the bell requires. */
+/* An event count needs one more check between preparing and sleeping. The caller's next pass is that
+ * check. */
 bool connections_idle(struct connection_table *connections) {
     if (connections->armed) return true;
     if (spin(connections)) return false;
@@ -125,7 +127,7 @@ void connections_watch(struct connection_table *connections, const struct frame_
     else connections->needs_retry = true;
 }
 
-/* Nothing waits for a futex and a socket at once, so a wait on both naps instead. */
+/* No system call waits for a futex and a socket at once, so a wait for both retries after short sleeps. */
 void connections_sleep(struct connection_table *connections) {
     bool naps = connections->needs_retry || (connections->needs_event_count && connections->polled_count > 0);
     int64_t ns = naps ? backoff_nap(&connections->backoff) : CHECK_INTERVAL_NS;

@@ -1,5 +1,6 @@
-/* A frame is a header and a payload on a link. The receiver knows what to expect before it reads, so no
- * length from a peer ever sizes or addresses anything. Fields are little-endian, as both platforms are. */
+/* A frame is a header and a payload on a link. The header carries the call's signature, which the receiver
+ * checks. The receiver knows what to expect before it reads, so no length from a peer ever sizes or addresses
+ * anything. Fields are little-endian, as both supported platforms are. */
 #ifndef TRANSPORT_FRAME_H
 #define TRANSPORT_FRAME_H
 
@@ -11,12 +12,12 @@ struct frame_header {
     uint32_t bytes;           /* of the payload, modulo 2^32 */
     uint32_t header_checksum; /* of every other field; like the next, zero unless checksums are on */
     uint64_t payload_checksum;
-    /* Zero. On AMD cores the kernel copies ten times slower to 16 bytes past its source, as it would from
-     * behind a header of 48 bytes into a PyTorch tensor. */
+    /* The padding is zero. On AMD cores the kernel copies ten times slower if the destination is 16 bytes
+     * past the source's alignment, as a PyTorch tensor would be behind a header of 48 bytes. */
     char padding[16];
 };
 
-/* One frame on its way out or in. */
+/* The state of one frame that is being sent or received. */
 struct frame_transfer {
     struct link *link;
     enum direction direction;
@@ -42,7 +43,8 @@ enum frame_state {
 };
 
 /* The caller has set link, direction, checksum, any_call, call, parts and count. parts[0] is left for the
- * header; the others are the payload, and none is empty. The transfer must not move in memory afterwards. */
+ * header. The other parts are the payload, and none is empty. The transfer must not move in memory
+ * afterwards. */
 void frame_begin(struct frame_transfer *transfer);
 
 /* Moves what it can without waiting. An incoming header is checked as soon as it is whole. */

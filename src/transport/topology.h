@@ -1,5 +1,7 @@
-/* Which ranks share a host, and so the group's sum tree: pairwise within each host, then over the hosts.
- * A rank's place is its position when ranks are listed host by host, hosts by their lowest rank. */
+/* The topology says which ranks share a host. That fixes the group's sum tree, which makes reductions
+ * deterministic: ranks are summed pairwise within each host, and then the hosts are summed pairwise. A rank's
+ * position is its index when the ranks are listed host by host, with the hosts ordered by their lowest
+ * rank. */
 #ifndef TRANSPORT_TOPOLOGY_H
 #define TRANSPORT_TOPOLOGY_H
 
@@ -8,10 +10,10 @@
 struct topology {
     int size, hosts;
     int max_local_size; /* ranks on the fullest host */
-    int *order;         /* rank, by place */
+    int *order;         /* rank, by position */
     int *position;      /* by rank */
     int *host;          /* by rank */
-    int *starts;        /* first place, by host; then `size` */
+    int *starts;        /* first position, by host; then `size` */
 };
 
 /* Ranks with equal labels share a host. If `local_size` is not 0, each run of that many ranks of a host
@@ -27,13 +29,14 @@ static inline int topology_local_rank(const struct topology *topology, int rank)
     return topology->position[rank] - topology->starts[topology->host[rank]];
 }
 
-/* The rank `distance` places after `rank`, around the ring; before it if negative. */
+/* Returns the rank `distance` positions after `rank` around the ring, or before it if that is negative. */
 static inline int topology_neighbour(const struct topology *topology, int rank, int distance) {
     int position = (topology->position[rank] + distance) % topology->size;
     return topology->order[position < 0 ? position + topology->size : position];
 }
 
-/* What the slowest links join: the hosts, or with only one of them, its ranks. */
+/* Returns how many endpoints the slowest links join. They are the hosts, or the ranks if there is one
+ * host. */
 static inline int topology_endpoints(const struct topology *topology) {
     return topology->hosts > 1 ? topology->hosts : topology->size;
 }

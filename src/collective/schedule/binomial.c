@@ -1,6 +1,8 @@
-/* Broadcast down a binomial tree over the hosts, and then down one within each host.
+/* Binomial-tree broadcast, in two levels. In round k, each of the first 2^k hosts sends the data to the host
+ * 2^k further on, counting from the root's. The ranks of each host then do the same. It suits short messages.
  *
- *     cost = log p (latency + overhead) + log hosts n per_byte */
+ *     cost    = log p (latency + overhead) + log hosts n per_byte
+ *     scratch = none */
 #include "collective/schedule/schedule.h"
 
 static int binomial_rounds(const struct topology *topology) {
@@ -14,7 +16,7 @@ static struct schedule_shape binomial_shape(const struct schedule_args *params) 
                                    .rounds = binomial_rounds(params->topology)};
 }
 
-/* The rank `index` after the one where the data enters `host`. */
+/* Returns the rank that is `index` after the one through which the data enters `host`. */
 static int rank_on(const struct schedule_args *params, int host, int index) {
     const struct topology *topology = params->topology;
     int root = params->args->root,
@@ -22,8 +24,8 @@ static int rank_on(const struct schedule_args *params, int host, int index) {
     return topology->order[topology->starts[host] + (entry + index) % topology_host_size(topology, host)];
 }
 
-/* In the round of `distance`, each of the first `distance` of `count` nodes passes the data that far on.
- * Returns whom node `index` meets, or -1. */
+/* In the round of `distance`, each of the first `distance` of `count` nodes sends to the node that much
+ * further on. Returns the partner of node `index`, or -1 if it has none. */
 static int partner(int index, int count, int distance) {
     if (index < distance) return index + distance < count ? index + distance : -1;
     return index < 2 * distance ? index - distance : -1;

@@ -1,9 +1,11 @@
-/* Broadcast around the ring from the root, each rank passing one piece on while it receives the next.
+/* Pipelined chain broadcast, which is NCCL's ring broadcast. The data travels around the ring from the root
+ * in pieces, and each rank forwards one piece while it receives the next. It suits long messages.
  *
- *     cost = (p - 1) (latency + overhead) + (n + (p - 2) piece) per_byte
+ *     cost    = (p - 1) (latency + overhead) + (n + (p - 2) piece) per_byte
+ *     scratch = none
  *
- * A block here is one tick of that pipeline, so blocks depend on each other. They have one round, and so
- * the executor runs them one after the other. */
+ * Unlike those of other schedules, these blocks depend on each other, because each is one step of the chain's
+ * own pipeline. That is safe because a block has one round, so the executor runs them one after the other. */
 #include "collective/schedule/schedule.h"
 
 static struct schedule_shape chain_shape(const struct schedule_args *params) {

@@ -1,7 +1,10 @@
-/* Dissemination: in round k each rank passes all it has to the rank 2^k places back. With no data this is
- * the barrier, and with data Bruck's all-gather.
+/* The dissemination barrier (Hensgen, Finkel and Manber, 1988) and Bruck's all-gather (Bruck et al., 1997).
+ * In round k each rank sends all the parts that it has to the rank 2^k positions before it. The barrier is
+ * the same pattern with no data. Parts are received at their final offsets, so Bruck's last rotation is not
+ * needed.
  *
- *     cost = log p (latency + overhead) + n per_byte (p - 1) / p, for each rank of a host */
+ *     cost    = log p (latency + overhead) + n per_byte (p - 1) / p, for each rank of a host
+ *     scratch = none */
 #include "collective/schedule/schedule.h"
 
 static struct schedule_shape dissemination_shape(const struct schedule_args *params) {

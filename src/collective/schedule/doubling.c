@@ -1,8 +1,12 @@
-/* Recursive doubling: partners at distance 1, 2, 4... swap all they hold. The fewest rounds.
+/* Recursive-doubling all-reduce. Partners at distance 1, 2, 4... exchange their whole partial sums, and both
+ * add them. It has the fewest rounds, so it suits short messages. It follows the sum tree, so it is
+ * deterministic.
  *
- *     cost = log p (latency + overhead + n (per_byte + per_sum))
+ *     cost    = log p (latency + overhead + n (per_byte + per_sum))
+ *     scratch = one block to receive into, and one of float32 sums for a 16-bit type
  *
- * If p is not a power of two, it takes one level more. */
+ * If p is not a power of two, some ranks drop out on the way up and get the result on the way down, which
+ * takes more rounds. reduction_tree.h explains how. */
 #include "collective/schedule/schedule.h"
 
 static struct schedule_shape doubling_shape(const struct schedule_args *params) {
@@ -18,10 +22,10 @@ static void doubling_plan(const struct schedule_args *params, const struct sched
 static double doubling_cost(const struct schedule_args *params, const struct network_model *network) {
     const struct reduction_tree *tree = &params->trees[TREE_DOUBLING];
     int ends = topology_endpoints(params->topology), rounds = tree_schedule_rounds(tree, CALL_ALLREDUCE);
-    /* The last block of ranks, however small, sends to every holder. */
+    /* If the count is not a power of two, the last subtree, however small, sends to every holder. */
     int fan = ends & (ends - 1) ? tree->holder_count / (ends & -ends) : 0;
     double crossings = (log2_up(ends) + fan) * schedule_widening(params);
-    /* Every rank adds up the whole buffer at each level, which the other algorithms share out. */
+    /* Every rank sums the whole buffer at each level, whereas the other algorithms divide that work. */
     return rounds * network->latency + (rounds + fan) * network->overhead +
            crossings * schedule_bytes(params) * (network->per_byte + network->per_sum);
 }

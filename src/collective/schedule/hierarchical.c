@@ -1,10 +1,18 @@
-/* Within each host, then between hosts. Every rank owns a part, and has an agent for it on each host. The
- * agent sums the part over its host and sends that to the owner, who sums over the hosts; results return
- * the same way. So each host's data crosses the network once, for any number of hosts of any sizes, but
- * every rank talks to every host.
+/* Hierarchical all-reduce, reduce-scatter and all-gather, with several leaders on each host. Every rank owns
+ * a part, and each host has a leader for that part.
  *
- *     cost of each way = levels latency + (hosts + p / local + local) overhead + n per_byte (hosts - 1) /
- * hosts */
+ *     1. The leader sums the part over the ranks of its host.
+ *     2. It sends that sum to the owner, which sums over the hosts.
+ *     3. The owner sends the result to the part's leader on each host.
+ *     4. The leader sends it to the other ranks of its host.
+ *
+ * A reduce-scatter is steps 1 and 2, and an all-gather steps 3 and 4. Each host's data crosses the network
+ * once, for any number of hosts of any sizes, but every rank talks to every host. It follows the sum tree, so
+ * it is deterministic, unless local_group_size cuts across that tree.
+ *
+ *     cost    = levels latency + (hosts + p / local + local) overhead
+ *               + n per_byte (hosts - 1) / hosts, for each of the two halves
+ *     scratch = up to three blocks of sums */
 #include "collective/schedule/schedule.h"
 
 struct hierarchical_block {
@@ -15,7 +23,7 @@ struct hierarchical_block {
     struct block_plan *plan;
     int host, locals; /* this rank's host, and its size */
     const int *local; /* its ranks */
-    int first_served; /* this rank is the agent of every locals-th place from this one */
+    int first_served; /* this rank leads every locals-th position from this one */
 };
 
 static bool has_local_level(const struct topology *topology) { return topology->max_local_size > 1; }
@@ -37,7 +45,7 @@ static struct schedule_shape hierarchical_shape(const struct schedule_args *para
                                    .synchronizes = true};
 }
 
-/* On its own host, an owner is its own agent. */
+/* Returns the leader on `host` for the part of `owner`. On its own host, the owner is the leader. */
 static int leader(const struct topology *topology, int host, int owner) {
     int ranks = topology_host_size(topology, host),
         index = (topology->position[owner] - topology->starts[host]) % ranks;
@@ -48,7 +56,7 @@ static struct range part_of(const struct hierarchical_block *layout, int owner) 
     return schedule_part(layout->params, layout->shape, layout->block, owner);
 }
 
-/* This host's sum of the part at `position`, which this rank is the agent of. */
+/* Returns where this host's sum of the part at `position` lies. This rank must be that part's leader. */
 static struct plan_span host_sum(const struct hierarchical_block *layout, int position) {
     struct range part = part_of(layout, layout->topology->order[position]);
     if (layout->locals == 1) return in_send(layout->plan, part);
@@ -99,7 +107,8 @@ static void sum_between_hosts(const struct hierarchical_block *layout) {
     plan_reduce(plan, own_result(layout), true);
 }
 
-/* A finished part: an all-gather's own is sent from the input, since its copy comes after the round. */
+/* Returns where a finished part lies. An all-gather sends this rank's own part from the input, because the
+ * copy to the output runs only after the round's sends. */
 static struct plan_span finished(const struct hierarchical_block *layout, int owner) {
     const struct schedule_args *params = layout->params;
     if (owner != params->rank || params->args->kind != CALL_ALLGATHER)
@@ -164,7 +173,8 @@ static double hierarchical_cost(const struct schedule_args *params, const struct
     int ends = topology_endpoints(topology), ways = kind == CALL_ALLREDUCE ? 2 : 1;
     int messages = topology->hosts - 1 + topology->max_local_size - 1;
     double widened = kind != CALL_ALLGATHER && levels(topology) == 2 ? schedule_widening(params) - 1 : 0;
-    /* Flows from several hosts into one port share it unevenly, and each round waits for the slowest. */
+    /* Flows from several hosts into one port share it unevenly, and each round waits for the slowest of
+     * them. */
     double incast = topology->hosts > 2 ? 1.08 : 1;
     return ways * (levels(topology) * network->latency + messages * network->overhead) +
            incast * (ways + widened) * (ends - 1.0) / ends * schedule_bytes(params) * network->per_byte;

@@ -1,6 +1,8 @@
-/* Gather, scatter and all-to-all: each part goes straight to where it belongs.
+/* Linear gather, scatter and all-to-all. Each part is sent straight to the rank that needs it, and all sends
+ * and receives run in one round.
  *
- *     cost = latency + (p - 1) overhead + n per_byte (p - 1) / p */
+ *     cost    = latency + (p - 1) overhead + n per_byte (p - 1) / p
+ *     scratch = one block, which only an all-to-all in place uses */
 #include "collective/schedule/schedule.h"
 
 static bool is_all_to_all(const struct collective_args *args) {
@@ -18,7 +20,7 @@ static struct schedule_shape pairwise_shape(const struct schedule_args *params) 
         .synchronizes = is_all_to_all(args)};
 }
 
-/* Past the first block, a pair of ranks whose part has ended exchanges nothing. */
+/* A pair of ranks always exchanges the first block, which checks the call. Later it skips empty pieces. */
 static bool is_sent(struct range piece, size_t block) { return block == 0 || piece.count > 0; }
 
 static void plan_all_to_all(const struct schedule_args *params, const struct schedule_shape *shape,

@@ -1,6 +1,6 @@
 #include "collective/schedule/pipeline.h"
 
-/* Enough to keep both directions of the network busy while a host sums; more only spills the cache. */
+/* Four blocks keep both directions of the network busy while a host sums. More only spill the cache. */
 enum { AUTOMATIC_DEPTH = 4, BARRIER = PIPELINE_DEPTH_MAX };
 
 static size_t work_room(const struct schedule_shape *shape) {

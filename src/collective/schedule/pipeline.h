@@ -1,5 +1,6 @@
-/* Overlaps the blocks of a schedule. Block b starts at tick b * stride and takes one round a tick, so
- * every rank finds the same messages in the same tick, and none needs to be told of the others' pace. */
+/* Software pipelining of a schedule's blocks. Time advances in ticks: block b starts at tick b * stride and
+ * runs one round in each tick. So every rank computes the same messages for the same tick, and ranks need no
+ * flow control to agree on what is in flight. */
 #ifndef COLLECTIVE_SCHEDULE_PIPELINE_H
 #define COLLECTIVE_SCHEDULE_PIPELINE_H
 
@@ -7,18 +8,18 @@
 
 enum { PIPELINE_DEPTH_MAX = 16, PIPELINE_SCRATCH_BYTES = 12 << 20 };
 
-/* The steps of one block that fall in the present tick. */
+/* A stage is the steps of one block that fall in the current tick. */
 struct block_stage {
     const struct plan_step *steps;
     size_t count;
-    size_t work, inbox; /* where the block's scratch lies, within PIPELINE_SCRATCH_BYTES */
+    size_t work, inbox; /* offsets of the block's scratch, within PIPELINE_SCRATCH_BYTES */
 };
 
 struct block_pipeline {
-    /* This tick's, oldest block first. */
+    /* These are the current tick's stages, oldest block first. */
     struct block_stage stages[PIPELINE_DEPTH_MAX + 1];
     int stage_count;
-    bool out_of_memory; /* memory ran out */
+    bool out_of_memory; /* steps are missing */
 
     const struct schedule *schedule;
     const struct schedule_args *params;
@@ -26,17 +27,18 @@ struct block_pipeline {
     size_t depth, stride, tick, ticks;
     size_t oldest, started; /* the blocks in flight */
     bool with_barrier;
-    /* One for each block in flight, and a last for the barrier. Zeroed before the first use. */
+    /* There is a plan for each block in flight, and a last one for the barrier. They must start zeroed. */
     struct block_plan plans[PIPELINE_DEPTH_MAX + 1];
     size_t cursors[PIPELINE_DEPTH_MAX + 1];
 };
 
-/* `depth` may be 0, for automatic. Unless the call is `checked` already, a schedule in which a rank could
- * finish without hearing from all runs beside a barrier. */
+/* A `depth` of 0 chooses the number of blocks in flight automatically. No rank may succeed before it knows
+ * that all made the same call. So unless the call is `checked` already, a schedule that does not synchronize
+ * runs beside a barrier. */
 void block_pipeline_start(struct block_pipeline *pipeline, const struct schedule *schedule,
                           const struct schedule_args *params, int depth, bool checked);
 
-/* Moves to the next tick. False once there is none, or if memory ran out. */
+/* Moves to the next tick. Returns false after the last one, or if memory ran out. */
 bool block_pipeline_next(struct block_pipeline *pipeline);
 
 void block_pipeline_destroy(struct block_pipeline *pipeline);

@@ -30,7 +30,7 @@ void plan_copy(struct block_plan *plan, struct plan_span from, struct plan_span 
 struct plan_span plan_receive(struct block_plan *plan, int peer, size_t count, bool wide) {
     struct plan_span span = plan_span(plan, SPAN_IN_INBOX, (struct range){0, count}, wide);
     span.offset = plan->inbox_used;
-    /* Narrow and wide operands alternate, and each must be aligned. */
+    /* Narrow and wide operands share the inbox, so each is aligned for the wide type. */
     size_t alignment = dtype_size(dtype_wide(plan->dtype));
     plan->inbox_used += (span.bytes + alignment - 1) & -alignment;
     plan_recv(plan, peer, span);

@@ -1,6 +1,6 @@
 /* A plan lists what one rank does for one block of a collective, round by round. In a round, all its sends
- * and receives proceed together; then its local steps run, in order. Two ranks agree on the round of each
- * message between them, and on their order within it. */
+ * and receives proceed together, and then its local steps run in order. The two ends of a message must put it
+ * in the same round, and must order the messages between them alike within that round. */
 #ifndef COLLECTIVE_SCHEDULE_PLAN_H
 #define COLLECTIVE_SCHEDULE_PLAN_H
 
@@ -23,7 +23,7 @@ struct plan_span {
 enum plan_step_kind {
     STEP_SEND,
     STEP_RECV,
-    STEP_OPERAND, /* of the next step that is not one */
+    STEP_OPERAND, /* an input of the next copy, reduce or finish */
     STEP_COPY,
     STEP_REDUCE, /* combines the operands along the sum tree, into a partial sum */
     STEP_FINISH  /* the same, into the result: divided for a mean, and rounded */
@@ -38,7 +38,7 @@ struct plan_step {
 struct block_plan {
     struct plan_step *steps;
     size_t count, capacity;
-    bool out_of_memory; /* memory ran out, and steps are missing */
+    bool out_of_memory; /* steps are missing */
     gsync_dtype dtype;
     int round;
     size_t inbox_used; /* in this round */

@@ -4,11 +4,11 @@
 
 #include "base/error.h"
 
-/* A rank that drops out alone sends to every holder of the other side, so an uneven tree limits the
- * holders, and with them the connections. That costs a 64th of the data for each further level. */
+/* A rank that drops out alone sends to every holder of the other side. So an uneven tree limits the number of
+ * holders, and with it the number of connections. Each level past the limit moves a 64th of the data. */
 enum { UNEVEN_HOLDERS_MAX = 64, HOST_HOLDERS_MAX = 4 };
 
-/* A subtree: its holders are listed from its first place on. */
+/* A subtree's holders are listed in tree->holders from index `first`, which is its first position. */
 struct subtree {
     int first, ranks, holders, height;
 };
@@ -96,7 +96,7 @@ gsync_status reduction_tree_create(const struct topology *topology, int rank, en
 
     struct tree_builder builder = {topology, tree, rank, .spare = memory + 2 * size};
     builder.limit = kind == TREE_ONE_HOLDER ? 1 : (ends & (ends - 1)) == 0 ? size : UNEVEN_HOLDERS_MAX;
-    /* With whole blocks, one holder on each host, so that its data crosses the network once. */
+    /* If holders keep whole blocks, each host gets one holder, so that its data crosses the network once. */
     builder.host_limit = topology->hosts == 1 ? builder.limit : kind == TREE_HALVING ? HOST_HOLDERS_MAX : 1;
     struct subtree top = build_hosts(&builder, 0, topology->hosts);
     tree->height = top.height;

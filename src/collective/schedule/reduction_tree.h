@@ -1,9 +1,11 @@
-/* One rank's way up the sum tree, which recursive doubling, halving-doubling and the tree all climb.
+/* One rank's path through the group's sum tree. Recursive doubling, recursive halving and the binomial tree
+ * all follow it, which is why they give the same bits.
  *
- * The partial sum of a subtree lies with a power of two of its ranks, its holders. Where two subtrees
- * with equally many holders merge, these swap in pairs, and all go on holding. Otherwise, or where that
- * would pass a limit, the side with fewer gives its sum to the other and drops out until the way down.
- * So any tree works, for any number of ranks on each host. */
+ * The textbook algorithms need a power of two of ranks, and this generalizes them to any tree. The partial
+ * sum of a subtree is kept by a power of two of its ranks, which are called its holders. When two subtrees
+ * with equally many holders merge, the holders exchange data in pairs, and all remain holders. If the numbers
+ * differ, or their total would pass a limit, one side sends its sum to the other and drops out until the
+ * result comes back down. That is the side with fewer holders, or else the right one. */
 #ifndef COLLECTIVE_SCHEDULE_REDUCTION_TREE_H
 #define COLLECTIVE_SCHEDULE_REDUCTION_TREE_H
 
@@ -11,7 +13,7 @@
 #include "transport/topology.h"
 
 enum reduction_tree_kind {
-    TREE_ONE_HOLDER, /* one holder */
+    TREE_ONE_HOLDER, /* the binomial tree */
     TREE_DOUBLING,   /* each holder has the whole block */
     TREE_HALVING,    /* holder i of n has the i-th n-th of it */
     TREE_KINDS
@@ -21,13 +23,13 @@ struct tree_level {
     enum { LEVEL_EXCHANGE, LEVEL_RECEIVE, LEVEL_SEND } kind;
     int round;
     bool left;             /* this rank's side is the left operand */
-    bool peer_sends_input; /* the other side is one rank, so what it sends is not a partial sum */
+    bool peer_sends_input; /* the other side is one rank, so it sends no partial sum */
     int index, holders;    /* of this rank among its side's holders, before the merge */
-    int peer;              /* of a swap or a take */
-    int fan;               /* takers for each giver */
+    int peer;              /* of an exchange or a receive */
+    int fan;               /* receivers for each sender */
 };
 
-/* 65,536 ranks need 16 within a host and 16 between hosts, at most. */
+/* With up to 65,536 ranks, there are at most 16 levels within a host and 16 between hosts. */
 enum { TREE_LEVELS_MAX = 32 };
 
 struct reduction_tree {
@@ -36,18 +38,18 @@ struct reduction_tree {
     int drop_height; /* rounds up to the last in which anybody drops out */
     int level_count;
     struct tree_level levels[TREE_LEVELS_MAX];
-    int *receivers;             /* to whom this rank gives */
-    int *holders, holder_count; /* at the top */
+    int *receivers;             /* to whom this rank sends when it drops out */
+    int *holders, holder_count; /* of the whole tree */
 };
 
 gsync_status reduction_tree_create(const struct topology *topology, int rank, enum reduction_tree_kind kind,
                                    struct reduction_tree *tree);
 void reduction_tree_destroy(struct reduction_tree *tree);
 
-/* Rounds of an all-reduce, and of a reduce. */
+/* Returns the rounds of an all-reduce or a reduce. */
 int tree_schedule_rounds(const struct reduction_tree *tree, enum call_kind kind);
 
-/* Bytes of SPAN_IN_WORK and of SPAN_IN_INBOX for blocks of `count`. */
+/* These return the bytes of SPAN_IN_WORK and of SPAN_IN_INBOX for blocks of `count` elements. */
 size_t tree_schedule_work_bytes(const struct collective_args *args, size_t count);
 size_t tree_schedule_inbox_bytes(const struct collective_args *args, size_t count);
 

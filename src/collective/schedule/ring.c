@@ -1,7 +1,12 @@
-/* The ring: each part travels once around it being summed, and once more being copied. Every part is summed
- * in another order, so the reducing forms leave the sum tree and run only by name.
+/* The ring all-reduce (Patarasuk and Yuan, 2009), and its two halves. In the reduce-scatter, each part
+ * travels once around the ring, and every rank adds its own input to it. In the all-gather, the finished part
+ * travels around again.
  *
- *     cost of each way round = (p - 1) (latency + overhead) + n per_byte (p - 1) / p */
+ *     cost    = (p - 1) (latency + overhead) + n per_byte (p - 1) / p, for each half
+ *     scratch = two pieces, if it reduces
+ *
+ * Each part is summed in a different order, none of them the sum tree's. So the bits depend on the count and
+ * the offset, and the reducing forms run only when the user names them. */
 #include "collective/schedule/schedule.h"
 
 static struct schedule_shape ring_shape(const struct schedule_args *params) {

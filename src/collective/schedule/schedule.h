@@ -1,5 +1,9 @@
-/* A schedule is a network algorithm as pure functions of the task and the topology. It cuts the task into
- * blocks that are independent of each other, so the executor can keep several in flight. */
+/* A schedule is a network algorithm, written as pure functions of the arguments and the topology, with no
+ * transport code. It cuts the buffer into independent blocks, so that the executor can keep several in
+ * flight.
+ *
+ * Each schedule's file opens with its cost in the alpha-beta model of struct network_model. There p is the
+ * number of ranks, n is the bytes of the whole buffer, and logarithms are to base 2. */
 #ifndef COLLECTIVE_SCHEDULE_SCHEDULE_H
 #define COLLECTIVE_SCHEDULE_SCHEDULE_H
 
@@ -7,7 +11,7 @@
 
 #include "collective/schedule/reduction_tree.h"
 
-/* What one rank of a group of two or more plans from. */
+/* These are all that one rank plans from. The group has at least two ranks. */
 struct schedule_args {
     const struct collective_args *args;
     int rank;
@@ -16,26 +20,27 @@ struct schedule_args {
     size_t chunk_bytes;                 /* the size of message to aim for */
 };
 
-/* The same on every rank, but that ranks of an uneven all-to-all may differ in `blocks`. */
+/* The shape says how a call is cut up. It is the same on every rank, except that the ranks of an uneven
+ * all-to-all may differ in `blocks`. */
 struct schedule_shape {
     size_t blocks;                  /* at least 1 */
     size_t piece;                   /* elements of a block, or of each part in it */
     int rounds;                     /* of each block */
     size_t work_bytes, inbox_bytes; /* for each block; together at most BLOCK_SCRATCH_BYTES */
-    bool synchronizes;              /* no rank can finish before all have started, so the call is checked */
+    bool synchronizes;              /* no rank can finish before all have started, as in a barrier */
 };
 
 enum { BLOCK_BYTES_MAX = 2 << 20, BLOCK_SCRATCH_BYTES = 8 << 20 };
 
 /* A round takes `latency`, plus `overhead` for each message of a rank and `per_byte` for each byte that
- * leaves a host. Adding up a byte that need not have been takes `per_sum`. In nanoseconds. */
+ * leaves a host. `per_sum` is the cost of each byte that a rank sums redundantly. All are in nanoseconds. */
 struct network_model {
     double latency, overhead, per_byte, per_sum;
 };
 
 struct schedule {
     gsync_algorithm algorithm;
-    unsigned kinds; /* bit k: it has a form of call_kind k */
+    unsigned kinds; /* the KIND_BIT of each collective that it implements */
     struct schedule_shape (*shape)(const struct schedule_args *params);
     void (*plan)(const struct schedule_args *params, const struct schedule_shape *shape, size_t block,
                  struct block_plan *plan);
@@ -47,29 +52,30 @@ extern const struct schedule DISSEMINATION, DOUBLING, HALVING, TREE, BINOMIAL, R
 
 #define KIND_BIT(name) (1U << CALL_##name)
 
-/* Elements in a piece of about `bytes`, of which a block holds `pieces`. */
+/* Returns the elements in a piece of about `bytes`, such that `pieces` of them fit in a block. */
 size_t schedule_piece(const struct collective_args *args, size_t bytes, size_t pieces);
 
-/* Pieces in `count` elements; one, if there are none, since the call must still be checked. */
+/* Returns the number of pieces in `count` elements. An empty call has one, because it must still be
+ * checked. */
 static inline size_t schedule_blocks(size_t count, size_t piece) {
     return count <= piece ? 1 : divide_up(count, piece);
 }
 
-/* Piece `block` of the whole buffer, and of the part of `rank`. */
+/* These return piece `block` of the whole buffer, and of the part of `rank`. */
 struct range schedule_block(const struct schedule_args *params, const struct schedule_shape *shape,
                             size_t block);
 struct range schedule_part(const struct schedule_args *params, const struct schedule_shape *shape,
                            size_t block, int rank);
 
-/* The same piece, in a buffer that holds this rank's part alone. */
+/* Returns piece `block` in a buffer that holds this rank's part alone. */
 struct range schedule_own_part(const struct schedule_args *params, const struct schedule_shape *shape,
                                size_t block);
 
-/* The shape of a climb whose blocks have about `block_bytes`. */
+/* These are the shape and the plan of the schedules that follow a reduction tree. */
 struct schedule_shape schedule_tree_shape(const struct schedule_args *params, enum reduction_tree_kind kind,
                                           size_t block_bytes);
 
-/* Bytes of the whole buffer, and how many times larger its partial sums are. */
+/* These return the bytes of the whole buffer, and how many times larger its partial sums are. */
 double schedule_bytes(const struct schedule_args *params);
 static inline double schedule_widening(const struct schedule_args *params) {
     return dtype_is_half(params->args->dtype) ? 2 : 1;

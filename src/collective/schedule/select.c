@@ -1,16 +1,17 @@
 #include "collective/schedule/select.h"
 
-/* On a tie, the first wins. */
+/* If two schedules cost the same, the earlier one is chosen. */
 static const struct schedule *const SCHEDULES[] = {
     &DOUBLING, &HALVING, &TREE, &DISSEMINATION, &BINOMIAL, &RING, &CHAIN, &HIERARCHICAL, &PAIRWISE};
 
-/* Loopback TCP, and 10 Gbit/s Ethernet. Only the ratios matter. */
+/* These model loopback TCP and 10 Gbit/s Ethernet. Only the ratios matter. */
 static const struct network_model LOOPBACK = {
     .latency = 1500, .overhead = 4500, .per_byte = 0.2, .per_sum = 0.011};
 static const struct network_model ETHERNET = {
     .latency = 20000, .overhead = 5000, .per_byte = 0.8, .per_sum = 0.2};
 
-/* Past this many ranks, only schedules that need O(log p) connections are chosen, where there is one. */
+/* With more ranks than this, only schedules that need O(log p) connections are chosen, if the kind has
+ * one. */
 enum { ALL_PAIRS_RANKS_MAX = 32 };
 
 static bool serves(const struct schedule *schedule, enum call_kind kind) {

@@ -1,13 +1,13 @@
-/* Which schedule runs a task. The choice rests only on values that all ranks share. */
+/* Algorithm selection. It depends only on values that all ranks share, so they all choose alike. */
 #ifndef COLLECTIVE_SCHEDULE_SELECT_H
 #define COLLECTIVE_SCHEDULE_SELECT_H
 
 #include "collective/schedule/schedule.h"
 
-/* The form of `algorithm` for this kind of task; NULL if it has none, or is not a schedule. */
+/* Returns the schedule of `algorithm` for this kind of collective, or NULL if there is none. */
 const struct schedule *schedule_named(gsync_algorithm algorithm, enum call_kind kind);
 
-/* The cheapest schedule that keeps the sum tree. */
+/* Returns the cheapest schedule among those that follow the sum tree. */
 const struct schedule *schedule_cheapest(const struct schedule_args *params);
 
 #endif

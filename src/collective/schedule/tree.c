@@ -1,6 +1,9 @@
-/* The sum tree itself: up to its first rank and down again. The fewest messages.
+/* Binomial-tree reduce and all-reduce. Partial sums go up the sum tree to its first rank. The result then
+ * comes down the same tree, or in a reduce goes straight to the root. It sends the fewest messages, and it is
+ * deterministic.
  *
- *     cost = 2 log p (latency + overhead) + 2 log p n per_byte, half of it hidden when blocks overlap */
+ *     cost    = 2 log p (latency + overhead) + 2 log p n per_byte, half hidden when blocks overlap
+ *     scratch = one block to receive into, and room for the sums in a reduce or for a 16-bit type */
 #include "collective/schedule/schedule.h"
 
 static struct schedule_shape tree_shape(const struct schedule_args *params) {

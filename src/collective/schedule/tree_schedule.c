@@ -1,4 +1,4 @@
-/* Turns a ladder into the plan of one block. */
+/* Turns a rank's path through a reduction tree into the plan of one block: up the levels, and down again. */
 #include "collective/schedule/reduction_tree.h"
 
 struct tree_schedule {
@@ -18,7 +18,7 @@ int tree_schedule_rounds(const struct reduction_tree *tree, enum call_kind kind)
     return tree->height + (kind == CALL_REDUCE ? 1 : descent_height(tree));
 }
 
-/* Partial sums lie in the output where they can: not if they are wider, nor if only the root has one. */
+/* Partial sums are kept in the output buffer, unless they are wider than it or only the root has one. */
 static bool sums_in_output(const struct collective_args *args) {
     return args->kind == CALL_ALLREDUCE && !dtype_is_half(args->dtype);
 }
@@ -94,7 +94,8 @@ static void step_up(struct tree_schedule *walk, const struct tree_level *level) 
     walk->summed = true;
 }
 
-/* Where each holder has the whole result, nobody swaps, and a giver needs it from one taker only. */
+/* If each holder has the whole result, no exchange is needed, and a sender gets the result from just one of
+ * its receivers. */
 static void step_down(const struct tree_schedule *walk, const struct tree_level *level) {
     struct block_plan *plan = walk->plan;
     const struct reduction_tree *tree = walk->tree;

@@ -1,7 +1,7 @@
-/* Broadcast, gather, all-gather, scatter and all-to-all in shared memory. Each rank fetches what it needs. */
+/* Broadcast, gather, all-gather, scatter and all-to-all in shared memory. Each rank pulls what it needs. */
 #include "collective/shm/two_ranks.h"
 
-/* What this rank takes from one source, in elements. */
+/* This is what one rank copies from one source, in elements. */
 struct shm_fetch {
     struct range from; /* in the source's input */
     size_t to;         /* in this rank's output */
@@ -58,7 +58,7 @@ static void stage_piece(const struct pipelined_call *call, size_t round) {
                 args->send + piece.start * call->element, piece.count * call->element);
 }
 
-/* Each rank starts with its own, so that they do not all read one source at once. */
+/* Each rank starts with its own data, so that the ranks do not all read one source at once. */
 static void copy_pieces(const struct pipelined_call *call, size_t round) {
     const struct communicator *comm = call->comm;
     for (int distance = 0; distance < comm->base.size; distance++) {

@@ -1,4 +1,6 @@
-/* Calls so small that each rank hands out all of its input at once, in its post or in a tray. */
+/* The eager protocol, for small calls. Each rank copies its whole input into its control line or eager buffer
+ * and announces the call. It then waits for every peer's announcement, and computes its own result from their
+ * inputs. */
 #include "collective/shm/sync.h"
 
 enum { FETCHED_BYTES = 1024 };
@@ -21,14 +23,16 @@ gsync_status eager_run(struct communicator *comm, const struct collective_args *
     if (longest_bytes == 0) return GSYNC_OK;
     for (int rank = 0; rank < comm->base.size; rank++)
         comm->shm.buffers[rank].send = payload_of(comm, rank, in_buffer);
-    /* An all-to-all in place overwrites its input, but never the part that it keeps. */
+    /* An all-to-all in place overwrites its input, but never the part that this rank keeps. */
     comm->shm.buffers[comm->base.rank].send = args->send;
     ops->finish_eager(comm, args);
     return GSYNC_OK;
 }
 
-/* A tray is fetched right behind its post, so the core asks for both at once if it guesses that the peer is
- * there. Asking any sooner takes the lines from under a peer that is still writing them. */
+/* The prefetch of a peer's eager buffer comes right after the check of its control line, so a core that
+ * predicts that the peer has arrived fetches both at once. Prefetching any sooner, or polling a flag in each
+ * line, takes the lines from a peer that is still writing them. That doubled the time for 1 KiB between
+ * distant cores. */
 static inline gsync_status exchange_inputs(struct communicator *comm, const struct collective_args *args,
                                            uint32_t flags) {
     size_t bytes = args->count * dtype_size(args->dtype), fetched = min_size(bytes, FETCHED_BYTES);

@@ -1,4 +1,6 @@
-/* Calls too large for the posts: in rounds, each of which moves a piece of every part. */
+/* The pipelined protocol, for calls that are too large to be eager. Each rank announces where its buffers lie
+ * in its arena, or else stages them through its slots. The call then runs in rounds, each of which moves one
+ * piece of every part. */
 #include "collective/shm/sync.h"
 
 enum { PIECE_BYTES = 64 << 10 };
@@ -20,7 +22,7 @@ static bool peers_write_recv(const struct collective_args *args, int rank) {
 static void locate_buffers(struct pipelined_call *call) {
     const struct collective_args *args = call->args;
     const struct communicator *comm = call->comm;
-    /* A peer would read what this rank is overwriting. */
+    /* An all-to-all in place is always staged, or a peer would read what this rank is overwriting. */
     if (args->kind == CALL_ALLTOALL && args->send == args->recv) return;
     call->locations[0] =
         arena_locate(args->send, args_input_count(args, comm->base.size, comm->base.rank) * call->element);
@@ -79,9 +81,10 @@ static gsync_status announce_buffers(const struct pipelined_call *call) {
     return sync_all(call->comm, &call->args->signature, call->flags);
 }
 
-/* Having finished round k - 1, a rank has also staged round k, so one counter orders both. Three slots
- * let it stage round k + 1 and collect round k - 1 while slower peers work. They go on turning from call
- * to call, so a rank that has nothing to collect can leave while peers still read its last slot. */
+/* A rank that has finished round k - 1 has also staged round k, so one counter orders both. With three slots
+ * it can stage round k + 1 and collect round k - 1 while slower peers work on round k. The rotation of slots
+ * continues from call to call, so a rank that has nothing to collect can return while peers still read its
+ * last slot. */
 static gsync_status run_rounds(const struct pipelined_call *call, const struct shm_ops *ops) {
     struct communicator *comm = call->comm;
     const struct collective_args *args = call->args;
@@ -122,8 +125,8 @@ static gsync_status check_still_shared(const struct pipelined_call *call) {
     return GSYNC_OK;
 }
 
-/* A taker idles while the first piece is staged, and a giver while the last is read, so one way is cut finer.
- */
+/* In a one-way call, the reader idles while the first piece is staged and the writer while the last is read.
+ * Smaller pieces shorten both waits. */
 static size_t usual_piece_bytes(const struct pipelined_call *call, size_t part_bytes) {
     if (args_is_one_way(call->args))
         return min_size(max_size(part_bytes / 8, PIECE_BYTES / 8), 2 * PIECE_BYTES);

@@ -1,4 +1,5 @@
-/* All-reduce, reduce and reduce-scatter in shared memory. */
+/* All-reduce, reduce and reduce-scatter in shared memory. Streaming stores, and software prefetch outside the
+ * fused loop, were no faster here. */
 #include "base/cache.h"
 #include "collective/shm/state.h"
 
@@ -14,7 +15,8 @@ static void reduce_eager(struct communicator *comm, const struct collective_args
     kernel_reduce(&reduction, range.count);
 }
 
-/* A result goes into the very lines that the input came from, which this core has just fetched. */
+/* A staged result overwrites the slot that the input came from, because this core has just fetched those
+ * lines. A separate slot for results took over twice as long between distant cores. */
 static void reduce_piece(const struct pipelined_call *call, size_t round) {
     const struct communicator *comm = call->comm;
     const struct collective_args *args = call->args;

@@ -3,7 +3,8 @@
 #include "collective/shm/two_ranks.h"
 
 enum {
-    /* Past this, in all that a rank reads, sharing out the sums is worth a second hand-off. */
+    /* These are the eager limits. Above the first, dividing the sums among the ranks is worth a second
+     * synchronization. */
     EAGER_SUM_BYTES = 4 << 10,
     EAGER_COPY_BYTES = 8 << 10
 };

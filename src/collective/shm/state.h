@@ -1,4 +1,4 @@
-/* The inside of a direct collective. */
+/* The layout of the shared area, and what the files of this folder share. */
 #ifndef COLLECTIVE_SHM_STATE_H
 #define COLLECTIVE_SHM_STATE_H
 
@@ -44,22 +44,24 @@ struct shm_area {
     struct rank_block blocks[];
 };
 
-/* A rank's buffers as this one reaches them; NULL for one that passes through that rank's slots. */
+/* These are a rank's buffers as mapped in this process. One that is staged through that rank's slots is
+ * NULL. */
 struct peer_buffers {
     const char *send;
     char *recv;
 };
 
-/* Where a rank writes, by turn and by trays used; see rank_block_of. */
+/* These are where a rank writes, indexed by `sequence` and by `eager_uses`. They are computed once, to keep
+ * rank_block_of off the small-message path. */
 struct eager_addresses {
     struct control_line *lines[2];
     char *eager_buffers[4];
 };
 
-/* In a post's flags. exposures[0] is the first buffer that is exposed, and [1] a second. */
+/* The flags of a control line. locations[0] describes the first buffer that is shared, and [1] the second. */
 enum { SHM_SEND_SHARED = 1, SHM_RECV_SHARED = 2, SHM_RECV_IS_SEND = 4, SHM_TRIED_EAGER = 8 };
 
-/* One call that takes rounds. */
+/* The state of one call in the pipelined protocol. */
 struct pipelined_call {
     struct communicator *comm;
     const struct collective_args *args;
@@ -71,15 +73,16 @@ struct pipelined_call {
     struct arena_location locations[2];
 };
 
-/* What differs between reducing and copying. */
+/* These are the steps in which reducing and copying collectives differ. */
 struct shm_ops {
-    /* Finishes a call whose inputs all lie in the posts. */
+    /* Computes this rank's result once all inputs have arrived eagerly. */
     void (*finish_eager)(struct communicator *comm, const struct collective_args *args);
     /* Puts what others need in `round` into this rank's slot. */
     void (*stage)(const struct pipelined_call *call, size_t round);
-    /* Once all have staged it. */
+    /* Reduces or copies this rank's share of `round`, once all ranks have staged it. */
     void (*work)(const struct pipelined_call *call, size_t round);
-    /* Once all have worked on it, takes results from this rank's slot. NULL if none come that way. */
+    /* Copies the results of `round` out of this rank's slot, once all ranks have worked on it. It is NULL if
+     * results never pass through slots. */
     void (*collect)(const struct pipelined_call *call, size_t round);
 };
 
@@ -94,7 +97,8 @@ static inline struct control_line *control_line_of(const struct communicator *co
     return comm->shm.addresses[rank].lines[comm->shm.sequence & 1];
 }
 
-/* Where `source` stages what `reader` needs in `round`; with reader == source, what all need. */
+/* Returns where `source` stages what `reader` needs in `round`. With reader == source, that is the place for
+ * what all ranks need. */
 static inline char *pipelined_slot(const struct pipelined_call *call, int source, size_t round, int reader) {
     const struct communicator *comm = call->comm;
     size_t slot = (comm->shm.rounds_done + round) % SHM_SLOTS,
@@ -108,7 +112,7 @@ static inline struct range pipelined_piece(const struct pipelined_call *call, st
     return range_clip(part, round * call->piece, call->piece);
 }
 
-/* Of all the ranks' `inputs`, into the first `outputs`. */
+/* Describes the reduction of all ranks' shm.inputs into the first `outputs` of shm.outputs. */
 static inline struct reduction shm_reduction(const struct communicator *comm,
                                              const struct collective_args *args, int outputs) {
     return (struct reduction){.dtype = args->dtype,
@@ -120,16 +124,16 @@ static inline struct reduction shm_reduction(const struct communicator *comm,
                               .outputs = comm->shm.outputs};
 }
 
-/* Stages the piece of every other rank's part, each in that rank's lane. */
+/* Stages this round's piece of every other rank's part. */
 void pipelined_stage_parts(const struct pipelined_call *call, size_t round);
 
-/* Whether `rank` is sent all of this kind's result, rather than none or only its part. */
+/* Returns whether `rank` receives the whole result, rather than none of it or only its own part. */
 static inline bool args_delivers_to(const struct collective_args *args, int rank) {
     return args->kind == CALL_REDUCE || args->kind == CALL_GATHER ? rank == args->root
                                                                   : args->kind != CALL_REDUCE_SCATTER;
 }
 
-/* Whether an input holds a part for each rank, rather than the same for all. */
+/* Returns whether an input holds a part for each rank, rather than the same data for all. */
 static inline bool args_input_has_parts(const struct collective_args *args) {
     return args_reduces(args) || args->kind == CALL_SCATTER || args->kind == CALL_ALLTOALL;
 }
@@ -138,7 +142,7 @@ static inline size_t args_longest_input(const struct collective_args *args, int 
     return args_input_has_parts(args) ? args_whole_count(args, size) : args->count;
 }
 
-/* Elements of the input of `rank` that others may need. */
+/* Returns the elements of the input of `rank` that other ranks may need. */
 static inline size_t args_input_count(const struct collective_args *args, int size, int rank) {
     switch (args->kind) {
     case CALL_BROADCAST:
@@ -149,7 +153,7 @@ static inline size_t args_input_count(const struct collective_args *args, int si
     }
 }
 
-/* Whether ranks only give or only take, so that no lines come back to a giver in exchange. */
+/* Returns whether each rank only sends or only receives, so that no cache lines come back to a sender. */
 static inline bool args_is_one_way(const struct collective_args *args) {
     return args->kind == CALL_BROADCAST || args->kind == CALL_SCATTER || args->kind == CALL_GATHER;
 }
@@ -177,8 +181,7 @@ gsync_status eager_run(struct communicator *comm, const struct collective_args *
 gsync_status pipelined_run(struct communicator *comm, const struct collective_args *args,
                            const struct shm_ops *ops);
 
-/* Posts an all-reduce of two ranks with the input in a tray, and finishes it if the peer did so too. If the
- * peer exposed a buffer instead, both go on to rounds, and post again. */
+/* Tries an all-reduce eagerly, and sets *finished if the peer did the same; see two_ranks.h. */
 gsync_status eager_try_allreduce(struct communicator *comm, const struct collective_args *args,
                                  bool *finished);
 

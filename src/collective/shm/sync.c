@@ -48,7 +48,8 @@ gsync_status sync_await_rounds(struct communicator *comm, const struct call_sign
                  (uint32_t)(comm->shm.rounds_done + rounds));
 }
 
-/* A rank that has given up tells why through the job, which takes a moment longer than the flag. */
+/* A rank that aborts reports the reason through the control overlay, which takes longer than the flag. This
+ * waits for that report, so that the error names the cause. */
 gsync_status sync_check_aborted(struct communicator *comm, const struct call_signature *signature) {
     struct watchdog watchdog = {0};
     while (atomic_load(&comm->shm.area->failed[comm->shm.sequence & 1])) {
@@ -58,7 +59,8 @@ gsync_status sync_check_aborted(struct communicator *comm, const struct call_sig
     return transport_check_health(&comm->base, signature);
 }
 
-/* A peer that has not posted yet will see the flag before it touches anything: it fences after posting. */
+/* Returns whether `peer` may still access this rank's buffers. A peer that has not announced the call cannot,
+ * because it fences after announcing and so sees the abort flag first. */
 static bool may_touch(const struct pipelined_call *call, int peer) {
     const struct communicator *comm = call->comm;
     const struct rank_block *block = &comm->shm.area->blocks[peer];
@@ -67,8 +69,10 @@ static bool may_touch(const struct pipelined_call *call, int peer) {
            !atomic_load(&block->aborted);
 }
 
-/* A stopped process could wake at any time and finish its piece, so the output is taken from under it.
- * A thread of this process uses our own addresses, but cannot be stopped alone. */
+/* Waits until no peer can access this rank's buffers. It gives up on a process after DRAIN_TIMEOUT_NS and
+ * returns false. That process may be stopped and finish its piece at any later time, so the caller must
+ * detach the output. A thread of this process is always waited for: it uses our own addresses, but it cannot
+ * be stopped alone. */
 static bool drain_peers(const struct pipelined_call *call) {
     const struct communicator *comm = call->comm;
     struct deadline deadline = deadline_in(DRAIN_TIMEOUT_NS);
@@ -91,7 +95,8 @@ static void revoke_buffers(struct communicator *comm, const struct pipelined_cal
     atomic_store(&comm->shm.area->blocks[comm->base.rank].aborted, true);
 
     full_fence();
-    /* A peer that only reads is outwaited too, since a thread of this process reads the buffer itself. */
+    /* Peers that only read are waited for too, because a thread of this process reads the user's buffer
+     * itself. */
     if (!call || !call->flags || drain_peers(call) || !(call->flags & (SHM_RECV_SHARED | SHM_RECV_IS_SEND)))
         return;
     if (arena_detach(call->args->recv, call->args->count * call->element) != GSYNC_OK)

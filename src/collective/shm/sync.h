@@ -1,14 +1,14 @@
-/* How the ranks of a direct collective keep in step, and part after a failure. */
+/* How the ranks of a shared-memory collective synchronize, and how they stop safely after a failure. */
 #ifndef COLLECTIVE_SHM_SYNC_H
 #define COLLECTIVE_SHM_SYNC_H
 
 #include "collective/shm/two_ranks.h"
 
-/* Starts the next turn, and returns this rank's post for the caller to fill in. */
+/* Starts the next announcement, and returns this rank's control line for the caller to fill in. */
 static inline struct control_line *sync_prepare(struct communicator *comm) {
     comm->shm.sequence++;
     struct control_line *mine = control_line_of(comm, comm->base.rank);
-    if (cache_kind == CACHE_SHARING) cache_claim_line(mine); /* while a tray is filled */
+    if (cache_kind == CACHE_SHARING) cache_claim_line(mine); /* it arrives while the eager buffer is filled */
     return mine;
 }
 
@@ -27,17 +27,18 @@ static inline void sync_announce(struct communicator *comm, const struct call_si
     mine->flags = flags;
     memcpy(mine->signature, after_number(signature), sizeof mine->signature);
     atomic_store_explicit(&mine->sequence, comm->shm.sequence, memory_order_release);
-    /* The fence in event_count_notify waits for that store; these fetch meanwhile. */
+    /* The fence in event_count_notify waits for that store, and these prefetches run meanwhile. */
     for (int peer = 0; peer < comm->base.size; peer++) __builtin_prefetch(control_line_of(comm, peer));
     event_count_notify(&comm->shm.area->event_count);
 }
 
-/* The slow ways of sync_with_peer. */
+/* These are the slow paths of sync_with_peer. */
 gsync_status sync_await_announcement(struct communicator *comm, const struct call_signature *signature,
                                      int peer);
 gsync_status sync_mismatch(const struct communicator *comm, const struct call_signature *signature, int peer);
 
-/* Waits until `peer` has posted the same call. */
+/* Waits for the announcement of `peer`, and checks that it has the same signature. The calls' numbers need no
+ * comparison, because equal sequence numbers imply them. */
 static inline gsync_status sync_with_peer(struct communicator *comm, const struct call_signature *signature,
                                           int peer) {
     const struct control_line *line = control_line_of(comm, peer);
@@ -49,7 +50,7 @@ static inline gsync_status sync_with_peer(struct communicator *comm, const struc
     return sync_mismatch(comm, signature, peer);
 }
 
-/* Publishes the post, and waits until all ranks have posted the same call. */
+/* Announces the call, and waits until all ranks have announced the same one. */
 static inline gsync_status sync_all(struct communicator *comm, const struct call_signature *signature,
                                     uint32_t flags) {
     sync_announce(comm, signature, flags);
@@ -58,16 +59,17 @@ static inline gsync_status sync_all(struct communicator *comm, const struct call
     return GSYNC_OK;
 }
 
-/* Publishes that this rank has finished `rounds` of this signature, and waits until `peer` has. */
+/* The first publishes that this rank has finished `rounds` of this call. The second waits until `peer`
+ * has. */
 void sync_publish_rounds(struct communicator *comm, size_t rounds);
 gsync_status sync_await_rounds(struct communicator *comm, const struct call_signature *signature, int peer,
                                size_t rounds);
 
-/* Fails if any rank has given up this signature, and so may be using its buffers for something else. */
+/* Fails if any rank has aborted this call, since that rank may be using its buffers for something else. */
 gsync_status sync_check_aborted(struct communicator *comm, const struct call_signature *signature);
 
-/* Fails the group. Returns its error once no peer can write to the buffers that this rank exposed in `pass`,
- * which may be NULL. */
+/* Fails the group. Returns the group's error once no peer can write to the buffers that this rank shared in
+ * `call`, which may be NULL. */
 gsync_status sync_fail(struct communicator *comm, const struct pipelined_call *call, gsync_status status);
 
 #endif

@@ -13,7 +13,7 @@
 #include "os/fd.h"
 #include "os/loader.h"
 
-/* The longest text that either kind of MPI writes. */
+/* TEXT_MAX is the longest text that either family of MPI writes. */
 enum { TEXT_MAX = 8192, THREAD_SERIALIZED = 2 };
 
 enum mpi_abi { ABI_OPEN_MPI = 1, ABI_MPICH = 2 };
@@ -46,7 +46,8 @@ static const struct library MPI = {.symbols = (const char *const[]){MPI_FUNCTION
                                    .table = &state.api,
                                    .belongs_to_mpi = true};
 
-/* A library of the other kind would take each rank for a job of its own, or abort. */
+/* Returns the ABIs that suit the launcher. A library of another family would take each rank for a job of its
+ * own, or abort. */
 static enum mpi_abi launcher_abis(void) {
     if (getenv("OMPI_COMM_WORLD_SIZE")) return ABI_OPEN_MPI;
     return getenv("PMI_SIZE") ? ABI_MPICH : ABI_OPEN_MPI | ABI_MPICH;
@@ -98,7 +99,7 @@ static gsync_status bind_constants(void *library, const char *version) {
     return FAIL(GSYNC_ERR_UNSUPPORTED, "the MPI library has neither Open MPI's nor MPICH's binary interface");
 }
 
-/* The first line or clause, with single spaces. */
+/* Keeps the first line or clause of the version as the library's name, with single spaces. */
 static void keep_name(const char *version) {
     size_t length = 0;
     for (const char *c = version; !strchr(",\n", *c) && length < MPI_NAME_MAX - 1; c++)
@@ -183,7 +184,8 @@ static gsync_status find_communicator(int number, mpi_handle *comm) {
     if (!*state.name || !is_true(state.api.Initialized) || is_true(state.api.Finalized))
         return FAIL(GSYNC_ERR_STATE, "a communicator can be used only between MPI_Init and MPI_Finalize");
     *comm = state.from_fortran ? state.from_fortran(number) : (unsigned)number;
-    /* MPI itself would abort. MPICH's handles hold their storage class, 0 for null, and then their type. */
+    /* MPI would abort on a bad handle, so this checks it first. An MPICH handle holds its storage class,
+     * which is 0 for null, and then its type. */
     bool valid =
         state.from_fortran ? *comm && *comm != state.null_comm : *comm >> 30 != 0 && (*comm >> 26 & 15) == 1;
     if (valid) return GSYNC_OK;

@@ -1,5 +1,5 @@
-/* The site's MPI, loaded at run time. Open MPI's handles are pointers and those of MPICH and its kin are
- * ints; on both our platforms either fits a zeroed word, as an argument and as an output. */
+/* The site's MPI library, loaded at run time. Open MPI's handles are pointers, and those of MPICH and its
+ * derivatives are ints. On both our platforms either fits a zeroed word, as an argument and as an output. */
 #ifndef TRANSPORT_MPI_LIBRARY_H
 #define TRANSPORT_MPI_LIBRARY_H
 
@@ -56,13 +56,15 @@ enum { MPI_NAME_MAX = 96 };
 /* Loads MPI without starting it, and names it. */
 gsync_status mpi_describe(char name[MPI_NAME_MAX]);
 
-/* Loads MPI, and starts it unless the program has. If it starts here, it is finalized at exit. */
+/* Loads MPI, and initializes it unless the program has. If it is initialized here, it is finalized at
+ * exit. */
 gsync_status mpi_start(void);
 
-/* The communicator whose Fortran handle is `number`, from an MPI that the program has started. */
+/* Finds the communicator whose Fortran handle is `number`, in an MPI that the program has initialized. */
 gsync_status mpi_communicator(int number, mpi_handle *comm);
 
-/* One thread at a time is in MPI, and on success that is this one. Fails once MPI has been finalized. */
+/* One lock serializes our calls to MPI, as MPI_THREAD_SERIALIZED requires. mpi_lock fails, without the lock,
+ * once MPI has been finalized. mpi_unlock returns the status that it is given. */
 gsync_status mpi_lock(void);
 void mpi_unlock(void);
 
@@ -78,15 +80,15 @@ struct mpi_wait {
     struct watchdog watchdog;
 };
 
-/* With the lock, which it lets go meanwhile. A collective cannot be cancelled, so on failure the request
- * stays open. */
+/* Waits for a non-blocking collective. The caller holds the lock, which is released during the wait. A
+ * collective cannot be cancelled, so after a failure the request stays open. */
 gsync_status mpi_await(mpi_handle *request, struct mpi_wait *wait);
 
-/* With the lock. Takes over memory from malloc that MPI may still use, and so is never freed. */
+/* Takes over memory from malloc that MPI may still use, and never frees it. The caller holds the lock. */
 void mpi_abandon(void *memory);
 
-/* MPI_Finalize waits for every rank, so it is left out at exit if the status of a group says that one has
- * been lost. Call these with no lock held. */
+/* A user is a group that runs over MPI. MPI_Finalize waits for every rank, so it is skipped at exit if the
+ * status of any user says that a rank has been lost. Call these without the lock. */
 struct mpi_user {
     struct mpi_user *next;
     const _Atomic gsync_status *status;

@@ -1,6 +1,8 @@
-/* MPI cannot be made to give a buffer back, so it only ever sees the link's own slots, and a failed call
- * can return at once. Nor does it move anything unless it is called, so bytes count as sent only when it
- * has finished with them. */
+/* The MPI transport, which carries a byte stream in MPI_Isend and MPI_Irecv.
+ *
+ * MPI cannot be forced to release a buffer. So it only ever sees the link's bounce buffers, and a failed call
+ * can return the user's at once. MPI also makes progress only while it is called, so bytes count as sent only
+ * when their request has completed. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,7 +20,7 @@ struct bounce_buffer {
 struct mpi_stream {
     struct mpi_stream_tag setup; /* its tag is 0 until it is known */
     struct bounce_buffer bounces[BOUNCE_BUFFERS];
-    size_t oldest, next; /* the slots in use; both only grow */
+    size_t oldest, next; /* the bounce buffers in use; both only grow */
     size_t unreported;   /* outgoing: the bytes in them */
     size_t taken;        /* incoming: from the oldest */
 };
@@ -32,7 +34,7 @@ struct mpi_link {
     char memory[2][BOUNCE_BUFFERS][BOUNCE_BYTES];
 };
 
-/* A place in the caller's parts. */
+/* A position in the caller's parts. */
 struct iovec_cursor {
     const struct iovec *part;
     size_t offset, left;
@@ -90,7 +92,7 @@ static gsync_status send_some(struct mpi_link *mpi, const struct iovec *parts, i
     return GSYNC_OK;
 }
 
-/* Only as many as the wanted bytes must fill, so that none is left open between calls. */
+/* This posts only as many receives as the wanted bytes must fill, so that none is left open between calls. */
 static gsync_status post_receives(struct mpi_link *mpi, size_t wanted) {
     struct mpi_stream *in = &mpi->streams[INCOMING];
     for (; in->next - in->oldest < min_size(BOUNCE_BUFFERS, divide_up(wanted, BOUNCE_BYTES)); in->next++)
@@ -136,7 +138,7 @@ static ssize_t mpi_move(struct link *link, enum direction direction, const struc
     return status == GSYNC_OK ? (ssize_t)moved : -LINK_SEE_LAST_ERROR;
 }
 
-/* Returns whether MPI has let go of the request's buffer. Only a receive can be cancelled. */
+/* Returns whether MPI has released the request's buffer. Only a receive can be cancelled. */
 static bool cancel_request(mpi_handle *request, enum direction direction) {
     if (*request && direction == INCOMING) mpi_api()->Cancel(request);
     for (int i = 0; i < CANCEL_TESTS && *request; i++) test(request, &(struct mpi_status){0});
@@ -170,7 +172,7 @@ static gsync_status mpi_connect(const struct transport_context *context, const s
     const struct mpi_route *route = context->states[GSYNC_TRANSPORT_MPI];
     struct mpi_link *mpi = malloc(sizeof *mpi);
     if (!mpi) return FAIL_MEMORY("an MPI link");
-    memset(mpi, 0, offsetof(struct mpi_link, memory)); /* slots that are never used cost nothing */
+    memset(mpi, 0, offsetof(struct mpi_link, memory)); /* unused buffers cost no pages */
     mpi->link.transport = &MPI_TRANSPORT;
     mpi->port = route->port;
     mpi->peer = route->ranks[request->peer];

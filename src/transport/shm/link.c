@@ -22,9 +22,9 @@ static ssize_t shm_move(struct link *link, enum direction direction, const struc
     _Atomic uint64_t *theirs = writing ? &ring->read : &ring->written;
 
     uint64_t first = atomic_load_explicit(mine, memory_order_relaxed), at = first;
-    /* Pairs with the peer's release below. */
+    /* This acquire pairs with the peer's release below. */
     uint64_t end = atomic_load_explicit(theirs, memory_order_acquire) + (writing ? shm->capacity : 0);
-    /* A quarter at a time, so that the two sides copy at once. */
+    /* A call moves at most a quarter of the ring, so that the two sides copy at the same time. */
     end = min_size(end, first + shm->capacity / 4);
 
     for (int i = 0; i < count && at < end; i++) {

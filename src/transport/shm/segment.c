@@ -32,7 +32,8 @@ struct shm_ring *segment_ring(const struct shm_segment *segment, enum transport_
     return (struct shm_ring *)((char *)segment->memory + ring_offset(segment, index));
 }
 
-/* With one host, a rank's place is its rank. Threads of this process need no window. */
+/* Shares the ranks' arenas along with the segment. The group has one host, so local ranks equal ranks. A
+ * thread of this process needs no mapping. */
 static gsync_status share_with_arenas(struct health *health, const int *ranks, struct shm_segment *segment) {
     struct shared_file *arenas[LOCAL_RANKS_MAX] = {0};
     segment->peer_arenas = calloc(segment->ranks, sizeof *segment->peer_arenas);

@@ -43,8 +43,8 @@ struct shm_ring *segment_ring(const struct shm_segment *segment, enum transport_
                               int to);
 struct event_count *segment_event_counts(const struct shm_segment *segment, int rank);
 
-/* The first of `ranks` brings *file, and the others get it. If `arenas` is not NULL, each brings its own
- * entry there and gets the others. */
+/* The first of `ranks` provides *file, and the others receive it. If `arenas` is not NULL, each rank provides
+ * its own entry of that and receives the others. */
 gsync_status segment_share(struct health *health, const int *ranks, int count, struct shared_file **file,
                            struct shared_file **arenas);
 

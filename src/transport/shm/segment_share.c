@@ -1,4 +1,5 @@
-/* Passes shared files among the ranks of a host, through the first of them. */
+/* Passes shared files among the ranks of a host, as descriptors over Unix sockets. The first rank relays
+ * them. */
 #include <errno.h>
 #include <poll.h>
 
@@ -12,8 +13,8 @@ enum { SEGMENT_DIAL_CHANNEL = 0 };
 
 static const struct call_signature SETUP = {.kind = CALL_OPEN};
 
-/* After a try that failed with errno. The wait names no rank, since the peer may rightly have left by now:
- * its socket tells. */
+/* Waits after an attempt that failed with errno. The watchdog is given no rank, because the peer may rightly
+ * have left by now. Its socket shows whether it failed. */
 static gsync_status wait_to_retry(struct health *health, int peer, struct pollfd wanted,
                                   struct watchdog *watchdog) {
     int cause = errno;

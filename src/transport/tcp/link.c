@@ -14,8 +14,8 @@
 #include "net/stream.h"
 #include "transport/tcp/socket_set.h"
 
-/* With several connections, the stream is dealt out to them in stripes, so each has its own window and
- * may take its own path through the network. */
+/* With several connections, the stream is striped over them, so each has its own TCP window and may take its
+ * own path through the network. */
 enum { STRIPE_BYTES = 64 << 10, STRIPE_PARTS = 32 };
 
 enum { SMALL_BYTES = 4096 + 64 };
@@ -45,7 +45,7 @@ static int clip(const struct iovec *parts, int count, size_t bytes, struct iovec
     return kept;
 }
 
-/* The kernel takes longer over a list of parts than it takes to copy a few small ones. */
+/* The kernel takes longer to process an iovec than we take to copy a few small parts into one buffer. */
 static ssize_t move_small(int socket, enum direction direction, const struct iovec *parts, int count,
                           size_t bytes) {
     char joined[SMALL_BYTES];

@@ -19,9 +19,9 @@ static uint32_t dial_channel(const struct link_request *request, int index) {
     return (request->channel + 1) * TCP_CONNECTIONS_MAX + index;
 }
 
-/* More connections than the link needs only get in each other's way. So there are as many as it takes this
- * host's ranks together to fill the interface, while an all-to-all stays within the usual descriptor limit.
- */
+/* More connections than the network needs only compete with each other. So this chooses as many as it takes
+ * this host's ranks together to fill the interface, but so few that an all-to-all stays within the usual
+ * limit on descriptors. */
 static int choose_connections(const struct transport_context *context, int peer, int socket) {
     const struct topology *topology = &context->topology;
     int host = topology->host[context->rank];
@@ -44,7 +44,8 @@ static gsync_status dial_sockets(const struct transport_context *context, const 
     return GSYNC_OK;
 }
 
-/* Leaves the count 0 if the peer has not begun to dial. Once it has, the rest needs nothing of this rank. */
+/* Once the peer has begun to dial, it needs nothing from this rank to finish, so waiting for the rest is
+ * safe. */
 static gsync_status accept_sockets(struct health *health, const struct link_request *request,
                                    struct socket_set *set) {
     struct watchdog watchdog = {0};
