@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "collective/mean.h"
 #include "collective/schedule/select.h"
 
 gsync_status communicator_check_algorithm(const struct communicator *comm, gsync_algorithm algorithm) {

@@ -31,6 +31,9 @@ gsync_status communicator_check_algorithm(const struct communicator *comm, gsync
 /* Runs a collective by the algorithm that its signature names. An error fails the group. */
 gsync_status communicator_run(struct communicator *comm, const struct collective_args *args);
 
+/* Runs GSYNC_AVG of narrow integers as all-reduces of 64-bit ones, block by block, with 1 MiB of scratch. */
+gsync_status mean_run(struct communicator *comm, const struct collective_args *args);
+
 /* Adds to a counter that has one writer, and so needs no atomic read-modify-write. */
 static inline void counter_add(_Atomic uint64_t *counter, uint64_t amount) {
     atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,

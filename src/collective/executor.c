@@ -171,13 +171,9 @@ static gsync_status finish_messages(struct executor *executor) {
     }
 }
 
-static void combine(const struct executor *executor, const struct plan_step *step, int operands,
-                    void *target) {
+static void reduce_operands(const struct executor *executor, const struct plan_step *step, int operands,
+                            void *target) {
     const struct collective_args *args = executor->args;
-    if (step->kind == STEP_COPY) {
-        if (target != executor->operands[0]) copy_bytes(target, executor->operands[0], step->span.bytes);
-        return;
-    }
     struct reduction reduction = {
         .dtype = args->dtype,
         .op = args->op,
@@ -200,10 +196,12 @@ static void run_local_steps(struct executor *executor, const struct block_stage 
         if (step->kind == STEP_OPERAND) {
             executor->wide_operands[operands] = step->span.wide;
             executor->operands[operands++] = address;
-        } else {
-            combine(executor, step, operands, address);
-            operands = 0;
+            continue;
         }
+        if (step->kind != STEP_COPY) reduce_operands(executor, step, operands, address);
+        else if (address != executor->operands[0])
+            copy_bytes(address, executor->operands[0], step->span.bytes);
+        operands = 0;
     }
 }
 

@@ -1,6 +1,7 @@
-#include "collective/mean.h"
-
+/* GSYNC_AVG for integers of fewer than 64 bits, whose sum could wrap around in their own type. */
 #include <stdlib.h>
+
+#include "collective/communicator.h"
 
 enum { BLOCK_COUNT = 128 << 10 };
 

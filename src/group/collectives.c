@@ -14,29 +14,16 @@ static gsync_status start(gsync_group *group, struct collective_call *call, gsyn
     return queue_start(group, call, request);
 }
 
-#define ARGS(name, ...) .args = {.kind = CALL_##name, .send = send, .recv = recv, .dtype = dtype, __VA_ARGS__}
-#define EVEN(name, ...) \
-    &(struct collective_call) { ARGS(name, __VA_ARGS__) }
-#define UNEVEN(name, ...) \
-    &(struct collective_call) { ARGS(name, __VA_ARGS__), .uneven = true, .counts = counts }
-
-#define BARRIER \
-    &(struct collective_call) { .args.kind = CALL_BARRIER }
-#define BROADCAST                   \
-    &(struct collective_call) {     \
-        .args = {                   \
-            .kind = CALL_BROADCAST, \
-            .send = buffer,         \
-            .recv = buffer,         \
-            .count = count,         \
-            .dtype = dtype,         \
-            .root = root            \
-        }                           \
-    }
-#define ALLTOALLV                                                                                      \
-    &(struct collective_call) {                                                                        \
-        ARGS(ALLTOALLV, .count = 0), .uneven = true, .counts = send_counts, .recv_counts = recv_counts \
-    }
+#define CALL(...) (&(struct collective_call){__VA_ARGS__})
+#define ARGS(name, from, to, ...) \
+    { .kind = CALL_##name, .send = from, .recv = to, .dtype = dtype, __VA_ARGS__ }
+#define EVEN(name, ...) CALL(.args = ARGS(name, send, recv, __VA_ARGS__))
+#define UNEVEN(name, ...) CALL(ARGS(name, send, recv, __VA_ARGS__), .uneven = true, .counts = counts)
+#define BARRIER CALL(.args.kind = CALL_BARRIER)
+#define BROADCAST CALL(.args = ARGS(BROADCAST, buffer, buffer, .count = count, .root = root))
+#define ALLTOALLV                                                                        \
+    CALL(ARGS(ALLTOALLV, send, recv, .count = 0), .uneven = true, .counts = send_counts, \
+         .recv_counts = recv_counts)
 
 gsync_status gsync_barrier(gsync_group *group) {
     gsync_status status;

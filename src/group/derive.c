@@ -66,7 +66,7 @@ static gsync_status check_same_settings(const gsync_group *group, const int64_t 
     return health_fail(group->health,
                        FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
                                  "duplicate: %s set %s to %lld, but rank 0 set it to %lld",
-                                 health_describe(group->health, rank, who), config_shared_field_name(field),
+                                 health_describe(group->health, rank, who), config_field_name(field),
                                  (long long)theirs[field], (long long)all[field]));
 }
 
@@ -78,7 +78,7 @@ gsync_status gsync_group_duplicate(gsync_group *group, const gsync_group_config 
     TRY(config_inherit(config, group_config(group), &resolved));
     int64_t mine[SHARED_FIELDS], *all;
     uint64_t id = 0;
-    config_shared_fields(&resolved, mine);
+    config_get_fields(&resolved, SHARED_FIELDS, mine);
     gsync_status status = exchange(group, CALL_DUPLICATE, mine, SHARED_FIELDS, &all, &id);
     if (status == GSYNC_OK) status = check_same_settings(group, all);
     free(all);

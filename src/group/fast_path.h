@@ -38,17 +38,8 @@ static inline bool fast_path_allreduce(gsync_group *group, const void *send, voi
     size_t bytes = count * dtype_size(dtype), gap = (uintptr_t)send - (uintptr_t)recv;
     if (gap != 0 && min_size(gap, -gap) < bytes) return false;
     /* Every field is given, or GCC would first clear the struct with a slow string instruction. */
-    struct collective_args args = {
-        .signature = {0, count, 0, 0, CALL_ALLREDUCE, (uint8_t)dtype, (uint8_t)op, 0},
-        .kind = CALL_ALLREDUCE,
-        .dtype = dtype,
-        .op = op,
-        .root = 0,
-        .count = count,
-        .send = send,
-        .recv = recv,
-        .starts = NULL,
-        .recv_starts = NULL};
+    struct call_signature signature = {0, count, 0, 0, CALL_ALLREDUCE, (uint8_t)dtype, (uint8_t)op, 0};
+    struct collective_args args = {signature, CALL_ALLREDUCE, dtype, op, 0, count, send, recv, NULL, NULL};
     if (!fast_path_begin(group, bytes, &args.signature)) return false;
     atomic_store_explicit(&group->comm.last_algorithm, GSYNC_ALGORITHM_DIRECT, memory_order_relaxed);
     *status = shm_small_allreduce(&group->comm, &args);

@@ -45,9 +45,7 @@ static gsync_status broadcast(struct mpi_rendezvous *rendezvous) {
 static gsync_status share_entry(struct mpi_rendezvous *rendezvous) {
     rendezvous->shared = true;
     TRY(mpi_lock());
-    gsync_status status = broadcast(rendezvous);
-    mpi_unlock();
-    return status;
+    return mpi_unlock(broadcast(rendezvous));
 }
 
 static gsync_status set_key(void *context, const char *key, const void *value, size_t bytes) {
@@ -107,7 +105,6 @@ gsync_status gsync_group_from_mpi(int comm, const gsync_group_config *config, gs
                  .what = "gsync_group_from_mpi: waiting for the communicator's other ranks"}};
     TRY(mpi_communicator(comm, &rendezvous.comm));
     TRY(mpi_lock());
-    gsync_status status = read_communicator(&rendezvous);
-    mpi_unlock();
-    return status == GSYNC_OK ? create_group(&rendezvous, resolved, group) : status;
+    TRY(mpi_unlock(read_communicator(&rendezvous)));
+    return create_group(&rendezvous, resolved, group);
 }

@@ -1,7 +1,6 @@
 /* The public point-to-point calls. */
-#include "group/state.h"
-
 #include "group/arguments.h"
+#include "group/state.h"
 
 static gsync_status check_message(const gsync_group *group, const struct p2p_message *message,
                                   gsync_dtype dtype) {
@@ -45,35 +44,26 @@ static gsync_status submit_message(gsync_group *group, struct p2p_message messag
     return GSYNC_OK;
 }
 
-static struct p2p_message outgoing(const void *buffer, size_t count, int destination, int tag) {
-    return (struct p2p_message){.signature = {.count = count, .root = tag, .kind = CALL_SEND},
-                                .buffer = (char *)buffer,
-                                .peer = destination};
-}
-
-static struct p2p_message incoming(void *buffer, size_t count, int source, int tag, int *sender) {
-    return (struct p2p_message){.signature = {.count = count, .root = tag, .kind = CALL_RECV},
-                                .buffer = buffer,
-                                .peer = source,
-                                .sender = sender};
-}
+#define MESSAGE(name, rank, from) \
+    ((struct p2p_message){        \
+        {.count = count, .root = tag, .kind = CALL_##name}, (char *)buffer, rank, .sender = (from)})
 
 gsync_status gsync_send(gsync_group *group, const void *buffer, size_t count, gsync_dtype dtype,
                         int destination, int tag) {
-    return submit_message(group, outgoing(buffer, count, destination, tag), dtype, true, NULL);
+    return submit_message(group, MESSAGE(SEND, destination, NULL), dtype, true, NULL);
 }
 
 gsync_status gsync_isend(gsync_group *group, const void *buffer, size_t count, gsync_dtype dtype,
                          int destination, int tag, gsync_request **request) {
-    return submit_message(group, outgoing(buffer, count, destination, tag), dtype, false, request);
+    return submit_message(group, MESSAGE(SEND, destination, NULL), dtype, false, request);
 }
 
 gsync_status gsync_recv(gsync_group *group, void *buffer, size_t count, gsync_dtype dtype, int source,
                         int tag, int *sender) {
-    return submit_message(group, incoming(buffer, count, source, tag, sender), dtype, true, NULL);
+    return submit_message(group, MESSAGE(RECV, source, sender), dtype, true, NULL);
 }
 
 gsync_status gsync_irecv(gsync_group *group, void *buffer, size_t count, gsync_dtype dtype, int source,
                          int tag, int *sender, gsync_request **request) {
-    return submit_message(group, incoming(buffer, count, source, tag, sender), dtype, false, request);
+    return submit_message(group, MESSAGE(RECV, source, sender), dtype, false, request);
 }

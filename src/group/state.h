@@ -73,10 +73,11 @@ void messages_wake(gsync_group *group); /* wakes the holder of the progress lock
 void messages_progress(gsync_group *group);
 void messages_destroy(struct p2p_state *messages);
 
-/* The shared fields of a config are those on how data moves. All ranks must set them alike. */
+/* The shared fields of a config are those on how data moves. All ranks must set them alike. They come first
+ * among the fields that config_get_fields reads. */
 enum { SHARED_FIELDS = 7 };
-void config_shared_fields(const gsync_group_config *config, int64_t values[SHARED_FIELDS]);
-const char *config_shared_field_name(int field);
+void config_get_fields(const gsync_group_config *config, int count, int64_t *values);
+const char *config_field_name(int field);
 
 /* This is like group_resolve_config, but a field that `given` leaves at zero comes from `parent`. */
 gsync_status config_inherit(const gsync_group_config *given, const gsync_group_config *parent,

@@ -74,14 +74,6 @@ static struct arena_allocation *find_allocation(const void *buffer, size_t bytes
     return bytes <= (*node)->length - (size_t)(key.address - (*node)->address) ? *node : NULL;
 }
 
-static gsync_status reserve_range(size_t length, uint64_t *range) {
-    uint64_t start = length >= HUGE_PAGE_BYTES ? round_up(arena.end, HUGE_PAGE_BYTES) : arena.end;
-    TRY(shared_file_grow(arena.file, start + length));
-    arena.end = start + length;
-    *range = start;
-    return GSYNC_OK;
-}
-
 /* The kernel does not account for shared memory when it is mapped, so a size that cannot fit would otherwise
  * end in the out-of-memory killer. */
 static gsync_status check_fits(size_t bytes) {
@@ -102,8 +94,9 @@ static gsync_status record(struct arena_allocation allocation) {
 }
 
 static gsync_status allocate_locked(size_t length, void **buffer) {
-    uint64_t range;
-    TRY(reserve_range(length, &range));
+    uint64_t range = length >= HUGE_PAGE_BYTES ? round_up(arena.end, HUGE_PAGE_BYTES) : arena.end;
+    TRY(shared_file_grow(arena.file, range + length));
+    arena.end = range + length;
     TRY(shared_file_map_range(arena.file, range, length, buffer));
     gsync_status status = record((struct arena_allocation){*buffer, length, range, false});
     if (status != GSYNC_OK) munmap(*buffer, length);

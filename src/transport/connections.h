@@ -46,7 +46,7 @@ bool connections_idle(struct connection_table *connections);
 void connections_watch(struct connection_table *connections, const struct frame_transfer *transfer);
 void connections_sleep(struct connection_table *connections);
 
-/* Ends connections_sleep, from another thread. Only a mesh for messages can be kicked. */
+/* Ends connections_sleep from another thread. This works only on CHANNEL_MESSAGES. */
 void connections_wake(struct connection_table *connections);
 
 #endif

@@ -38,7 +38,7 @@ TEST(shm_collectives_match_the_reference) {
     for (int size = 1; size <= 11; size++) run(size, (gsync_group_config){.chunk_bytes = TINY_CHUNK}, SHORT);
 }
 
-/* They take turns at each other's memory, offer trays and fuse rounds, each according to its own buffers. */
+/* Two ranks swap blocks, try the eager protocol and fuse rounds, each according to its own buffers. */
 TEST(two_ranks_match_the_reference_whatever_each_passes) {
     run(2, (gsync_group_config){.chunk_bytes = 2 * TINY_CHUNK}, (struct workload){1500, 3000});
     run(2, (gsync_group_config){0}, (struct workload){1500, 12000});

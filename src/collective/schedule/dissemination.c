@@ -29,13 +29,10 @@ static void dissemination_plan(const struct schedule_args *params, const struct 
             from = topology_neighbour(topology, rank, distance);
         plan_round(plan, round);
         for (int i = 0; i < parts; i++) {
-            plan_send(plan, to,
-                      i == 0 ? own
-                             : in_recv(plan, schedule_part(params, shape, block,
-                                                           topology_neighbour(topology, rank, i))));
-            plan_recv(
-                plan, from,
-                in_recv(plan, schedule_part(params, shape, block, topology_neighbour(topology, from, i))));
+            struct range out = schedule_part(params, shape, block, topology_neighbour(topology, rank, i));
+            struct range in = schedule_part(params, shape, block, topology_neighbour(topology, from, i));
+            plan_send(plan, to, i == 0 ? own : in_recv(plan, out));
+            plan_recv(plan, from, in_recv(plan, in));
         }
     }
 }

@@ -13,15 +13,9 @@ static struct schedule_shape doubling_shape(const struct schedule_args *params) 
     return schedule_tree_shape(params, TREE_DOUBLING, params->chunk_bytes);
 }
 
-static void doubling_plan(const struct schedule_args *params, const struct schedule_shape *shape,
-                          size_t block, struct block_plan *plan) {
-    tree_schedule_plan(&params->trees[TREE_DOUBLING], params->args, params->rank,
-                       schedule_block(params, shape, block), plan);
-}
-
 static double doubling_cost(const struct schedule_args *params, const struct network_model *network) {
     const struct reduction_tree *tree = &params->trees[TREE_DOUBLING];
-    int ends = topology_endpoints(params->topology), rounds = tree_schedule_rounds(tree, CALL_ALLREDUCE);
+    int ends = topology_endpoints(params->topology), rounds = reduction_tree_rounds(tree, CALL_ALLREDUCE);
     /* If the count is not a power of two, the last subtree, however small, sends to every holder. */
     int fan = ends & (ends - 1) ? tree->holder_count / (ends & -ends) : 0;
     double crossings = (log2_up(ends) + fan) * schedule_widening(params);
@@ -31,4 +25,4 @@ static double doubling_cost(const struct schedule_args *params, const struct net
 }
 
 const struct schedule DOUBLING = {GSYNC_ALGORITHM_DOUBLING, KIND_BIT(ALLREDUCE), doubling_shape,
-                                  doubling_plan, doubling_cost};
+                                  schedule_tree_plan, doubling_cost};

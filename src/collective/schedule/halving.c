@@ -16,16 +16,10 @@ static struct schedule_shape halving_shape(const struct schedule_args *params) {
                                params->chunk_bytes * params->trees[TREE_HALVING].holder_count);
 }
 
-static void halving_plan(const struct schedule_args *params, const struct schedule_shape *shape, size_t block,
-                         struct block_plan *plan) {
-    tree_schedule_plan(&params->trees[TREE_HALVING], params->args, params->rank,
-                       schedule_block(params, shape, block), plan);
-}
-
 static double halving_cost(const struct schedule_args *params, const struct network_model *network) {
     const struct topology *topology = params->topology;
     const struct reduction_tree *tree = &params->trees[TREE_HALVING];
-    int ends = topology_endpoints(topology), rounds = tree_schedule_rounds(tree, params->args->kind);
+    int ends = topology_endpoints(topology), rounds = reduction_tree_rounds(tree, params->args->kind);
     bool even = (ends & (ends - 1)) == 0;
     double one_way = even ? (ends - 1.0) / ends : 1;
     /* Only the first exchange between single ranks carries 16-bit values. Later ones carry float32 sums. */
@@ -37,4 +31,4 @@ static double halving_cost(const struct schedule_args *params, const struct netw
 }
 
 const struct schedule HALVING = {GSYNC_ALGORITHM_HALVING, KIND_BIT(ALLREDUCE) | KIND_BIT(REDUCE),
-                                 halving_shape, halving_plan, halving_cost};
+                                 halving_shape, schedule_tree_plan, halving_cost};

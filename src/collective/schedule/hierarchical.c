@@ -149,15 +149,10 @@ static void hierarchical_plan(const struct schedule_args *params, const struct s
                               size_t block, struct block_plan *plan) {
     const struct topology *topology = params->topology;
     int host = topology->host[params->rank], locals = topology_host_size(topology, host), round = 0;
-    struct hierarchical_block layout = {params,
-                                        topology,
-                                        shape,
-                                        block,
-                                        plan,
-                                        host,
-                                        locals,
-                                        topology->order + topology->starts[host],
-                                        topology->position[params->rank] % locals};
+    const int *local = topology->order + topology->starts[host];
+    int first_served = topology->position[params->rank] % locals;
+    struct hierarchical_block layout = {params, topology, shape, block,       plan,
+                                        host,   locals,   local, first_served};
     bool sums = params->args->kind != CALL_ALLGATHER, spreads = params->args->kind != CALL_REDUCE_SCATTER;
     if (!sums)
         plan_copy(plan, finished(&layout, params->rank), in_recv(plan, part_of(&layout, params->rank)));

@@ -47,14 +47,6 @@ gsync_status reduction_tree_create(const struct topology *topology, int rank, en
 void reduction_tree_destroy(struct reduction_tree *tree);
 
 /* Returns the rounds of an all-reduce or a reduce. */
-int tree_schedule_rounds(const struct reduction_tree *tree, enum call_kind kind);
-
-/* These return the bytes of SPAN_IN_WORK and of SPAN_IN_INBOX for blocks of `count` elements. */
-size_t tree_schedule_work_bytes(const struct collective_args *args, size_t count);
-size_t tree_schedule_inbox_bytes(const struct collective_args *args, size_t count);
-
-/* Plans `block` of an all-reduce or a reduce. */
-void tree_schedule_plan(const struct reduction_tree *tree, const struct collective_args *args, int rank,
-                        struct range block, struct block_plan *plan);
+int reduction_tree_rounds(const struct reduction_tree *tree, enum call_kind kind);
 
 #endif

@@ -23,18 +23,6 @@ struct range schedule_own_part(const struct schedule_args *params, const struct 
     return range_clip((struct range){0, part.count}, block * shape->piece, shape->piece);
 }
 
-struct schedule_shape schedule_tree_shape(const struct schedule_args *params, enum reduction_tree_kind kind,
-                                          size_t block_bytes) {
-    const struct collective_args *args = params->args;
-    size_t piece = schedule_piece(args, block_bytes, 1);
-    return (struct schedule_shape){.blocks = schedule_blocks(args->count, piece),
-                                   .piece = piece,
-                                   .rounds = tree_schedule_rounds(&params->trees[kind], args->kind),
-                                   .work_bytes = tree_schedule_work_bytes(args, piece),
-                                   .inbox_bytes = tree_schedule_inbox_bytes(args, piece),
-                                   .synchronizes = args->kind == CALL_ALLREDUCE};
-}
-
 double schedule_bytes(const struct schedule_args *params) {
     const struct collective_args *args = params->args;
     return (double)args_whole_count(args, params->topology->size) * (double)dtype_size(args->dtype);

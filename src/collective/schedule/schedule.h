@@ -23,11 +23,12 @@ struct schedule_args {
 /* The shape says how a call is cut up. It is the same on every rank, except that the ranks of an uneven
  * all-to-all may differ in `blocks`. */
 struct schedule_shape {
-    size_t blocks;                  /* at least 1 */
-    size_t piece;                   /* elements of a block, or of each part in it */
-    int rounds;                     /* of each block */
-    size_t work_bytes, inbox_bytes; /* for each block; together at most BLOCK_SCRATCH_BYTES */
-    bool synchronizes;              /* no rank can finish before all have started, as in a barrier */
+    size_t blocks;                     /* at least 1 */
+    size_t piece;                      /* elements of a block, or of each part in it */
+    int rounds;                        /* of each block */
+    size_t work_bytes, inbox_bytes;    /* for each block; together at most BLOCK_SCRATCH_BYTES */
+    bool synchronizes;                 /* no rank can finish before all have started, as in a barrier */
+    const struct reduction_tree *tree; /* that the plans follow, if any */
 };
 
 enum { BLOCK_BYTES_MAX = 2 << 20, BLOCK_SCRATCH_BYTES = 8 << 20 };
@@ -74,6 +75,8 @@ struct range schedule_own_part(const struct schedule_args *params, const struct 
 /* These are the shape and the plan of the schedules that follow a reduction tree. */
 struct schedule_shape schedule_tree_shape(const struct schedule_args *params, enum reduction_tree_kind kind,
                                           size_t block_bytes);
+void schedule_tree_plan(const struct schedule_args *params, const struct schedule_shape *shape, size_t block,
+                        struct block_plan *plan);
 
 /* These return the bytes of the whole buffer, and how many times larger its partial sums are. */
 double schedule_bytes(const struct schedule_args *params);

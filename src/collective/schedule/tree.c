@@ -10,18 +10,12 @@ static struct schedule_shape tree_shape(const struct schedule_args *params) {
     return schedule_tree_shape(params, TREE_ONE_HOLDER, params->chunk_bytes);
 }
 
-static void tree_plan(const struct schedule_args *params, const struct schedule_shape *shape, size_t block,
-                      struct block_plan *plan) {
-    tree_schedule_plan(&params->trees[TREE_ONE_HOLDER], params->args, params->rank,
-                       schedule_block(params, shape, block), plan);
-}
-
 static double tree_cost(const struct schedule_args *params, const struct network_model *network) {
-    int rounds = tree_schedule_rounds(&params->trees[TREE_ONE_HOLDER], params->args->kind);
+    int rounds = reduction_tree_rounds(&params->trees[TREE_ONE_HOLDER], params->args->kind);
     double crossings = log2_up(topology_endpoints(params->topology)) * (schedule_widening(params) + 1);
     return rounds * (network->latency + network->overhead) +
            crossings * schedule_bytes(params) * network->per_byte;
 }
 
 const struct schedule TREE = {GSYNC_ALGORITHM_TREE, KIND_BIT(ALLREDUCE) | KIND_BIT(REDUCE), tree_shape,
-                              tree_plan, tree_cost};
+                              schedule_tree_plan, tree_cost};

@@ -1,5 +1,5 @@
 /* Turns a rank's path through a reduction tree into the plan of one block: up the levels, and down again. */
-#include "collective/schedule/reduction_tree.h"
+#include "collective/schedule/schedule.h"
 
 struct tree_schedule {
     const struct reduction_tree *tree;
@@ -14,7 +14,7 @@ static int descent_height(const struct reduction_tree *tree) {
     return tree->kind == TREE_DOUBLING ? tree->drop_height : tree->height;
 }
 
-int tree_schedule_rounds(const struct reduction_tree *tree, enum call_kind kind) {
+int reduction_tree_rounds(const struct reduction_tree *tree, enum call_kind kind) {
     return tree->height + (kind == CALL_REDUCE ? 1 : descent_height(tree));
 }
 
@@ -23,14 +23,26 @@ static bool sums_in_output(const struct collective_args *args) {
     return args->kind == CALL_ALLREDUCE && !dtype_is_half(args->dtype);
 }
 
-size_t tree_schedule_inbox_bytes(const struct collective_args *args, size_t count) {
+static size_t inbox_bytes(const struct collective_args *args, size_t count) {
     return count * dtype_size(dtype_wide(args->dtype));
 }
 
-size_t tree_schedule_work_bytes(const struct collective_args *args, size_t count) {
+static size_t work_bytes(const struct collective_args *args, size_t count) {
     if (sums_in_output(args)) return 0;
-    return tree_schedule_inbox_bytes(args, count) +
-           (args->kind == CALL_REDUCE ? count * dtype_size(args->dtype) : 0);
+    return inbox_bytes(args, count) + (args->kind == CALL_REDUCE ? count * dtype_size(args->dtype) : 0);
+}
+
+struct schedule_shape schedule_tree_shape(const struct schedule_args *params, enum reduction_tree_kind kind,
+                                          size_t block_bytes) {
+    const struct collective_args *args = params->args;
+    size_t piece = schedule_piece(args, block_bytes, 1);
+    return (struct schedule_shape){.blocks = schedule_blocks(args->count, piece),
+                                   .piece = piece,
+                                   .rounds = reduction_tree_rounds(&params->trees[kind], args->kind),
+                                   .work_bytes = work_bytes(args, piece),
+                                   .inbox_bytes = inbox_bytes(args, piece),
+                                   .synchronizes = args->kind == CALL_ALLREDUCE,
+                                   .tree = &params->trees[kind]};
 }
 
 static struct range share(const struct tree_schedule *walk, int index, int holders) {
@@ -57,7 +69,7 @@ static struct plan_span result(const struct tree_schedule *walk, struct range ra
     if (walk->args->kind == CALL_ALLREDUCE || walk->rank == walk->args->root)
         return in_recv(walk->plan, range);
     struct plan_span span = in_work(walk, range, false);
-    span.offset += tree_schedule_inbox_bytes(walk->args, walk->block.count);
+    span.offset += inbox_bytes(walk->args, walk->block.count);
     return span;
 }
 
@@ -126,11 +138,13 @@ static void deliver_to_root(const struct tree_schedule *walk) {
     }
 }
 
-void tree_schedule_plan(const struct reduction_tree *tree, const struct collective_args *args, int rank,
-                        struct range block, struct block_plan *plan) {
-    struct tree_schedule walk = {tree, args, rank, block, plan, false};
+void schedule_tree_plan(const struct schedule_args *params, const struct schedule_shape *shape, size_t block,
+                        struct block_plan *plan) {
+    const struct reduction_tree *tree = shape->tree;
+    struct tree_schedule walk = {tree, params->args, params->rank, schedule_block(params, shape, block),
+                                 plan, false};
     for (int i = 0; i < tree->level_count; i++) step_up(&walk, &tree->levels[i]);
-    if (args->kind == CALL_REDUCE) deliver_to_root(&walk);
+    if (walk.args->kind == CALL_REDUCE) deliver_to_root(&walk);
     else
         for (int i = tree->level_count; i-- > 0;) step_down(&walk, &tree->levels[i]);
 }

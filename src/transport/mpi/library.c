@@ -124,8 +124,7 @@ gsync_status mpi_describe(char name[MPI_NAME_MAX]) {
     pthread_mutex_lock(&lock);
     gsync_status status = load();
     memcpy(name, state.name, MPI_NAME_MAX);
-    pthread_mutex_unlock(&lock);
-    return status;
+    return mpi_unlock(status);
 }
 
 static bool is_true(int (*query)(int *flag)) {
@@ -141,7 +140,10 @@ gsync_status mpi_lock(void) {
     return FAIL(GSYNC_ERR_STATE, "the program has called MPI_Finalize, so MPI can carry nothing more");
 }
 
-void mpi_unlock(void) { pthread_mutex_unlock(&lock); }
+gsync_status mpi_unlock(gsync_status status) {
+    pthread_mutex_unlock(&lock);
+    return status;
+}
 
 gsync_status mpi_check(const char *name, int code) {
     if (code == 0) return GSYNC_OK;
@@ -160,7 +162,7 @@ static void finalize_at_exit(int exit_status, __attribute__((unused)) void *cont
     if (state.starter != process_token() || exit_status != 0 || mpi_lock() != GSYNC_OK) return;
     for (const struct mpi_user *user = state.users; user; user = user->next) note_status(user);
     if (!state.rank_was_lost) state.api.Finalize();
-    mpi_unlock();
+    mpi_unlock(GSYNC_OK);
 }
 
 static gsync_status start(void) {
@@ -174,9 +176,7 @@ static gsync_status start(void) {
 
 gsync_status mpi_start(void) {
     pthread_mutex_lock(&lock);
-    gsync_status status = start();
-    pthread_mutex_unlock(&lock);
-    return status;
+    return mpi_unlock(start());
 }
 
 static gsync_status find_communicator(int number, mpi_handle *comm) {
@@ -195,9 +195,7 @@ static gsync_status find_communicator(int number, mpi_handle *comm) {
 
 gsync_status mpi_communicator(int number, mpi_handle *comm) {
     pthread_mutex_lock(&lock);
-    gsync_status status = find_communicator(number, comm);
-    pthread_mutex_unlock(&lock);
-    return status;
+    return mpi_unlock(find_communicator(number, comm));
 }
 
 static gsync_status check_wait(struct mpi_wait *wait) {

@@ -66,7 +66,7 @@ gsync_status mpi_communicator(int number, mpi_handle *comm);
 /* One lock serializes our calls to MPI, as MPI_THREAD_SERIALIZED requires. mpi_lock fails, without the lock,
  * once MPI has been finalized. mpi_unlock returns the status that it is given. */
 gsync_status mpi_lock(void);
-void mpi_unlock(void);
+gsync_status mpi_unlock(gsync_status status);
 
 /* Turns the result of the function `name` into a status. */
 gsync_status mpi_check(const char *name, int code);

@@ -134,8 +134,7 @@ static ssize_t mpi_move(struct link *link, enum direction direction, const struc
     if (mpi_lock() != GSYNC_OK) return -LINK_SEE_LAST_ERROR;
     gsync_status status =
         (direction == OUTGOING ? send_some : receive_some)((struct mpi_link *)link, parts, count, &moved);
-    mpi_unlock();
-    return status == GSYNC_OK ? (ssize_t)moved : -LINK_SEE_LAST_ERROR;
+    return mpi_unlock(status) == GSYNC_OK ? (ssize_t)moved : -LINK_SEE_LAST_ERROR;
 }
 
 /* Returns whether MPI has released the request's buffer. Only a receive can be cancelled. */
@@ -159,7 +158,7 @@ static void mpi_close(struct link *link) {
             unused &= cancel_request(&mpi->streams[direction].bounces[i].request, direction);
     if (unused) free(mpi);
     else mpi_abandon(mpi);
-    mpi_unlock();
+    mpi_unlock(GSYNC_OK);
 }
 
 /* Names a stream with a number that both ends compute alike and that no other stream between them has. */

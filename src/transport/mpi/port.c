@@ -93,9 +93,7 @@ static gsync_status open_port(mpi_handle comm, struct mpi_wait *wait) {
 
 gsync_status mpi_port_open(mpi_handle comm, struct mpi_wait *wait) {
     TRY(mpi_lock());
-    gsync_status status = open_port(comm, wait);
-    mpi_unlock();
-    return status;
+    return mpi_unlock(open_port(comm, wait));
 }
 
 struct mpi_port *mpi_port_find(const uint64_t *processes, int count, int *ranks) {
@@ -106,7 +104,7 @@ struct mpi_port *mpi_port_find(const uint64_t *processes, int count, int *ranks)
         while (reached < count && (ranks[reached] = rank_of(port, processes[reached])) != NO_RANK) reached++;
         if (reached == count) break;
     }
-    mpi_unlock();
+    mpi_unlock(GSYNC_OK);
     return port;
 }
 

@@ -17,7 +17,7 @@ static gsync_status find_port(struct health *health, struct mpi_route *route, co
     int world_size = 0;
     TRY(mpi_lock());
     mpi_api()->Comm_size(mpi_api()->world, &world_size);
-    mpi_unlock();
+    mpi_unlock(GSYNC_OK);
     if (world_size != health->size) return fail_other_world(health, world_size);
     struct mpi_wait wait = {deadline_in(health->timeout_ns),
                             "waiting for all of MPI's ranks to open the transport", .health = health};
