@@ -68,5 +68,4 @@ void peer_mapping_close(struct peer_mapping *mapping) {
         munmap(mapping->allocations[i].address, mapping->allocations[i].length);
     free(mapping->allocations);
     shared_file_release(mapping->file);
-    *mapping = (struct peer_mapping){0};
 }

@@ -45,7 +45,4 @@ gsync_status topology_create(const int *labels, int size, int local_size, struct
     return GSYNC_OK;
 }
 
-void topology_destroy(struct topology *topology) {
-    free(topology->order);
-    *topology = (struct topology){0};
-}
+void topology_destroy(struct topology *topology) { free(topology->order); }

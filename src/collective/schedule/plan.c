@@ -6,10 +6,7 @@ void plan_reset(struct block_plan *plan, gsync_dtype dtype) {
     *plan = (struct block_plan){.steps = plan->steps, .capacity = plan->capacity, .dtype = dtype};
 }
 
-void plan_destroy(struct block_plan *plan) {
-    free(plan->steps);
-    *plan = (struct block_plan){0};
-}
+void plan_destroy(struct block_plan *plan) { free(plan->steps); }
 
 void plan_round(struct block_plan *plan, int round) {
     if (round != plan->round) plan->inbox_used = 0;

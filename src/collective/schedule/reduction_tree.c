@@ -104,7 +104,4 @@ gsync_status reduction_tree_create(const struct topology *topology, int rank, en
     return GSYNC_OK;
 }
 
-void reduction_tree_destroy(struct reduction_tree *tree) {
-    free(tree->holders);
-    tree->holders = NULL;
-}
+void reduction_tree_destroy(struct reduction_tree *tree) { free(tree->holders); }

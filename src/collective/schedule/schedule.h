@@ -54,7 +54,11 @@ extern const struct schedule DISSEMINATION, DOUBLING, HALVING, TREE, BINOMIAL, R
 #define KIND_BIT(name) (1U << CALL_##name)
 
 /* Returns the elements in a piece of about `bytes`, such that `pieces` of them fit in a block. */
-size_t schedule_piece(const struct collective_args *args, size_t bytes, size_t pieces);
+static inline size_t schedule_piece(const struct collective_args *args, size_t bytes, size_t pieces) {
+    size_t size = dtype_size(args_reduces(args) ? dtype_wide(args->dtype) : args->dtype);
+    size_t piece = min_size(bytes, BLOCK_BYTES_MAX / pieces) / size;
+    return piece > CACHE_LINE ? piece & -(size_t)CACHE_LINE : max_size(piece, 1);
+}
 
 /* Returns the number of pieces in `count` elements. An empty call has one, because it must still be
  * checked. */
@@ -63,14 +67,22 @@ static inline size_t schedule_blocks(size_t count, size_t piece) {
 }
 
 /* These return piece `block` of the whole buffer, and of the part of `rank`. */
-struct range schedule_block(const struct schedule_args *params, const struct schedule_shape *shape,
-                            size_t block);
-struct range schedule_part(const struct schedule_args *params, const struct schedule_shape *shape,
-                           size_t block, int rank);
+static inline struct range schedule_block(const struct schedule_args *params,
+                                          const struct schedule_shape *shape, size_t block) {
+    return range_clip((struct range){0, params->args->count}, block * shape->piece, shape->piece);
+}
+static inline struct range schedule_part(const struct schedule_args *params,
+                                         const struct schedule_shape *shape, size_t block, int rank) {
+    return range_clip(args_part(params->args, params->topology->size, rank), block * shape->piece,
+                      shape->piece);
+}
 
 /* Returns piece `block` in a buffer that holds this rank's part alone. */
-struct range schedule_own_part(const struct schedule_args *params, const struct schedule_shape *shape,
-                               size_t block);
+static inline struct range schedule_own_part(const struct schedule_args *params,
+                                             const struct schedule_shape *shape, size_t block) {
+    struct range part = args_part(params->args, params->topology->size, params->rank);
+    return range_clip((struct range){0, part.count}, block * shape->piece, shape->piece);
+}
 
 /* These are the shape and the plan of the schedules that follow a reduction tree. */
 struct schedule_shape schedule_tree_shape(const struct schedule_args *params, enum reduction_tree_kind kind,
@@ -79,7 +91,10 @@ void schedule_tree_plan(const struct schedule_args *params, const struct schedul
                         struct block_plan *plan);
 
 /* These return the bytes of the whole buffer, and how many times larger its partial sums are. */
-double schedule_bytes(const struct schedule_args *params);
+static inline double schedule_bytes(const struct schedule_args *params) {
+    const struct collective_args *args = params->args;
+    return (double)args_whole_count(args, params->topology->size) * (double)dtype_size(args->dtype);
+}
 static inline double schedule_widening(const struct schedule_args *params) {
     return dtype_is_half(params->args->dtype) ? 2 : 1;
 }

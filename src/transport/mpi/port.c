@@ -39,8 +39,8 @@ static int by_process(const void *a, const void *b) {
 }
 
 static int rank_of(const struct mpi_port *port, uint64_t process) {
-    const struct mpi_process *found = bsearch(&(struct mpi_process){.process = process}, port->processes,
-                                              port->size, sizeof *found, by_process);
+    struct mpi_process key = {.process = process};
+    const struct mpi_process *found = bsearch(&key, port->processes, port->size, sizeof key, by_process);
     return found ? found->rank : NO_RANK;
 }
 

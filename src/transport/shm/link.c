@@ -43,23 +43,18 @@ static ssize_t shm_move(struct link *link, enum direction direction, const struc
     return (ssize_t)(at - first);
 }
 
-static void shm_close(struct link *link) {
-    struct shm_link *shm = (struct shm_link *)link;
-    if (shm->rings[OUTGOING] == shm->rings[INCOMING]) free(shm->rings[OUTGOING]);
-    free(shm);
-}
+static void shm_close(struct link *link) { free(link); }
 
 static gsync_status shm_connect(const struct transport_context *context, const struct link_request *request,
                                 struct link *links[2]) {
-    struct shm_link *shm = malloc(sizeof *shm);
-    if (!shm) return FAIL_MEMORY("a shared-memory link");
-    if (request->peer == context->rank) {
-        struct shm_ring *ring = aligned_alloc(alignof(struct shm_ring), sizeof *ring + SELF_RING_BYTES);
-        if (!ring) {
-            free(shm);
-            return FAIL_MEMORY("messages to this rank itself");
-        }
-        memset(ring, 0, sizeof *ring);
+    /* The ring of a link to this rank itself follows the link, in the same allocation. */
+    bool to_self = request->peer == context->rank;
+    size_t link_bytes = round_up(sizeof(struct shm_link), alignof(struct shm_ring));
+    size_t ring_bytes = to_self ? sizeof(struct shm_ring) + SELF_RING_BYTES : 0;
+    struct shm_link *shm = aligned_alloc(alignof(struct shm_ring), link_bytes + ring_bytes);
+    if (!shm) return FAIL_MEMORY(to_self ? "messages to this rank itself" : "a shared-memory link");
+    if (to_self) {
+        struct shm_ring *ring = memset((char *)shm + link_bytes, 0, sizeof *ring);
         *shm = (struct shm_link){{&SHM_TRANSPORT}, {ring, ring}, SELF_RING_BYTES, NULL};
     } else {
         const struct shm_segment *segment = segment_of(context);
