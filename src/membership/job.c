@@ -9,14 +9,15 @@ gsync_status job_allocate(const struct bootstrap_config *config, struct job **jo
     if (!made) return FAIL_MEMORY("the job");
     atomic_init(&made->references, 1);
     made->config = *config;
-    made->wake = made->endpoint.listener = -1;
+    made->wake = -1;
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->changed, NULL);
     made->peers = calloc((size_t)config->size, sizeof *made->peers);
     made->liveness = calloc((size_t)config->size, sizeof *made->liveness);
-    made->addresses = calloc((size_t)config->launch_size, sizeof *made->addresses);
     gsync_status status = acceptor_open(&made->acceptor, &config->key, NULL, NULL, made);
-    if (!made->peers || !made->liveness || !made->addresses) status = FAIL_MEMORY("the job");
+    gsync_status rejoin = rejoin_state_init(made);
+    if (rejoin != GSYNC_OK) status = rejoin;
+    if (!made->peers || !made->liveness) status = FAIL_MEMORY("the job");
     if (status == GSYNC_OK) *job = made;
     else job_release(made);
     return status;
@@ -32,7 +33,7 @@ void job_retain(struct job *job) { atomic_fetch_add(&job->references, 1); }
 
 void job_release(struct job *job) {
     if (!job || atomic_fetch_sub(&job->references, 1) > 1) return;
-    job_stop_finding(job);
+    rejoin_state_free(job);
     detector_stop(job);
     acceptor_close(&job->acceptor);
     accept_queue_close(job, NULL);
@@ -43,7 +44,6 @@ void job_release(struct job *job) {
     free(job->poll_fds);
     free(job->controls);
     free(job->liveness);
-    free(job->addresses);
     free(job->peers);
     free(job);
 }

@@ -183,7 +183,7 @@ static void store_locations(struct job *job, const struct rendezvous *rdzv,
         info->network = locations[rank].network;
         if (info->network.family == FAMILY_NONE) info->network = address_with_port(root, info->network.port);
         if (info->network.scope) info->network.scope = peer.scope;
-        job->addresses[info->launch_rank] = info->network;
+        job->rejoin.addresses[info->launch_rank] = info->network;
     }
 }
 

@@ -30,7 +30,7 @@ struct rejoin_invitation {
 };
 
 struct training_state *job_training_state(struct job *job) {
-    return &job->progress;
+    return &job->rejoin.progress;
 }
 
 int job_launch_size(const struct job *job) { return job->config.launch_size; }
@@ -60,8 +60,8 @@ static gsync_status form_new_job(const struct bootstrap_config *launched,
 /* Keeps the last known address of each launch rank that is still missing, so that it can be probed there. */
 static void inherit_addresses(struct job *job, const struct address *addresses) {
     for (int launch_rank = 0; launch_rank < job->config.launch_size; launch_rank++)
-        if (job->addresses[launch_rank].family == FAMILY_NONE)
-            job->addresses[launch_rank] = addresses[launch_rank];
+        if (job->rejoin.addresses[launch_rank].family == FAMILY_NONE)
+            job->rejoin.addresses[launch_rank] = addresses[launch_rank];
 }
 
 static gsync_status accept_invitation(const struct bootstrap_config *config, int fd,
@@ -78,7 +78,7 @@ static gsync_status accept_invitation(const struct bootstrap_config *config, int
         if (address_is_loopback(&addresses[launch_rank])) addresses[launch_rank] = root;
     TRY(form_new_job(config, &invitation, root, NULL, NULL, job));
     inherit_addresses(*job, addresses);
-    atomic_store(&(*job)->progress.replica, REPLICA_MISSING);
+    atomic_store(&(*job)->rejoin.progress.replica, REPLICA_MISSING);
     return GSYNC_OK;
 }
 
@@ -120,10 +120,11 @@ gsync_status job_join(const gsync_group_config *config, struct job **job) {
 
 gsync_status job_find_restarted(struct health *health, uint8_t *waiting, bool *any) {
     struct job *job = health->job;
-    if (!job->rejoin) TRY(rejoin_listener_open(&job->config, job->addresses, NULL, &job->rejoin));
+    if (!job->rejoin.listener)
+        TRY(rejoin_listener_open(&job->config, job->rejoin.addresses, NULL, &job->rejoin.listener));
     memset(waiting, true, (size_t)job->config.launch_size);
     for (int rank = 0; rank < health->size; rank++) waiting[health_launch_rank(health, rank)] = false;
-    *any = rejoin_listener_find(job->rejoin, waiting);
+    *any = rejoin_listener_find(job->rejoin.listener, waiting);
     return GSYNC_OK;
 }
 
@@ -146,15 +147,15 @@ static struct rejoin_invitation make_invitation(const struct health *health, con
 
 gsync_status job_invite(struct health *health, const uint8_t *waiting, struct unique_id *unique_id) {
     struct job *job = health->job;
-    TRY(endpoint_open_with_id(&job->config, &job->endpoint, unique_id));
+    TRY(endpoint_open_with_id(&job->config, &job->rejoin.endpoint, unique_id));
     for (int launch_rank = 0; launch_rank < job->config.launch_size; launch_rank++) {
         if (!waiting[launch_rank]) continue;
         struct rejoin_invitation invitation = make_invitation(health, waiting, unique_id, launch_rank);
         struct deadline deadline = deadline_in(NS_PER_S);
-        int fd = rejoin_listener_lend(job->rejoin, launch_rank);
+        int fd = rejoin_listener_lend(job->rejoin.listener, launch_rank);
         TRY(stream_write(fd, &invitation, sizeof invitation, &deadline));
-        TRY(stream_write(fd, job->addresses, (size_t)job->config.launch_size * sizeof *job->addresses,
-                         &deadline));
+        TRY(stream_write(fd, job->rejoin.addresses,
+                         (size_t)job->config.launch_size * sizeof *job->rejoin.addresses, &deadline));
     }
     return GSYNC_OK;
 }
@@ -165,15 +166,26 @@ gsync_status job_grow(struct health *health, const uint8_t *waiting, const struc
     struct rejoin_invitation invitation =
         make_invitation(health, waiting, unique_id, old->config.launch_rank);
     TRY(form_new_job(&old->config, &invitation, *job_address(old, health->members[0], ROUTE_TCP),
-                     health->rank == 0 ? &old->endpoint : NULL, &health->status, job));
-    inherit_addresses(*job, old->addresses);
-    atomic_store(&(*job)->progress.replica, REPLICA_CURRENT);
-    atomic_store(&(*job)->progress.reached, atomic_load(&old->progress.reached));
+                     health->rank == 0 ? &old->rejoin.endpoint : NULL, &health->status, job));
+    inherit_addresses(*job, old->rejoin.addresses);
+    atomic_store(&(*job)->rejoin.progress.replica, REPLICA_CURRENT);
+    atomic_store(&(*job)->rejoin.progress.reached, atomic_load(&old->rejoin.progress.reached));
     return GSYNC_OK;
 }
 
 void job_stop_finding(struct job *job) {
-    rejoin_listener_close(job->rejoin);
-    job->rejoin = NULL;
-    endpoint_close(&job->endpoint);
+    rejoin_listener_close(job->rejoin.listener);
+    job->rejoin.listener = NULL;
+    endpoint_close(&job->rejoin.endpoint);
+}
+
+gsync_status rejoin_state_init(struct job *job) {
+    job->rejoin.endpoint.listener = -1;
+    job->rejoin.addresses = calloc((size_t)job->config.launch_size, sizeof *job->rejoin.addresses);
+    return job->rejoin.addresses ? GSYNC_OK : FAIL_MEMORY("the job");
+}
+
+void rejoin_state_free(struct job *job) {
+    job_stop_finding(job);
+    free(job->rejoin.addresses);
 }

@@ -7,7 +7,7 @@
 
 #include "bootstrap/rendezvous.h"
 #include "membership/overlay.h"
-#include "membership/recovery.h"
+#include "membership/rejoin_state.h"
 #include "net/acceptor.h"
 
 /* What the failure detector and the overlay know about one member. Times are on job->clock. */
@@ -46,11 +46,7 @@ struct job {
     struct job_key key;
     int64_t heartbeat_ns;
 
-    /* These belong to the thread that calls gsync_group_admit. */
-    struct training_state progress;
-    struct address *addresses; /* by launch rank: the last known address */
-    struct rejoin_listener *rejoin;
-    struct rendezvous_endpoint endpoint;
+    struct rejoin_state rejoin;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
