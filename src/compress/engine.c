@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/types.h"
 
-#include "compress/pipeline.h"
+#include "compress/protocol.h"
 #include "compress/tuner.h"
 #include "group/agree.h"
 #include "group/group.h"
@@ -16,30 +16,38 @@
 enum { CHUNK_COUNT_MAX = 1 << 22, DEFAULT_INTERVAL = 1000, SYNC_TEXT_MAX = 256 };
 
 struct compression_engine {
-    gsync_group *group;
     struct engine_config config;
     struct compression_tuner tuner;
-    char *buffers;
-    void *scratch;
+    struct compressed_sync common; /* the fields that all syncs share */
 };
 
-static struct compressed_sync sync_of(const struct compression_engine *engine,
-                                      const struct compressor *compressor) {
-    return (struct compressed_sync){.group = engine->group,
-                                    .rank = gsync_rank(engine->group),
-                                    .ranks = gsync_world_size(engine->group),
-                                    .compressor = compressor,
-                                    .parameter = engine->config.compression.parameter,
-                                    .scratch = engine->scratch};
+/* Chunks grow with the number of ranks, so that each message stays large enough to be worth its latency. */
+static size_t largest_chunk(const struct compression_engine *engine,
+                            const struct compression_protocol *protocol) {
+    size_t count = engine->config.chunk_count;
+    if (count == 0) count = max_size(protocol->chunk_count, engine->common.ranks * protocol->shard_count);
+    return round_up(min_size(count, CHUNK_COUNT_MAX), BLOCK_COUNT);
 }
 
-/* Chunks grow with the number of ranks, so that each message stays large enough to be worth its latency. */
-static size_t largest_chunk(const struct compression_engine *engine, const struct compressed_sync *sync) {
-    size_t count = engine->config.chunk_count;
-    if (count == 0)
-        count = max_size(sync->compressor->protocol->chunk_count,
-                         sync->ranks * sync->compressor->protocol->shard_count);
-    return round_up(min_size(count, CHUNK_COUNT_MAX), BLOCK_COUNT);
+static struct compressed_sync sync_of(const struct compression_engine *engine, const struct compressor *row,
+                                      size_t count) {
+    struct compressed_sync sync = engine->common;
+    sync.compressor = row;
+    sync.protocol = row->protocol;
+    sync.count = count;
+    if (count == 0) return sync;
+    size_t least_chunks = divide_up(count, largest_chunk(engine, row->protocol));
+    sync.chunk_count = min_size(count, round_up(divide_up(count, least_chunks), BLOCK_COUNT));
+    sync.chunks = divide_up(count, sync.chunk_count);
+    return sync;
+}
+
+/* The size of the bucket whose dense all-reduce would send as many bytes. */
+static size_t compressed_size(const struct compressed_sync *sync) {
+    if (sync->count == 0) return 0;
+    size_t full = sync->chunks - 1, last = sync->count - full * sync->chunk_count;
+    return sync->ranks * (full * sync->protocol->message_bytes(sync, sync->chunk_count) +
+                          sync->protocol->message_bytes(sync, last));
 }
 
 static bool may_use(const struct compression_engine *engine, const struct compressor *compressor) {
@@ -51,15 +59,15 @@ static gsync_status allocate(struct compression_engine *engine) {
     size_t buffers = 0, scratch = 0;
     FOR_EACH_COMPRESSOR(compressor) {
         if (!may_use(engine, compressor)) continue;
-        struct compressed_sync sync = sync_of(engine, compressor);
-        size_t count = min_size(largest_chunk(engine, &sync), engine->config.max_count);
+        struct compressed_sync sync = sync_of(engine, compressor, 0);
+        size_t count = min_size(largest_chunk(engine, sync.protocol), engine->config.max_count);
         buffers = max_size(buffers, chunk_buffer_bytes(&sync, count));
-        scratch = max_size(scratch, round_up(compressor->protocol->scratch_bytes(&sync, count), CACHE_LINE));
+        scratch = max_size(scratch, round_up(sync.protocol->scratch_bytes(&sync, count), CACHE_LINE));
     }
-    engine->buffers = aligned_alloc(CACHE_LINE, buffers + scratch + CACHE_LINE);
-    if (!engine->buffers) return FAIL_MEMORY("the buffers of compression");
-    engine->scratch = engine->buffers + buffers;
-    return buffers ? group_prepare_requests(engine->group, CHUNKS_IN_FLIGHT + 1) : GSYNC_OK;
+    engine->common.buffers = aligned_alloc(CACHE_LINE, buffers + scratch + CACHE_LINE);
+    if (!engine->common.buffers) return FAIL_MEMORY("the buffers of compression");
+    engine->common.scratch = engine->common.buffers + buffers;
+    return buffers ? group_prepare_requests(engine->common.group, CHUNKS_IN_FLIGHT + 1) : GSYNC_OK;
 }
 
 gsync_status engine_create(gsync_group *group, const struct engine_config *config,
@@ -68,7 +76,9 @@ gsync_status engine_create(gsync_group *group, const struct engine_config *confi
     TRY(gsync_group_get_stats(group, &stats));
     struct compression_engine *made = malloc(sizeof *made);
     if (!made) return FAIL_MEMORY("a compressor");
-    *made = (struct compression_engine){.group = group, .config = *config};
+    *made =
+        (struct compression_engine){*config, .common = {group, gsync_rank(group), gsync_world_size(group)}};
+    made->common.parameter = config->compression.parameter;
     compression_tuner_init(&made->tuner, group, config->interval > 0 ? config->interval : DEFAULT_INTERVAL);
     /* In shared memory a dense all-reduce makes fewer passes over the data than any compressor, so "auto" has
      * nothing to measure. */
@@ -82,7 +92,7 @@ gsync_status engine_create(gsync_group *group, const struct engine_config *confi
 }
 
 void engine_destroy(struct compression_engine *engine) {
-    if (engine) free(engine->buffers);
+    if (engine) free(engine->common.buffers);
     free(engine);
 }
 
@@ -90,9 +100,8 @@ void engine_destroy(struct compression_engine *engine) {
 static bool shrinks(const struct compression_engine *engine, const struct compressor *compressor,
                     size_t count, gsync_dtype dtype) {
     if (!may_use(engine, compressor) || !dtype_is_float(dtype)) return false;
-    struct compressed_sync sync = sync_of(engine, compressor);
-    struct chunk_layout layout = split_in_chunks(count, largest_chunk(engine, &sync));
-    return compressed_size(&sync, &layout) < count * dtype_size(dtype);
+    struct compressed_sync sync = sync_of(engine, compressor, count);
+    return compressed_size(&sync) < count * dtype_size(dtype);
 }
 
 gsync_status engine_choose(struct compression_engine *engine, size_t count, gsync_dtype dtype,
@@ -134,7 +143,7 @@ static void describe(const struct compressed_sync *sync, int rank, const void *r
 }
 
 static gsync_status agree_on_sync(const struct compressed_sync *sync) {
-    struct sync_signature ours = {sync->operand->count, sync->operand->dtype, sync->compressor - COMPRESSORS,
+    struct sync_signature ours = {sync->count, sync->operand->dtype, sync->compressor - COMPRESSORS,
                                   sync->divisor, sync->parameter};
     struct disagreement found;
     TRY(agree_on_record(sync->group, &ours, sizeof ours, &found));
@@ -146,29 +155,21 @@ static gsync_status agree_on_sync(const struct compressed_sync *sync) {
                                                             "compressed sync: %s, but %s", theirs, first));
 }
 
-static gsync_status run(struct compression_engine *engine, struct compressed_sync *sync,
-                        struct compressed_result *result) {
-    const struct compression_operand *operand = sync->operand;
-    if (!may_use(engine, sync->compressor) || operand->count > engine->config.max_count)
-        return health_fail(group_health(sync->group),
-                           FAIL(GSYNC_ERR_STATE,
-                                "compressed sync: the compressor has no room for %zu elements as %s",
-                                operand->count, sync->compressor->name));
-    TRY(agree_on_sync(sync));
-    struct chunk_layout layout = split_in_chunks(operand->count, largest_chunk(engine, sync));
-    TRY(run_chunk_pipeline(sync, &layout, engine->buffers, &result->finite));
-    result->bytes = compressed_size(sync, &layout);
-    return GSYNC_OK;
-}
-
 gsync_status engine_allreduce(struct compression_engine *engine, const struct compressor *compressor,
                               const struct compression_operand *operand, int divisor,
                               struct compressed_result *result) {
-    struct compressed_sync sync = sync_of(engine, compressor);
+    if (!may_use(engine, compressor) || operand->count > engine->config.max_count)
+        return health_fail(group_health(engine->common.group),
+                           FAIL(GSYNC_ERR_STATE,
+                                "compressed sync: the compressor has no room for %zu elements as %s",
+                                operand->count, compressor->name));
+    struct compressed_sync sync = sync_of(engine, compressor, operand->count);
     sync.operand = operand;
     sync.divisor = divisor > 1 ? divisor : 1;
     float_mode callers = float_mode_enter();
-    gsync_status status = run(engine, &sync, result);
+    *result = (struct compressed_result){.finite = true, .bytes = compressed_size(&sync)};
+    gsync_status status = agree_on_sync(&sync);
+    if (status == GSYNC_OK) status = run_chunk_pipeline(&sync, &result->finite);
     float_mode_leave(callers);
     return status;
 }

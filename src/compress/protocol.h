@@ -9,23 +9,30 @@
 #ifndef COMPRESS_PROTOCOL_H
 #define COMPRESS_PROTOCOL_H
 
-#include <gradsync/group.h>
+#include <gradsync/collectives.h>
 
 #include "compress/operand.h"
 #include "kernels/reduce.h"
 
+/* One compressed all-reduce of a bucket, which is cut into chunks of nearly equal size. */
 struct compressed_sync {
     gsync_group *group;
     int rank, ranks;
     const struct compressor *compressor;
+    const struct compression_protocol *protocol; /* the compressor's */
     double parameter;
+    size_t count, chunk_count,
+        chunks; /* elements of the bucket and of a full chunk, and the number of chunks */
     const struct compression_operand *operand;
     int divisor;
+    char *buffers; /* of the chunks in flight */
     void *scratch; /* aligned to a cache line; keeps nothing from one stage to the next */
 };
 
 /* Both buffers hold a message for each rank. */
 struct compression_chunk {
+    const struct compressed_sync *sync;
+    gsync_request *request; /* NULL if none is pending */
     size_t first, count, message_bytes;
     char *messages; /* first those to the owners, then the results of all owners */
     char *received; /* from each rank to this one as owner */
@@ -39,13 +46,22 @@ struct compression_protocol {
     size_t (*scratch_bytes)(const struct compressed_sync *sync, size_t count);
 
     /* Compresses this rank's gradient into `messages`. */
-    gsync_status (*compress)(const struct compressed_sync *sync, const struct compression_chunk *chunk);
+    gsync_status (*compress)(const struct compression_chunk *chunk);
     /* Sums what was `received`, and compresses that into this rank's place in `messages`. */
-    gsync_status (*reduce)(const struct compressed_sync *sync, const struct compression_chunk *chunk);
+    gsync_status (*reduce)(const struct compression_chunk *chunk);
     /* Writes the result from `messages`, and gives its largest magnitude, which may be NaN. */
-    gsync_status (*decompress)(const struct compressed_sync *sync, const struct compression_chunk *chunk,
-                               float *largest);
+    gsync_status (*decompress)(const struct compression_chunk *chunk, float *largest);
 };
+
+/* pipeline.c. One chunk is being compressed, one is on its way to the owners, and one is on its way back. */
+enum { CHUNKS_IN_FLIGHT = 3 };
+
+/* The size of `buffers` for chunks of up to `count` elements. */
+size_t chunk_buffer_bytes(const struct compressed_sync *sync, size_t count);
+
+/* Collective. Clears *finite if the result overflows. A failure fails the group, and leaves no request
+ * running. */
+gsync_status run_chunk_pipeline(const struct compressed_sync *sync, bool *finite);
 
 static inline char *message_of(const struct compression_chunk *chunk, char *buffer, int rank) {
     return buffer + (size_t)rank * chunk->message_bytes;

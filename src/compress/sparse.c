@@ -14,7 +14,7 @@
 
 #include "base/error.h"
 #include "base/types.h"
-#include "compress/compression.h"
+
 #include "compress/protocol.h"
 #include "group/group.h"
 #include "kernels/topk.h"
@@ -31,9 +31,9 @@ struct sparse_scratch {
     void *topk_scratch;
 };
 
+/* Fibonacci hashing: the multiplier is 2^32 divided by the golden ratio. */
 static int owner_of(int32_t index, int ranks) {
-    uint32_t scattered =
-        (uint32_t)index * UINT32_C(0x9e3779b1); /* Fibonacci hashing: 2^32 over the golden ratio */
+    uint32_t scattered = (uint32_t)index * UINT32_C(0x9e3779b1);
     return (int)((uint64_t)scattered * (uint32_t)ranks >> 32);
 }
 
@@ -47,21 +47,21 @@ static size_t message_bytes(const struct compressed_sync *sync, size_t count) {
 }
 
 static size_t scratch_bytes(const struct compressed_sync *sync, size_t count) {
-    size_t room = sync->ranks * message_capacity(sync, count);
-    return (sync->ranks + 1) * sizeof(size_t) + 2 * room * (sizeof(int32_t) + sizeof(float)) +
-           topk_scratch_bytes(max_size(count, room), room);
+    size_t list_capacity = sync->ranks * message_capacity(sync, count);
+    return (sync->ranks + 1) * sizeof(size_t) + 2 * list_capacity * (sizeof(int32_t) + sizeof(float)) +
+           topk_scratch_bytes(max_size(count, list_capacity), list_capacity);
 }
 
-static struct sparse_scratch scratch_of(const struct compressed_sync *sync,
-                                        const struct compression_chunk *chunk) {
+static struct sparse_scratch scratch_of(const struct compression_chunk *chunk) {
+    const struct compressed_sync *sync = chunk->sync;
     struct sparse_scratch scratch = {.capacity = message_capacity(sync, chunk->count),
                                      .starts = sync->scratch};
-    size_t room = sync->ranks * scratch.capacity;
+    size_t list_capacity = sync->ranks * scratch.capacity;
     void *next = scratch.starts + sync->ranks + 1;
     for (int i = 0; i < 2; i++) {
         scratch.lists[i].indices = next;
-        scratch.lists[i].values = (float *)(scratch.lists[i].indices + room);
-        next = scratch.lists[i].values + room;
+        scratch.lists[i].values = (float *)(scratch.lists[i].indices + list_capacity);
+        next = scratch.lists[i].values + list_capacity;
     }
     scratch.topk_scratch = next;
     return scratch;
@@ -84,9 +84,9 @@ static void append(struct sparse_vector *list, const struct sparse_vector *more)
 }
 
 /* Moves the largest entries of `run` into `message`, and the rest into the residual. */
-static gsync_status fill_message(const struct compressed_sync *sync, const struct compression_chunk *chunk,
-                                 const struct sparse_scratch *scratch, struct sparse_vector run,
-                                 char *message) {
+static gsync_status fill_message(const struct compression_chunk *chunk, const struct sparse_scratch *scratch,
+                                 struct sparse_vector run, char *message) {
+    const struct compressed_sync *sync = chunk->sync;
     memset(message, 0, chunk->message_bytes);
     struct sparse_vector sent = sparse_in(message, scratch->capacity);
     ((struct sparse_header *)message)->count = (uint32_t)min_size(run.count, scratch->capacity);
@@ -98,12 +98,12 @@ static gsync_status fill_message(const struct compressed_sync *sync, const struc
                 sent.indices);
     size_t left = 0, from = 0;
     for (size_t i = 0; i <= scratch->capacity; i++, from++) {
-        size_t place = i < scratch->capacity ? (size_t)sent.indices[i] : run.count;
-        for (; from < place; from++, left++) {
+        size_t position = i < scratch->capacity ? (size_t)sent.indices[i] : run.count;
+        for (; from < position; from++, left++) {
             run.indices[left] = run.indices[from];
             run.values[left] = run.values[from];
         }
-        if (i < scratch->capacity) sent.indices[i] = run.indices[place];
+        if (i < scratch->capacity) sent.indices[i] = run.indices[position];
     }
     run.count = left;
     return sync->operand->calls->keep_sparse(sync->operand, chunk->first, &run);
@@ -116,14 +116,15 @@ static void sort_by_owner(const struct sparse_vector *from, int ranks, const str
     for (size_t i = 0; i < from->count; i++) starts[owner_of(from->indices[i], ranks)]++;
     for (int rank = 1; rank <= ranks; rank++) starts[rank] += starts[rank - 1];
     for (size_t i = from->count; i-- > 0;) {
-        size_t place = --starts[owner_of(from->indices[i], ranks)];
-        to->indices[place] = from->indices[i];
-        to->values[place] = from->values[i];
+        size_t position = --starts[owner_of(from->indices[i], ranks)];
+        to->indices[position] = from->indices[i];
+        to->values[position] = from->values[i];
     }
 }
 
-static gsync_status compress(const struct compressed_sync *sync, const struct compression_chunk *chunk) {
-    struct sparse_scratch scratch = scratch_of(sync, chunk);
+static gsync_status compress(const struct compression_chunk *chunk) {
+    const struct compressed_sync *sync = chunk->sync;
+    struct sparse_scratch scratch = scratch_of(chunk);
     struct sparse_vector *selected = &scratch.lists[0], *sorted = &scratch.lists[1];
     selected->count = compression_k(sync->parameter, chunk->count);
     TRY(sync->operand->calls->select(sync->operand, chunk->first, chunk->count, scratch.topk_scratch,
@@ -131,13 +132,14 @@ static gsync_status compress(const struct compressed_sync *sync, const struct co
     sort_by_owner(selected, sync->ranks, sorted, scratch.starts);
     for (int owner = 0; owner < sync->ranks; owner++) {
         struct sparse_vector run = run_of(sorted, scratch.starts[owner], scratch.starts[owner + 1]);
-        TRY(fill_message(sync, chunk, &scratch, run, message_of(chunk, chunk->messages, owner)));
+        TRY(fill_message(chunk, &scratch, run, message_of(chunk, chunk->messages, owner)));
     }
     return GSYNC_OK;
 }
 
-static gsync_status check_sparse(const struct compressed_sync *sync, const struct compression_chunk *chunk,
-                                 const struct sparse_vector *sparse, size_t capacity, int sender, int owner) {
+static gsync_status check_sparse(const struct compression_chunk *chunk, const struct sparse_vector *sparse,
+                                 size_t capacity, int sender, int owner) {
+    const struct compressed_sync *sync = chunk->sync;
     char who[RANK_TEXT_MAX];
     const struct health *health = group_health(sync->group);
     if (sparse->count > capacity)
@@ -159,11 +161,12 @@ static gsync_status check_sparse(const struct compressed_sync *sync, const struc
 }
 
 /* Validates the messages in `buffer`, and concatenates them in the first list, as one run for each sender. */
-static gsync_status unpack(const struct compressed_sync *sync, const struct compression_chunk *chunk,
-                           char *buffer, struct sparse_scratch *scratch) {
+static gsync_status unpack(const struct compression_chunk *chunk, char *buffer,
+                           struct sparse_scratch *scratch) {
+    const struct compressed_sync *sync = chunk->sync;
     for (int sender = 0; sender < sync->ranks; sender++) {
         struct sparse_vector sparse = sparse_in(message_of(chunk, buffer, sender), scratch->capacity);
-        TRY(check_sparse(sync, chunk, &sparse, scratch->capacity, sender,
+        TRY(check_sparse(chunk, &sparse, scratch->capacity, sender,
                          buffer == chunk->received ? sync->rank : sender));
         scratch->starts[sender] = scratch->lists[0].count;
         append(&scratch->lists[0], &sparse);
@@ -212,9 +215,9 @@ static struct sparse_vector sum_runs(const struct sparse_scratch *scratch, int r
 /* A residual accumulates about 1 / ratio gradients, which may exceed the range of float16. Reporting an
  * overflow would discard the step and restore the same residual, so every later step would overflow too.
  * Instead the sum is clamped, and the excess stays in the residual. */
-static gsync_status defer_f16_excess(const struct compressed_sync *sync,
-                                     const struct compression_chunk *chunk, struct sparse_vector *sums,
+static gsync_status defer_f16_excess(const struct compression_chunk *chunk, struct sparse_vector *sums,
                                      struct sparse_vector excess) {
+    const struct compressed_sync *sync = chunk->sync;
     const float limit = 65504.0F * (float)sync->divisor;
     excess.count = 0;
     for (size_t i = 0; i < sums->count; i++) {
@@ -227,21 +230,22 @@ static gsync_status defer_f16_excess(const struct compressed_sync *sync,
     return excess.count ? sync->operand->calls->keep_sparse(sync->operand, chunk->first, &excess) : GSYNC_OK;
 }
 
-static gsync_status reduce(const struct compressed_sync *sync, const struct compression_chunk *chunk) {
-    struct sparse_scratch scratch = scratch_of(sync, chunk);
-    TRY(unpack(sync, chunk, chunk->received, &scratch));
+static gsync_status reduce(const struct compression_chunk *chunk) {
+    const struct compressed_sync *sync = chunk->sync;
+    struct sparse_scratch scratch = scratch_of(chunk);
+    TRY(unpack(chunk, chunk->received, &scratch));
     char *message = message_of(chunk, chunk->messages, sync->rank);
-    TRY(fill_message(sync, chunk, &scratch, sum_runs(&scratch, sync->ranks), message));
+    TRY(fill_message(chunk, &scratch, sum_runs(&scratch, sync->ranks), message));
     struct sparse_vector result = sparse_in(message, scratch.capacity);
-    if (sync->operand->dtype == GSYNC_F16) TRY(defer_f16_excess(sync, chunk, &result, scratch.lists[0]));
+    if (sync->operand->dtype == GSYNC_F16) TRY(defer_f16_excess(chunk, &result, scratch.lists[0]));
     divide_floats(result.values, result.count, sync->divisor);
     return GSYNC_OK;
 }
 
-static gsync_status decompress(const struct compressed_sync *sync, const struct compression_chunk *chunk,
-                               float *largest) {
-    struct sparse_scratch scratch = scratch_of(sync, chunk);
-    TRY(unpack(sync, chunk, chunk->messages, &scratch));
+static gsync_status decompress(const struct compression_chunk *chunk, float *largest) {
+    const struct compressed_sync *sync = chunk->sync;
+    struct sparse_scratch scratch = scratch_of(chunk);
+    TRY(unpack(chunk, chunk->messages, &scratch));
     const struct sparse_vector *result = &scratch.lists[0];
     float top = 0;
     for (size_t i = 0; i < result->count && isfinite(top); i++)

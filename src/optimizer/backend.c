@@ -147,7 +147,8 @@ static void add_summary(struct rank_summary *total, const struct rank_summary *s
 }
 
 /* Rank 0 does all the adding, so that every rank gets the same bits. */
-gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *summary) {
+gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *summary,
+                               const struct facts *facts) {
     TRY(optimizer_gather(optimizer, summary, optimizer->summaries, sizeof *summary, 0));
     if (optimizer->channel.rank == 0) {
         int ranks = optimizer->channel.ranks;
@@ -155,5 +156,6 @@ gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *
         summary->differs = agree_first_differing(optimizer->summaries, ranks, sizeof *summary,
                                                  sizeof summary->digest, 0) != NO_RANK;
     }
-    return optimizer_broadcast(optimizer, summary, sizeof *summary, 0);
+    TRY(optimizer_broadcast(optimizer, summary, sizeof *summary, 0));
+    return facts && summary->differs ? agree_explain(&optimizer->channel, facts) : GSYNC_OK;
 }

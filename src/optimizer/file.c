@@ -74,7 +74,7 @@ static gsync_status agree_on_status(struct checkpoint_file *file, gsync_status s
     struct saved_error error = {0};
     error_save(status, &error);
     struct rank_summary total = {.step = status == GSYNC_OK ? file->bytes : FAILED | (uint64_t)channel->rank};
-    TRY(optimizer_combine(file->optimizer, &total));
+    TRY(optimizer_combine(file->optimizer, &total, NULL));
     if (longest) *longest = total.step;
     if (!(total.step & FAILED)) return status;
     TRY(channel->broadcast(channel->context, &error, sizeof error, (int)(total.step & ~FAILED)));

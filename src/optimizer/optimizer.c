@@ -30,10 +30,8 @@ static gsync_status agree_on_config(gsync_optimizer *optimizer, struct rank_summ
     TRY(optimizer_connect(optimizer));
     *total = (struct rank_summary){.step = optimizer->step, .pending = optimizer->buffers.pending};
     memcpy(&total->digest, &optimizer->config.clip_norm, sizeof total->digest);
-    TRY(optimizer_combine(optimizer, total));
-    if (!total->differs) return GSYNC_OK;
-    return agree_explain(&optimizer->channel,
-                         &(struct facts){"the optimizers' configs", config_fact, &optimizer->config});
+    return optimizer_combine(optimizer, total,
+                             &(struct facts){"the optimizers' configs", config_fact, &optimizer->config});
 }
 
 static gsync_status read_config(const gsync_optimizer_config *given, gsync_optimizer_config *config) {

@@ -86,8 +86,11 @@ gsync_status optimizer_scatter(gsync_optimizer *optimizer, const void *send, voi
                                size_t bytes_per_rank);
 gsync_status optimizer_barrier(gsync_optimizer *optimizer);
 
-/* Collective. Replaces this rank's summary with the total of all ranks, by a gather and a broadcast. */
-gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *summary);
+/* Collective. Replaces this rank's summary with the total of all ranks, by a gather and a broadcast. If the
+ * digests differ, it fails with the first of the `facts` that does. `facts` is NULL where there is no digest.
+ */
+gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *summary,
+                               const struct facts *facts);
 
 /* optimizer.c */
 gsync_status optimizer_prepare_layout(gsync_optimizer *optimizer, size_t tensors);

@@ -26,10 +26,8 @@ static gsync_status zero_buffer(gsync_optimizer *optimizer, const struct flat_bu
 static gsync_status agree_on_layout(gsync_optimizer *optimizer) {
     if (optimizer->layout_agreed) return GSYNC_OK;
     struct rank_summary total = {.digest = optimizer->layout->digest};
-    TRY(optimizer_combine(optimizer, &total));
-    if (total.differs)
-        return agree_explain(&optimizer->channel,
-                             &(struct facts){"the optimizers' tensors", layout_fact, optimizer->layout});
+    TRY(optimizer_combine(optimizer, &total,
+                          &(struct facts){"the optimizers' tensors", layout_fact, optimizer->layout}));
     optimizer->layout_agreed = true;
     return GSYNC_OK;
 }
@@ -38,7 +36,7 @@ static gsync_status agree_on_layout(gsync_optimizer *optimizer) {
  * the total weight first, and compresses its share of the mean. */
 static gsync_status divide_by_weight(gsync_optimizer *optimizer, const struct gradient_buffer *input) {
     struct rank_summary total = {.reduced = input->totals};
-    TRY(optimizer_combine(optimizer, &total));
+    TRY(optimizer_combine(optimizer, &total, NULL));
     struct vector_step step = {1, total.reduced.weight > 0 ? total.reduced.weight : 1, false};
     struct memory_backend *memory = optimizer->memory;
     for (int device = 0; device < memory->devices; device++)
@@ -187,7 +185,7 @@ static gsync_status check_narrowing(gsync_optimizer *optimizer, const gsync_tens
             TRY(check_fits(optimizer, i % optimizer->layout->tensor_count, dtype, &fits));
     }
     struct rank_summary total = {.squares.plain = !fits};
-    TRY(optimizer_combine(optimizer, &total));
+    TRY(optimizer_combine(optimizer, &total, NULL));
     result->non_finite = total.squares.plain > 0;
     return GSYNC_OK;
 }
@@ -203,10 +201,7 @@ static gsync_status prepare(gsync_optimizer *optimizer, const gsync_tensor *grad
         total.reduced = input_of(optimizer)->totals;
         TRY(reducer_fail_group(optimizer->backend.reducer, measure_share(optimizer, &total.squares)));
     }
-    TRY(optimizer_combine(optimizer, &total));
-    if (total.differs)
-        return agree_explain(&optimizer->channel,
-                             &(struct facts){"the optimizers' calls", call_fact, optimizer});
+    TRY(optimizer_combine(optimizer, &total, &(struct facts){"the optimizers' calls", call_fact, optimizer}));
     if (!drains && total.next_weight == 0)
         return FAIL(GSYNC_ERR_STATE, "there is nothing to sync: no rank has accumulated any weight");
     set_prepared(optimizer, &total);

@@ -213,8 +213,7 @@ static gsync_status run_slice(gsync_reducer *reducer, const struct bucket_slice 
     gsync_memory from[BACKEND_DEVICES_MAX], to[BACKEND_DEVICES_MAX];
     bool staged[BACKEND_DEVICES_MAX];
 
-    /* An all-gather needs only this rank's shard packed, and a reduce-scatter needs only that shard unpacked.
-     */
+    /* Only this rank's shard is packed for an all-gather, or unpacked after a reduce-scatter. */
     struct range in = slice->range, out = slice->range;
     if (is_sharded(reducer, slice->bucket))
         *(gathers(reducer) ? &in : &out) =
@@ -222,9 +221,9 @@ static gsync_status run_slice(gsync_reducer *reducer, const struct bucket_slice 
 
     int devices = backend->devices;
     for (int device = 0; device < devices; device++) {
-        staged[device] =
-            step->kind != STEP_REDUCE_BUFFER && !is_contiguous(reducer, slice, device, &to[device]);
-        if (step->kind == STEP_REDUCE_BUFFER) {
+        bool in_buffer = step->kind == STEP_REDUCE_BUFFER;
+        staged[device] = !in_buffer && !is_contiguous(reducer, slice, device, &to[device]);
+        if (in_buffer) {
             from[device] = memory_at(step->from->on[device], slice->bucket->offset + skip);
             to[device] = memory_at(step->to->on[device], slice->bucket->offset + skip);
         } else {
@@ -259,8 +258,9 @@ static void record_timing(gsync_reducer *reducer, const struct bucket_slice *sli
         algorithm_tuner_observe(&reducer->tuner, timing->bytes_before, timing->end - timing->start);
     pthread_mutex_lock(&reducer->mutex);
     stats_add(&reducer->stats, timing, gsync_world_size(reducer->group));
-    reducer->stats.pending--;
-    if (reducer->backend->exchange) reducer->stats.device_path = exchange_path(reducer->backend->exchange);
+
+    if (reducer->backend->exchange)
+        reducer->stats.totals.device_path = exchange_path(reducer->backend->exchange);
     if (reducer->trace)
         trace_span(
             reducer->trace, TRACK_BUCKETS, name, timing->start, timing->end,

@@ -56,7 +56,7 @@ static size_t largest_bucket_count(const gsync_reducer *reducer) {
 
 static gsync_status create_backend(gsync_reducer *reducer, size_t max_count) {
     const gsync_reducer_config *config = &reducer->settings.config;
-    struct memory_backend_needs needs = {.show_gathered = config->on_gathered != NULL};
+    struct memory_backend_needs needs = {.shared = true, .show_gathered = config->on_gathered != NULL};
     if (config->strategy == GSYNC_STRATEGY_ALLGATHER) needs.gather_bytes = largest_bucket_bytes(reducer);
     if (reducer->settings.compression.compressor || reducer->settings.compression.automatic) {
         needs.residual_count = max_size(max_count, 1);
@@ -126,9 +126,10 @@ static gsync_status reserve_double_buffer(gsync_reducer *reducer, size_t bytes) 
 
 /* A shard is one range of a whole bucket, so with shard_only even a large tensor is packed whole. The
  * caller's flat buffer is never packed. */
-static gsync_status reserve_for_shards(gsync_reducer *reducer, const struct bucket_layout *layout) {
+static gsync_status reserve_for_shards(gsync_reducer *reducer, const struct tensor_set *set) {
+    const struct bucket_layout *layout = &set->layout;
     size_t bytes = 0;
-    for (size_t i = 0; layout == &reducer->list.layout && i < layout->bucket_count; i++)
+    for (size_t i = 0; !set->is_flat && i < layout->bucket_count; i++)
         bytes = max_size(bytes, layout->buckets[i].count * dtype_size(layout->buckets[i].dtype));
     return flat_buffer_reserve(reducer->backend, bytes, &reducer->staging);
 }
@@ -136,7 +137,7 @@ static gsync_status reserve_for_shards(gsync_reducer *reducer, const struct buck
 gsync_status reducer_reserve(gsync_reducer *reducer, struct tensor_set *set, bool was_bound) {
     struct bucket_layout *layout = &set->layout;
     gsync_status status = reducer->settings.config.shard_only
-                              ? reserve_for_shards(reducer, layout)
+                              ? reserve_for_shards(reducer, set)
                               : reserve_double_buffer(reducer, layout->flat_bytes);
     if (status != GSYNC_OK) layout->bound = was_bound;
     return status;
@@ -155,7 +156,7 @@ static gsync_status allocate_for_group(gsync_reducer *reducer) {
         TRY(engine_create(reducer->group, &wanted, &reducer->engine));
     }
     pthread_mutex_lock(&reducer->mutex);
-    if (backend->exchange) reducer->stats.device_path = exchange_path(backend->exchange);
+    if (backend->exchange) reducer->stats.totals.device_path = exchange_path(backend->exchange);
     pthread_mutex_unlock(&reducer->mutex);
 
     TRY(flat_buffer_reserve(backend, largest_bucket_bytes(reducer), &reducer->staging));

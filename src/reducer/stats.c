@@ -11,14 +11,17 @@
 
 static double seconds(int64_t ns) { return (double)ns / NS_PER_S; }
 
-void stats_add(struct reducer_counters *stats, const struct collective_timing *timing, int ranks) {
-    stats->latencies_s[stats->operations++ % LATENCIES_KEPT] = (float)seconds(timing->end - timing->start);
-    stats->communication_ns += timing->end - timing->start;
-    stats->bytes_before += timing->bytes_before;
-    stats->bytes_after += timing->bytes_after;
-    stats->sent_bytes += timing->sent_bytes;
-    stats->bus_bytes += (double)timing->bytes_before * 2 * (ranks - 1) / ranks;
-    stats->algorithm = timing->algorithm;
+void stats_add(struct reducer_counters *counters, const struct collective_timing *timing, int ranks) {
+    gsync_reducer_stats *totals = &counters->totals;
+    counters->latencies_s[totals->operations++ % LATENCIES_KEPT] =
+        (float)seconds(timing->end - timing->start);
+    counters->communication_ns += timing->end - timing->start;
+    counters->bus_bytes += (double)timing->bytes_before * 2 * (ranks - 1) / ranks;
+    totals->pending_operations--;
+    totals->bytes_before += timing->bytes_before;
+    totals->bytes_after += timing->bytes_after;
+    totals->sent_bytes += timing->sent_bytes;
+    totals->algorithm = timing->algorithm;
 }
 
 static int compare_floats(const void *a, const void *b) {
@@ -26,21 +29,14 @@ static int compare_floats(const void *a, const void *b) {
 }
 
 static void summarise(struct reducer_counters *counters, gsync_reducer_stats *stats) {
-    stats->operations = counters->operations;
-    stats->pending_operations = counters->pending;
-    stats->bytes_before = counters->bytes_before;
-    stats->bytes_after = counters->bytes_after;
-    stats->sent_bytes = counters->sent_bytes;
     stats->communication_seconds = seconds(counters->communication_ns);
     stats->hidden_seconds = seconds(counters->hidden_ns);
-    stats->algorithm = counters->algorithm;
-    stats->device_path = counters->device_path;
     if (counters->communication_ns == 0) return;
-    stats->latency_mean_seconds = stats->communication_seconds / (double)counters->operations;
-    stats->algorithm_bandwidth = (double)counters->bytes_before / stats->communication_seconds;
+    stats->latency_mean_seconds = stats->communication_seconds / (double)stats->operations;
+    stats->algorithm_bandwidth = (double)stats->bytes_before / stats->communication_seconds;
     stats->bus_bandwidth = counters->bus_bytes / stats->communication_seconds;
 
-    size_t kept = min_size(counters->operations, LATENCIES_KEPT);
+    size_t kept = min_size(stats->operations, LATENCIES_KEPT);
     qsort(counters->latencies_s, kept, sizeof *counters->latencies_s, compare_floats);
     stats->latency_p50_seconds = counters->latencies_s[divide_up(kept * 50, 100) - 1];
     stats->latency_p99_seconds = counters->latencies_s[divide_up(kept * 99, 100) - 1];
@@ -58,12 +54,13 @@ static void find_slowest(const gsync_group *group, gsync_reducer_stats *stats) {
 
 gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats *stats) {
     TRY(reducer_check(reducer));
-    gsync_reducer_stats ours = GSYNC_INIT(gsync_reducer_stats);
+
     pthread_mutex_lock(&reducer->mutex);
     struct reducer_counters counters = reducer->stats;
+    gsync_reducer_stats ours = counters.totals;
+    ours.size = sizeof ours;
     ours.steps = reducer->steps;
     find_slowest(reducer->group, &ours);
-
     pthread_mutex_unlock(&reducer->mutex);
 
     summarise(&counters, &ours);

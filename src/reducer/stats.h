@@ -9,12 +9,10 @@
 enum { LATENCIES_KEPT = 4096 };
 
 struct reducer_counters {
-    uint64_t operations, pending;
-    uint64_t bytes_before, bytes_after, sent_bytes;
+    gsync_reducer_stats totals; /* only the counts, the algorithm and the device path; the rest is derived */
     double bus_bytes;
     int64_t communication_ns, hidden_ns;
-    gsync_algorithm algorithm;
-    gsync_device_path device_path;
+
     const struct compressor *compressor; /* of the last step, or NULL */
     float latencies_s[LATENCIES_KEPT];   /* a ring buffer */
 };
@@ -26,6 +24,6 @@ struct collective_timing {
     gsync_algorithm algorithm;
 };
 
-void stats_add(struct reducer_counters *stats, const struct collective_timing *timing, int ranks);
+void stats_add(struct reducer_counters *counters, const struct collective_timing *timing, int ranks);
 
 #endif

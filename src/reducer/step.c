@@ -53,6 +53,11 @@ void *step_thread(void *argument) {
     return NULL;
 }
 
+static void count_pending(gsync_reducer *reducer, size_t bucket) {
+    const struct bucket_layout *layout = &reducer->step.set->layout;
+    reducer->stats.totals.pending_operations += bucket_slice_count(reducer, &layout->buckets[bucket]);
+}
+
 void step_start_locked(gsync_reducer *reducer, const struct reducer_step *step, enum step_trigger start) {
     struct step_progress *progress = &reducer->progress;
     const struct bucket_layout *layout = &step->set->layout;
@@ -66,12 +71,10 @@ void step_start_locked(gsync_reducer *reducer, const struct reducer_step *step, 
     progress->compressor = NULL;
     progress->error.status = GSYNC_OK;
     progress->steps_before = step->base && reducer->steps ? reducer->steps - 1 : reducer->steps;
+    size_t marks_each = start == START_AS_MARKED ? (size_t)reducer->backend->devices : 0;
     for (size_t i = 0; i < layout->bucket_count; i++) {
-        progress->unmarked[i] = start == START_AS_MARKED
-                                    ? layout->buckets[i].tensor_count * (size_t)reducer->backend->devices
-                                    : 0;
-        if (progress->unmarked[i] == 0)
-            reducer->stats.pending += bucket_slice_count(reducer, &layout->buckets[i]);
+        progress->unmarked[i] = layout->buckets[i].tensor_count * marks_each;
+        if (progress->unmarked[i] == 0) count_pending(reducer, i);
     }
     if (start == START_IN_BACKGROUND) pthread_cond_signal(&reducer->work_arrived);
 }
@@ -101,10 +104,9 @@ bool step_is_idle(gsync_reducer *reducer) {
 }
 
 void step_mark_locked(gsync_reducer *reducer, size_t tensor) {
-    const struct bucket_layout *layout = &reducer->step.set->layout;
-    size_t bucket = layout->tensors[tensor].bucket;
+    size_t bucket = reducer->step.set->layout.tensors[tensor].bucket;
     if (--reducer->progress.unmarked[bucket]) return;
-    reducer->stats.pending += bucket_slice_count(reducer, &layout->buckets[bucket]);
+    count_pending(reducer, bucket);
     if (reducer->progress.in_background && can_run_bucket(reducer))
         pthread_cond_signal(&reducer->work_arrived);
 }
@@ -133,7 +135,7 @@ static void drop_events(gsync_reducer *reducer) {
 static void close_locked(gsync_reducer *reducer) {
     reducer->progress.state = STEP_IDLE;
     reducer->progress.in_background = false;
-    reducer->stats.pending = 0;
+    reducer->stats.totals.pending_operations = 0;
 }
 
 gsync_status reducer_finish_step(gsync_reducer *reducer) {

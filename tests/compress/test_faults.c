@@ -51,7 +51,7 @@ static void overflow_f16(struct rank *self) {
 
 TEST(an_f16_sum_overflows_where_its_mean_does_not) { run_ranks((struct ranks){.size = 2}, overflow_f16); }
 
-/* Each element waits 50 steps for its turn, and so comes due at 100,000. */
+/* Each element is selected once in 50 steps, by when its residual has grown to 100,000. */
 static void outgrow_f16(struct rank *self) {
     enum { FEW = 1000, STEPS = 100, GRADIENT = 2000 };
     struct syncer syncer = syncer_open(self->group, "topk:0.02", FEW, GSYNC_F16, CHUNK_COUNT);

@@ -45,7 +45,7 @@ static void step_both(struct pair pair, const struct node *node, gsync_dtype dty
     free(values);
 }
 
-/* Each takes the other's state. */
+/* The host's reducer and the device's each load the state that the other saved. */
 static void swap_states(struct pair pair) {
     static char states[2][16 * COUNT];
     size_t bytes[2];
@@ -218,7 +218,7 @@ static void meet_extremes(struct rank *self) {
     close_node(&node);
 }
 
-TEST(a_lone_rank_keeps_its_nan_and_a_huge_norm_is_finite) {
+TEST(a_single_rank_keeps_its_nan_and_a_huge_norm_is_finite) {
     run_ranks((struct ranks){.size = 1}, meet_extremes);
 }
 
@@ -318,7 +318,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(they_do_so_with_two_devices_on_each_rank),
         cmocka_unit_test(marked_strided_tensors_wait_for_the_callers_queue),
         cmocka_unit_test(the_optimizer_weighs_and_clips_on_the_device),
-        cmocka_unit_test(a_lone_rank_keeps_its_nan_and_a_huge_norm_is_finite),
+        cmocka_unit_test(a_single_rank_keeps_its_nan_and_a_huge_norm_is_finite),
         cmocka_unit_test(gathered_copies_top_k_and_shards_are_the_hosts),
         cmocka_unit_test(what_survivors_accumulated_on_their_devices_outlives_a_rank),
     };

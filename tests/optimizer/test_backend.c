@@ -144,7 +144,7 @@ static void checkpoint_through_the_table(struct rank *self) {
     gsync_optimizer_destroy(second);
 }
 
-TEST(a_checkpoint_travels_by_the_tables_gather_and_scatter) { run_members(checkpoint_through_the_table); }
+TEST(a_checkpoint_uses_the_backends_gather_and_scatter) { run_members(checkpoint_through_the_table); }
 
 TEST(the_single_process_backend_needs_no_group) {
     gsync_optimizer_backend backend = GSYNC_INIT(gsync_optimizer_backend);
@@ -171,7 +171,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_sync_that_fails_in_any_call_keeps_what_was_accumulated),
         cmocka_unit_test(a_step_counts_on_all_ranks_if_it_committed_on_any),
-        cmocka_unit_test(a_checkpoint_travels_by_the_tables_gather_and_scatter),
+        cmocka_unit_test(a_checkpoint_uses_the_backends_gather_and_scatter),
         cmocka_unit_test(the_single_process_backend_needs_no_group),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -133,7 +133,7 @@ static void load_huge_sizes(struct rank *self) {
     REFUSED(dimensions, UINT32_MAX, GSYNC_ERR_CORRUPT, "no valid type or shape");
     REFUSED(extent, INT64_MAX, GSYNC_ERR_CORRUPT, "2^48");
     REFUSED(extent, (int64_t)ELEMENTS_MAX, GSYNC_ERR_MEMORY, "cannot allocate");
-    REFUSED(extent, ROOM_BYTES / 6, GSYNC_ERR_MEMORY, "memory"); /* the first slab fits */
+    REFUSED(extent, ROOM_BYTES / 6, GSYNC_ERR_MEMORY, "memory"); /* the first flat buffer fits */
     CHECK(holdings_now().shared_mappings == mappings);
     CHECK_OK(load_sealed(trainer.optimizer, good));
     trainer_destroy(&trainer);

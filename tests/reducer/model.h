@@ -35,7 +35,7 @@ double rounded(double value, gsync_dtype dtype);
 double model_value(const struct model *model, int source, int step, size_t tensor, size_t index);
 void model_fill(struct model *model, int source, int step);
 
-/* The design's sum tree over `count` values, in the precision that `dtype` is summed in. */
+/* The library's sum tree over `count` values, in the precision that `dtype` is summed in. */
 double tree_sum(const double *values, int count, gsync_dtype dtype);
 
 /* The mean or sum over ranks, of which those with a bit in `absent` give zeros. */

@@ -1,4 +1,4 @@
-/* How compression is wired into the reducer. The codecs themselves are tested in tests/compress. */
+/* How compression is wired into the reducer. The compressors themselves are tested in tests/compress. */
 #include <math.h>
 #include <stdlib.h>
 

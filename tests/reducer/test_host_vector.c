@@ -23,7 +23,7 @@ TEST(only_inf_and_nan_are_not_finite_however_large_the_rest) {
         }
 }
 
-TEST(streaming_gives_the_bits_of_plain_arithmetic_at_any_alignment) {
+TEST(non_temporal_stores_give_the_bits_of_plain_arithmetic_at_any_alignment) {
     enum { ROOM = 3000 };
     static float from[ROOM], to[ROOM], wanted[ROOM];
     uint64_t seed = 2;
@@ -44,7 +44,7 @@ TEST(streaming_gives_the_bits_of_plain_arithmetic_at_any_alignment) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(streaming_gives_the_bits_of_plain_arithmetic_at_any_alignment),
+        cmocka_unit_test(non_temporal_stores_give_the_bits_of_plain_arithmetic_at_any_alignment),
         cmocka_unit_test(only_inf_and_nan_are_not_finite_however_large_the_rest),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -76,7 +76,7 @@ static void watch_buckets_leave(struct rank *self) {
     }
 }
 
-TEST(a_bucket_leaves_once_its_tensors_are_marked_unless_overlap_is_off) {
+TEST(a_bucket_starts_once_its_tensors_are_marked_unless_overlap_is_off) {
     run_ranks((struct ranks){.size = 2}, watch_buckets_leave);
 }
 
@@ -144,7 +144,7 @@ static void taper(struct rank *self) {
         CHECK_OK(gsync_tensor_wrap(values[t], GSYNC_F32, 1, shape, &tensors[t]));
     gsync_reducer *reducer = reducer_for(self, CONFIG(.no_overlap = true), (size_t)TENSORS * COUNT);
     CHECK_OK(gsync_reducer_register(reducer, tensors, TENSORS));
-    /* 8 MiB leave as 4, 2, 1 and 1. */
+    /* 8 MiB of tensors make buckets of 4, 2, 1 and 1 MiB. */
     for (size_t t = TENSORS; t-- > 0;) {
         CHECK_OK(gsync_reducer_get_bucket_view(reducer, t, &view));
         ((float *)view.data)[t] = (float)(2 * self->rank);
@@ -291,7 +291,7 @@ TEST(an_interrupt_or_a_destroy_ends_a_step_that_waits_in_the_background) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_mark_in_different_orders_with_their_own_collectives_in_between),
-        cmocka_unit_test(a_bucket_leaves_once_its_tensors_are_marked_unless_overlap_is_off),
+        cmocka_unit_test(a_bucket_starts_once_its_tensors_are_marked_unless_overlap_is_off),
         cmocka_unit_test(a_tensor_with_no_gradient_contributes_zeros),
         cmocka_unit_test(gradients_can_be_written_straight_into_the_buckets),
         cmocka_unit_test(the_last_buckets_of_a_backward_pass_are_smaller),

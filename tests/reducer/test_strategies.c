@@ -106,7 +106,7 @@ static void measure_traffic(struct rank *self) {
     }
 }
 
-TEST(each_strategy_sends_what_its_own_way_takes) {
+TEST(each_strategy_sends_the_bytes_of_its_algorithm) {
     run_ranks((struct ranks){.size = 4, .config.transport = GSYNC_TRANSPORT_TCP}, measure_traffic);
 }
 
@@ -255,7 +255,7 @@ int main(void) {
         cmocka_unit_test(every_strategy_gives_the_sum_trees_mean_and_sum_for_any_type_strides_and_bucket),
         cmocka_unit_test(a_flat_buffer_may_change_its_count_and_type),
         cmocka_unit_test(the_configured_algorithm_carries_the_buckets),
-        cmocka_unit_test(each_strategy_sends_what_its_own_way_takes),
+        cmocka_unit_test(each_strategy_sends_the_bytes_of_its_algorithm),
         cmocka_unit_test(the_gathered_copies_can_be_read_a_bucket_at_a_time),
         cmocka_unit_test(each_rank_updates_its_shard_of_the_tensors_and_gathers_the_rest),
         cmocka_unit_test(each_rank_updates_its_shard_of_a_flat_buffer),

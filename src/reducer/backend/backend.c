@@ -40,7 +40,7 @@ gsync_status backend_check_tensor(const struct memory_backend *backend, int devi
 /* A reducer's host buffers come from gsync_alloc, so that ranks on one host reduce them with zero copies. */
 gsync_status backend_alloc(struct memory_backend *backend, int device, size_t bytes, gsync_memory *memory) {
     *memory = (gsync_memory){0};
-    if (backend->is_host && backend->group) return gsync_alloc(backend->group, bytes, &memory->handle);
+    if (backend->is_host && backend->needs.shared) return gsync_alloc(backend->group, bytes, &memory->handle);
     if (backend->is_host)
         return (memory->handle = calloc(bytes, 1)) ? GSYNC_OK : FAIL_MEMORY("the gradients");
     struct backend_device *on = &backend->on[device];
@@ -51,7 +51,7 @@ gsync_status backend_alloc(struct memory_backend *backend, int device, size_t by
 
 void backend_free(struct memory_backend *backend, int device, gsync_memory memory) {
     struct backend_device *on = &backend->on[device];
-    if (backend->is_host && backend->group) gsync_free(NULL, memory.handle);
+    if (backend->is_host && backend->needs.shared) gsync_free(NULL, memory.handle);
     else if (backend->is_host) free(memory.handle);
     if (backend->is_host || !memory.handle) return;
     pthread_mutex_lock(&backend->lock);

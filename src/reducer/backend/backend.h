@@ -23,6 +23,7 @@ enum backend_stream { STREAM_CALLER, STREAM_REDUCER };
 
 /* What a backend allocates for. */
 struct memory_backend_needs {
+    bool shared;           /* host buffers come from gsync_alloc, so allocating needs a group */
     size_t gather_bytes;   /* one copy of the largest bucket with the all-gather strategy, and otherwise 0 */
     bool show_gathered;    /* the gathered copies must be readable on the host */
     size_t residual_count; /* 0 without compression */

@@ -35,19 +35,19 @@ static char *put(char *cursor, const void *data, size_t bytes) {
 
 static void complete_header(struct state_header *header, const struct state_contents *contents) {
     const struct bucket_layout *layout = contents->layout;
+    const struct gradient_buffer *sums = contents->buffers->sums;
     memcpy(header->magic, MAGIC, sizeof MAGIC);
     header->version = VERSION;
     header->bytes = sizeof *header + CHECKSUM_BYTES;
     if (contents->buffers->pending) header->flags |= STATE_RESULT_PENDING;
-    for (int role = 0; role < BUFFER_ROLES; role++)
-        header->totals[role] = contents->buffers->sums[role].totals;
+    for (int role = 0; role < BUFFER_ROLES; role++) header->totals[role] = sums[role].totals;
     if (!layout->bound) return;
     header->tensors = layout->tensor_count;
     header->flags |= STATE_HAS_SHAPES | (contents->backend->residual ? STATE_HAS_RESIDUAL : 0);
     size_t copies = 0;
     for (int role = 0; role < BUFFER_ROLES; role++) {
-        header->flags |= contents->buffers->sums[role].filled ? 1u << role : 0;
-        copies += contents->buffers->sums[role].filled ? header->copies : 0;
+        header->flags |= sums[role].filled ? 1u << role : 0;
+        copies += sums[role].filled ? header->copies : 0;
     }
     for (size_t i = 0; i < layout->tensor_count; i++) {
         const struct shape *shape = &layout->tensors[i].shape;
@@ -257,15 +257,11 @@ gsync_status state_select(const void *state, size_t bytes, enum state_kind kind,
     if (!state) return FAIL(GSYNC_ERR_ARGUMENT, "the saved state is NULL");
     struct state_record first;
     TRY(state_record_size(state, bytes, &first.header));
-    *selection = (struct state_selection){state,
-                                          bytes,
-                                          rank,
-                                          ranks,
-                                          .header.kind = kind,
-                                          .header.ranks = first.header.ranks,
-                                          .header.flags = first.header.flags & STATE_RESULT_PENDING,
-                                          .header.reducer_step = first.header.reducer_step,
-                                          .header.step = first.header.step};
+    *selection = (struct state_selection){state, bytes, rank, ranks, .header.kind = kind};
+    selection->header.ranks = first.header.ranks;
+    selection->header.flags = first.header.flags & STATE_RESULT_PENDING;
+    selection->header.reducer_step = first.header.reducer_step;
+    selection->header.step = first.header.step;
     bool *seen = calloc(min_size(first.header.ranks, RANKS_MAX) + 1, sizeof *seen);
     if (!seen) return FAIL_MEMORY("the saved state");
     gsync_status status = select_records(selection, kind, seen);
@@ -303,75 +299,69 @@ static gsync_status add_stored(struct memory_backend *backend, int device, gsync
     return GSYNC_OK;
 }
 
-struct state_restorer {
-    const struct state_contents *contents;
-    bool filled[BUFFER_ROLES][BACKEND_DEVICES_MAX];
-};
-
-static gsync_status restore_copy(struct state_restorer *restorer, int role, int device, const char *stored) {
-    const struct bucket_layout *layout = restorer->contents->layout;
-    struct memory_backend *backend = restorer->contents->backend;
-    for (size_t i = 0; i < layout->tensor_count; i++) {
-        const struct shape *shape = &layout->tensors[i].shape;
-        gsync_memory to =
-            layout_address(layout, i, restorer->contents->buffers->sums[role].buffer.on[device]);
+/* Writes one saved copy of all tensors to `to`, or with `add`, adds it. */
+static gsync_status restore_copy(const struct state_contents *contents, int device, gsync_memory to,
+                                 const char *stored, bool add) {
+    for (size_t i = 0; i < contents->layout->tensor_count; i++) {
+        const struct shape *shape = &contents->layout->tensors[i].shape;
+        gsync_memory address = layout_address(contents->layout, i, to);
         size_t bytes = shape_bytes(shape);
-        if (restorer->filled[role][device]) TRY(add_stored(backend, device, to, shape->dtype, stored, bytes));
-        else if (bytes) TRY(backend_write(backend, device, to, stored, bytes));
+        if (add) TRY(add_stored(contents->backend, device, address, shape->dtype, stored, bytes));
+        else if (bytes) TRY(backend_write(contents->backend, device, address, stored, bytes));
         stored += bytes;
     }
-    restorer->filled[role][device] = true;
     return GSYNC_OK;
 }
 
-static gsync_status restore_record(struct state_restorer *restorer, const struct state_record *record,
-                                   bool selected, bool replicated) {
-    const struct state_contents *contents = restorer->contents;
-    struct memory_backend *backend = contents->backend;
-    const char *residual = record->residual;
-    bool adds_residual = selected && backend->residual && record->header.flags & STATE_HAS_RESIDUAL;
-    for (size_t i = 0; adds_residual && i < contents->layout->tensor_count; i++) {
-        size_t count = contents->layout->tensors[i].shape.count;
-        if (count)
-            TRY(backend->residual->add(backend->residual, layout_position(contents->layout, i), count,
-                                       residual));
-        residual += count * sizeof(float);
+static gsync_status restore_buffer(const struct state_selection *selection,
+                                   const struct state_contents *contents, int role, int device) {
+    bool replicated = selection->header.kind == STATE_OF_REDUCER, written = false;
+    gsync_memory to = contents->buffers->sums[role].buffer.on[device];
+    struct state_record record;
+    for (size_t at = 0; at < selection->bytes; at += record.header.bytes) {
+        TRY(parse_record(selection->data + at, selection->bytes - at, &record));
+        if (!(record.header.flags >> role & 1)) continue;
+        if (replicated) return restore_copy(contents, device, to, record.buffers[role], false);
+        if (!is_selected(selection, &record.header)) continue;
+        for (size_t copy = device; copy < record.header.copies; copy += contents->backend->devices) {
+            TRY(restore_copy(contents, device, to, record.buffers[role] + copy * record.copy_bytes, written));
+            written = true;
+        }
     }
-    for (int role = 0; role < BUFFER_ROLES; role++) {
-        if (!(record->header.flags >> role & 1) || !contents->buffers->sums[role].filled) continue;
-        for (int device = 0; replicated && device < backend->devices; device++)
-            if (!restorer->filled[role][device])
-                TRY(restore_copy(restorer, role, device, record->buffers[role]));
-        for (int copy = 0; !replicated && selected && copy < (int)record->header.copies; copy++)
-            TRY(restore_copy(restorer, role, copy % backend->devices,
-                             record->buffers[role] + (size_t)copy * record->copy_bytes));
+    size_t bytes = written ? 0 : contents->layout->flat_bytes;
+    return backend_zero(contents->backend, device, STREAM_CALLER, to, bytes);
+}
+
+static gsync_status restore_residual(const struct state_selection *selection,
+                                     const struct bucket_layout *layout, struct residual *residual) {
+    TRY(residual->clear(residual));
+    struct state_record record;
+    for (size_t at = 0; at < selection->bytes; at += record.header.bytes) {
+        TRY(parse_record(selection->data + at, selection->bytes - at, &record));
+        if (!is_selected(selection, &record.header) || !(record.header.flags & STATE_HAS_RESIDUAL)) continue;
+        for (size_t i = 0; i < layout->tensor_count; i++) {
+            size_t count = layout->tensors[i].shape.count;
+            if (count) TRY(residual->add(residual, layout_position(layout, i), count, record.residual));
+            record.residual += count * sizeof(float);
+        }
     }
     return GSYNC_OK;
 }
 
 gsync_status state_restore(const struct state_selection *selection, const struct state_contents *contents) {
     const struct state_header *header = &selection->header;
-    bool replicated = header->kind == STATE_OF_REDUCER;
+    struct memory_backend *backend = contents->backend;
     struct double_buffer *buffers = contents->buffers;
     buffers->pending = header->flags & STATE_RESULT_PENDING;
-    for (int role = 0; role < BUFFER_ROLES; role++) {
-        /* A rank that inherits no record still takes a reducer's result from any other. */
-        buffers->sums[role].filled =
-            replicated ? role == BUFFER_IN_FLIGHT && buffers->pending : header->flags >> role & 1;
-        if (!replicated) buffers->sums[role].totals = header->totals[role];
+    /* A rank that inherits no record still takes a reducer's result from any other. */
+    if (header->kind == STATE_OF_REDUCER) buffers->sums[BUFFER_IN_FLIGHT].filled = buffers->pending;
+    for (int role = 0; header->kind == STATE_OF_OPTIMIZER && role < BUFFER_ROLES; role++) {
+        buffers->sums[role].filled = header->flags >> role & 1;
+        buffers->sums[role].totals = header->totals[role];
     }
-    struct memory_backend *backend = contents->backend;
-    struct state_restorer restorer = {.contents = contents};
-    if (backend->residual) TRY(backend->residual->clear(backend->residual));
-    struct state_record record;
-    for (size_t at = 0; at < selection->bytes; at += record.header.bytes) {
-        TRY(parse_record(selection->data + at, selection->bytes - at, &record));
-        TRY(restore_record(&restorer, &record, is_selected(selection, &record.header), replicated));
-    }
+    if (backend->residual) TRY(restore_residual(selection, contents->layout, backend->residual));
     for (int role = 0; role < BUFFER_ROLES; role++)
         for (int device = 0; buffers->sums[role].filled && device < backend->devices; device++)
-            if (!restorer.filled[role][device])
-                TRY(backend_zero(backend, device, STREAM_CALLER, buffers->sums[role].buffer.on[device],
-                                 contents->layout->flat_bytes));
+            TRY(restore_buffer(selection, contents, role, device));
     return GSYNC_OK;
 }
