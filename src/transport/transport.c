@@ -8,10 +8,10 @@ enum { DEFAULT_CHUNK_BYTES = 256 << 10 };
 
 const struct transport *const TRANSPORT_TABLE[] = {&SHM_TRANSPORT, &MPI_TRANSPORT, &TCP_TRANSPORT, NULL};
 
-/* The last row reaches every peer, so the search always ends. */
+/* The last row reaches every peer, so it need not be asked. */
 const struct transport *transport_select(const struct transport_context *context, int peer) {
     const struct transport *const *row = TRANSPORT_TABLE;
-    while (!(*row)->can_reach(context, peer)) row++;
+    while (row[1] && !(*row)->can_reach(context, peer)) row++;
     return *row;
 }
 
@@ -48,12 +48,13 @@ gsync_status transport_context_create(struct health *health, const gsync_group_c
                                           .chunk_bytes = DEFAULT_CHUNK_BYTES,
                                           .bulk_bytes = SIZE_MAX};
     TRY(find_hosts(context));
-    for (const struct transport *const *row = TRANSPORT_TABLE; *row; row++) {
-        TRY((*row)->setup(context));
+    const struct transport *row;
+    for (int i = 0; (row = TRANSPORT_TABLE[i]); i++) {
+        TRY(row->setup(context));
         for (int peer = 0; peer < context->size; peer++) {
-            if (transport_select(context, peer) != *row) continue;
-            context->slowest = (*row)->id;
-            context->polls |= (*row)->descriptor != NULL;
+            if (transport_select(context, peer) != row) continue;
+            context->slowest = row->id;
+            context->polls |= row->descriptor != NULL;
         }
     }
     return GSYNC_OK;

@@ -33,7 +33,7 @@ struct tcp_link {
 
 static int tcp_descriptor(const struct link *link, enum direction direction) {
     const struct tcp_link *tcp = (const struct tcp_link *)link;
-    return tcp->set.sockets[tcp->set.count == 1 ? 0 : tcp->moved[direction] / STRIPE_BYTES % tcp->set.count];
+    return tcp->set.sockets[tcp->set.count <= 1 ? 0 : tcp->moved[direction] / STRIPE_BYTES % tcp->set.count];
 }
 
 static int clip(const struct iovec *parts, int count, size_t bytes, struct iovec clipped[STRIPE_PARTS]) {
