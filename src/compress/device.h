@@ -1,5 +1,4 @@
-/* Top-k selection on a device, and the kernels of compression there. They give the same bits as the host's.
- */
+/* Top-k and the kernels of compression on a device. They give the same bits as the host's. */
 #ifndef COMPRESS_DEVICE_H
 #define COMPRESS_DEVICE_H
 

@@ -1,5 +1,4 @@
-/* An operand in host memory. Each call works tile by tile, so that its intermediate values stay in the cache.
- */
+/* An operand in host memory. Each call works tile by tile, so that intermediate values stay cached. */
 #include <float.h>
 #include <math.h>
 #include <string.h>

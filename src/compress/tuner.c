@@ -7,8 +7,7 @@
 #include "base/error.h"
 #include "base/types.h"
 
-/* A less precise candidate must take less than this share of the time, so that noise does not cost precision.
- */
+/* A less precise candidate must take under this share of the time, so that noise costs no precision. */
 static const double CLEAR_WIN = 0.85;
 
 void compression_tuner_init(struct compression_tuner *tuner, gsync_group *group, int interval) {

@@ -1,6 +1,5 @@
 /* Saves and loads an optimizer. A step in flight is saved as it was before its reduction, and is reduced
- * again after loading. That gives the same bits on the same ranks, and also works on another number of ranks.
- */
+ * again after loading, to the same bits or over another number of ranks. */
 #include "optimizer/optimizer.h"
 
 static struct state_contents contents_of(gsync_optimizer *optimizer) {

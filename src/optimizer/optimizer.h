@@ -3,7 +3,7 @@
  * A sync is a two-phase commit without a coordinator:
  *
  *  1. Prepare. Each rank reduces what it accumulated into a separate result buffer, and the ranks sum their
- * weights and norms. What was accumulated is untouched, so a failure here loses nothing.
+ *     weights and norms. What was accumulated is untouched, so a failure here loses nothing.
  *  2. Commit. Each rank passes a barrier, and only then clears what it accumulated and counts the step.
  *
  * No rank leaves a barrier before all have entered it. So if any rank has committed, every other rank is
@@ -102,8 +102,8 @@ void sync_wait(gsync_optimizer *optimizer);  /* waits for the reducer; the next 
 void sync_abort(gsync_optimizer *optimizer); /* returns to the state before the reduction */
 void sync_commit(gsync_optimizer *optimizer);
 
-/* checkpoint.c: gsync_optimizer_save, and gsync_optimizer_load in two halves. Only the first half can refuse
- * the state. */
+/* checkpoint.c: gsync_optimizer_save, and gsync_optimizer_load in two halves, of which only the first
+ * can refuse the state. */
 gsync_status checkpoint_save(gsync_optimizer *optimizer, void *state, size_t capacity, size_t *bytes);
 gsync_status checkpoint_select(gsync_optimizer *optimizer, const void *state, size_t bytes,
                                struct state_selection *selection);

@@ -1,5 +1,4 @@
-/* All that an optimizer may ask of its reducer, beyond the public calls. It never sees the reducer's fields.
- */
+/* All that an optimizer may ask of its reducer beyond the public calls. It never sees the fields. */
 #ifndef REDUCER_CLIENT_H
 #define REDUCER_CLIENT_H
 

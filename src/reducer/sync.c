@@ -22,6 +22,7 @@ static gsync_status run(gsync_reducer *reducer, struct reducer_step step) {
 }
 
 static gsync_status check_ready(gsync_reducer *reducer, enum reducer_use use) {
+    TRY(reducer_check(reducer));
     TRY(reducer_check_idle(reducer));
     return reducer_check_use(reducer, use);
 }

@@ -51,8 +51,7 @@ gsync_status trace_open(struct trace **trace) {
     return GSYNC_OK;
 }
 
-/* Gives up after a second, because a rank that was stopped while it held the lock must not hold up training.
- */
+/* Gives up after a second, since a rank that was stopped with the lock must not hold up training. */
 static bool lock(int fd) {
     for (int attempt = 0; attempt < 1000; attempt++) {
         if (flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
@@ -89,8 +88,7 @@ PRINTF_LIKE(2, 3) static void append(struct trace *trace, const char *format, ..
     if (length > 0 && length < EVENT_BYTES_MAX) trace->length += (size_t)length;
 }
 
-/* The first line names the job, so whichever rank comes first can tell that the file is stale and empty it.
- */
+/* The first line names the job, so whichever rank comes first can empty a file of an earlier job. */
 static void claim_file(int fd, uint64_t job, bool continuing) {
     char opening[128], found[sizeof opening];
     int length =
