@@ -5,7 +5,6 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/types.h"
-#include "exchange/exchange.h"
 #include "group/group.h"
 #include "reducer/backend/host_vector.h"
 #include "reducer/reducer.h"
@@ -210,8 +209,8 @@ static gsync_status run_slice(gsync_reducer *reducer, const struct bucket_slice 
     const struct reducer_step *step = &reducer->step;
     struct memory_backend *backend = reducer->backend;
     size_t skip = slice->range.start * dtype_size(slice->dtype);
-    gsync_memory from[BACKEND_DEVICES_MAX], to[BACKEND_DEVICES_MAX];
-    bool staged[BACKEND_DEVICES_MAX];
+    gsync_memory from[EXCHANGE_DEVICES_MAX], to[EXCHANGE_DEVICES_MAX];
+    bool staged[EXCHANGE_DEVICES_MAX];
 
     /* Only this rank's shard is packed for an all-gather, or unpacked after a reduce-scatter. */
     struct range in = slice->range, out = slice->range;

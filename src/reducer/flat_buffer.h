@@ -5,7 +5,7 @@
 #include "reducer/bucket_layout.h"
 
 struct flat_buffer {
-    gsync_memory on[BACKEND_DEVICES_MAX];
+    gsync_memory on[EXCHANGE_DEVICES_MAX];
     size_t bytes;
 };
 

@@ -7,7 +7,6 @@
 #include "base/sized.h"
 #include "base/thread.h"
 #include "base/types.h"
-#include "exchange/exchange.h"
 #include "group/group.h"
 #include "os/fd.h"
 

@@ -62,7 +62,7 @@ struct step_progress {
     uint64_t steps_before; /* completed before this one, or before the first part of it */
     size_t next_bucket;
     size_t *unmarked; /* tensors of each bucket that are not ready yet */
-    gsync_event *written[BACKEND_DEVICES_MAX];
+    gsync_event *written[EXCHANGE_DEVICES_MAX];
     int64_t background_ns;
     bool finite;                         /* no overflow has been seen that must discard the new residual */
     const struct compressor *compressor; /* of the last compressed bucket, or NULL */

@@ -224,7 +224,7 @@ gsync_status gsync_reducer_get_flat_shard(const gsync_reducer *reducer, size_t t
 gsync_status gsync_reducer_gather(gsync_reducer *reducer, void *parameters, size_t count, gsync_dtype dtype) {
     TRY(reducer_check_idle(reducer));
     TRY(check_shard_only(reducer));
-    gsync_memory buffers[BACKEND_DEVICES_MAX] = {{parameters, 0}};
+    gsync_memory buffers[EXCHANGE_DEVICES_MAX] = {{parameters, 0}};
     TRY(bind_flat(reducer, buffers, 0, count, dtype));
     return run(reducer, (struct reducer_step){STEP_GATHER_PARAMETERS, .set = &reducer->flat});
 }

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "exchange/exchange.h"
 #include "reducer/backend/host_vector.h"
 
 /* A flat buffer of this size and its tensors do not fit one rank's share of the cache. */

@@ -15,9 +15,8 @@
 
 #include "compress/engine.h"
 #include "compress/residual.h"
+#include "exchange/exchange.h"
 #include "exchange/vector.h"
-
-enum { BACKEND_DEVICES_MAX = 64 };
 
 enum backend_stream { STREAM_CALLER, STREAM_REDUCER };
 
@@ -91,7 +90,7 @@ struct memory_backend {
     int devices;
     bool is_host;
     pthread_mutex_t lock; /* guards last_event and last_queue */
-    struct backend_device on[BACKEND_DEVICES_MAX];
+    struct backend_device on[EXCHANGE_DEVICES_MAX];
     struct residual *residual; /* NULL without compression */
     size_t flat_bytes;         /* what a step copies on the caller's stream; a hint for the host's copies */
 

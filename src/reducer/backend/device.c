@@ -5,17 +5,16 @@
 
 #include "base/types.h"
 #include "compress/device.h"
-#include "exchange/exchange.h"
 #include "reducer/backend/backend.h"
 
 struct device_memory_backend {
     struct memory_backend backend;
     struct exchange_recipe recipe;
-    gsync_queue *own[BACKEND_DEVICES_MAX]; /* the reducer's streams, as the array that the exchange takes */
+    gsync_queue *own[EXCHANGE_DEVICES_MAX]; /* the reducer's streams, as the array that the exchange takes */
     gsync_memory squares_scratch, local_sum;
     struct device_selection selection;
     int rank, ranks;
-    gsync_memory gathered[BACKEND_DEVICES_MAX];
+    gsync_memory gathered[EXCHANGE_DEVICES_MAX];
 };
 
 static struct device_memory_backend *self_of(struct memory_backend *backend) {
@@ -82,7 +81,7 @@ static gsync_status topk(struct memory_backend *backend, gsync_memory values, si
 
 /* The same elements of each device's buffer. */
 struct device_ranges {
-    gsync_memory at[BACKEND_DEVICES_MAX];
+    gsync_memory at[EXCHANGE_DEVICES_MAX];
 };
 
 /* The range of device d starts at element first + d * stride. */

@@ -149,7 +149,7 @@ static gsync_status take_shape(void *cursor, size_t index, struct shape *shape) 
 
 static gsync_status check_header(const struct state_header *header) {
     bool valid = header->rank < header->ranks && header->ranks <= RANKS_MAX && header->flags <= STATE_FLAGS &&
-                 header->copies >= 1 && header->copies <= BACKEND_DEVICES_MAX;
+                 header->copies >= 1 && header->copies <= EXCHANGE_DEVICES_MAX;
     if (!(header->flags & STATE_HAS_SHAPES))
         valid &= (header->flags & ~(uint32_t)STATE_RESULT_PENDING) == 0 && header->tensors == 0;
     if (header->flags & STATE_IS_FLAT) valid &= header->tensors == 1 && header->kind == STATE_OF_REDUCER;
