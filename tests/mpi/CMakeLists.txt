@@ -20,3 +20,9 @@ foreach(pair "openmpi;ompi-c" "mpich;mpich")
   set_tests_properties(mpi.${mpi} PROPERTIES LABELS release-only TIMEOUT 600 SKIP_RETURN_CODE 77
                        ENVIRONMENT "SOURCE_DIR=${PROJECT_SOURCE_DIR};BUILD_DIR=${PROJECT_BINARY_DIR}")
 endforeach()
+
+if(MPI_mpich_FOUND)
+  add_library(mpi_renamed MODULE ${unbuilt} renamed.c)
+  target_link_options(mpi_renamed PRIVATE LINKER:--no-as-needed)
+  target_link_libraries(mpi_renamed PRIVATE PkgConfig::MPI_mpich)
+endif()

@@ -75,6 +75,15 @@ test_ranks_that_mpi_did_not_start_are_told_so() {
     expect_text err "2 ranks are not the 1 of MPI_COMM_WORLD \((Open MPI|MPICH)"
 }
 
+if [[ $MPI == mpich ]]; then
+    test_mpichs_binary_interface_is_recognised_under_another_name() {
+        export GRADSYNC_MPI_LIBRARY=$BUILD_DIR/tests/mpi/libmpi_renamed.so
+        gradsync doctor >report || true
+        expect_text report 'MVAPICH Version: 4.0'
+        expect_status 0 unaware messages
+    }
+fi
+
 test_the_library_does_not_link_mpi() {
     readelf --dynamic --dyn-syms --wide "$BUILD_DIR/libgradsync.so" >dynamic
     expect_text dynamic gsync_group_from_mpi

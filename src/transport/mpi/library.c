@@ -50,7 +50,7 @@ static const struct library MPI = {.symbols = (const char *const[]){MPI_FUNCTION
  * own, or abort. */
 static enum mpi_abi launcher_abis(void) {
     if (getenv("OMPI_COMM_WORLD_SIZE")) return ABI_OPEN_MPI;
-    return getenv("PMI_SIZE") ? ABI_MPICH : ABI_OPEN_MPI | ABI_MPICH;
+    return getenv("PMI_SIZE") || getenv("PMI_PORT") ? ABI_MPICH : ABI_OPEN_MPI | ABI_MPICH;
 }
 
 static void *open_loaded(void) {
@@ -75,14 +75,16 @@ static gsync_status open_new(void **library) {
                 launcher_abis() == (ABI_OPEN_MPI | ABI_MPICH) ? "" : " that suits this launcher");
 }
 
-/* MPI 5 adds a third set of constants, which MPICH offers in a library of its own. */
-static bool has_mpich_constants(void *library, const char *version) {
+/* MPICH's mpi.h defines MPI_DUP_FN as the function MPIR_Dup_fn, so every library that runs MPICH's programs
+ * exports it, whatever its vendor calls it. MPI 5 adds a third set of constants, which MPICH offers in a
+ * library of its own. */
+static bool has_mpich_constants(void *library) {
     int (*abi_version)(int *, int *), major = -1, minor;
     if (library_find(&MPI, library, "MPI_Abi_get_version", &abi_version)) abi_version(&major, &minor);
-    return major < 0 && (strstr(version, "MPICH") || strstr(version, "Intel"));
+    return major < 0 && library_find(&MPI, library, "MPIR_Dup_fn", &(void *){NULL});
 }
 
-static gsync_status bind_constants(void *library, const char *version) {
+static gsync_status bind_constants(void *library) {
     struct mpi *api = &state.api;
     if (library_find(&MPI, library, "ompi_mpi_comm_world", &api->world)) {
         library_find(&MPI, library, "ompi_mpi_byte", &api->byte);
@@ -95,7 +97,7 @@ static gsync_status bind_constants(void *library, const char *version) {
     api->byte = 0x4c00010d;
     api->errors_return = 0x54000001;
     api->tag_limit_key = 0x64400001;
-    if (has_mpich_constants(library, version)) return GSYNC_OK;
+    if (has_mpich_constants(library)) return GSYNC_OK;
     return FAIL(GSYNC_ERR_UNSUPPORTED, "the MPI library has neither Open MPI's nor MPICH's binary interface");
 }
 
@@ -113,9 +115,9 @@ static gsync_status load(void) {
     const char *missing = library_bind(&MPI, library);
     if (missing)
         return FAIL(GSYNC_ERR_UNSUPPORTED, "the MPI library lacks %s: MPI 3 or later is needed", missing);
+    TRY(bind_constants(library));
     char version[TEXT_MAX] = "";
     state.api.Get_library_version(version, &(int){0});
-    TRY(bind_constants(library, version));
     keep_name(version);
     return GSYNC_OK;
 }
