@@ -79,6 +79,12 @@ gsync_status environment_text(const char *name, char text[SETTING_TEXT_MAX]) {
     return clean(name, raw ? raw : "", text);
 }
 
+size_t environment_span(const char *name, const char **text) {
+    const char *raw = getenv(name);
+    *text = raw ? raw : "";
+    return trim(text);
+}
+
 gsync_status environment_integer(const char *name, int64_t least, int64_t most, int64_t *value) {
     char text[SETTING_TEXT_MAX];
     TRY(environment_text(name, text));

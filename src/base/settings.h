@@ -61,9 +61,11 @@ gsync_status setting_parse(enum setting_id id, const char *name, const char *tex
 gsync_status settings_check_environment(void);
 
 /* These read a variable of another program, such as RANK, with the same tolerance. If it is not set, `text`
- * is
- * "" and `value` is left alone. */
+ * is empty and `value` is left alone. */
 gsync_status environment_text(const char *name, char text[SETTING_TEXT_MAX]);
 gsync_status environment_integer(const char *name, int64_t least, int64_t most, int64_t *value);
+
+/* Finds a value of any length without copying it, and returns its length. It need not end in a NUL. */
+size_t environment_span(const char *name, const char **text);
 
 #endif

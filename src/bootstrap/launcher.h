@@ -1,4 +1,5 @@
-/* Reads what the launcher (torchrun, mpirun, srun or gradsync run) says about the job in the environment. */
+/* Reads what the launcher (torchrun, mpirun, srun, gradsync run and others) says about the job. Most say it
+ * all in the environment, and a few have to be asked for the number of ranks. */
 #ifndef BOOTSTRAP_LAUNCHER_H
 #define BOOTSTRAP_LAUNCHER_H
 
@@ -17,6 +18,7 @@ struct launcher_info {
     char id[HOST_TEXT_MAX];         /* tells this launch from others, or "" */
 };
 
+/* It fails if the process is one of several and no group can be formed from what is known. */
 gsync_status launcher_read(struct launcher_info *launch);
 
 /* Extracts the first name of a Slurm node list: "gpu[07-09,12],cpu3" gives "gpu07". */

@@ -52,6 +52,8 @@ TEST(bad_or_missing_values_are_named) {
                  "MASTER_PORT is not set");
     assert_error(READ_CONFIG(&bootstrap, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=a:80"), GSYNC_ERR_ARGUMENT,
                  "goes in MASTER_PORT");
+    assert_error(READ_CONFIG(&bootstrap, "RANK=1", "WORLD_SIZE=2", "MASTER_ADDR=tcp://a:80"),
+                 GSYNC_ERR_ARGUMENT, "goes in MASTER_PORT");
     assert_error(READ_CONFIG(&bootstrap, SLURM_STEP, "MASTER_PORT=70000"), GSYNC_ERR_ARGUMENT,
                  "MASTER_PORT=\"70000\"");
     assert_error(READ_CONFIG(&bootstrap, SLURM_STEP, "GRADSYNC_LISTEN_PORTS=9-1"), GSYNC_ERR_ARGUMENT,
@@ -102,6 +104,65 @@ TEST(the_innermost_launcher_counts) {
     assert_true(bootstrap.rank == 5 && bootstrap.method == VIA_ADDRESS);
 }
 
+TEST(launchers_with_variables_of_their_own_give_rank_and_size) {
+    static char *LAUNCHES[][5] = {
+        {"MV2_COMM_WORLD_RANK=2", "MV2_COMM_WORLD_SIZE=3", "MV2_COMM_WORLD_LOCAL_SIZE=3", "PMI_PORT=a:1"},
+        {"FLUX_TASK_RANK=2", "FLUX_JOB_SIZE=3", "FLUX_JOB_NNODES=1", "FLUX_JOB_ID=f2"},
+        {"JSM_NAMESPACE_RANK=2", "JSM_NAMESPACE_SIZE=3", "JSM_NAMESPACE_LOCAL_SIZE=3", "MASTER_PORT=1"},
+        {"PALS_RANKID=2", "WORLD_SIZE=3", "PALS_LOCAL_SIZE=3", "PALS_APID=5e1"},
+        {"ALPS_APP_PE=2", "WORLD_SIZE=3", "MASTER_ADDR=localhost", "MASTER_PORT=1"}};
+    struct bootstrap_config bootstrap;
+    for (size_t i = 0; i < sizeof LAUNCHES / sizeof *LAUNCHES; i++) {
+        assert_ok(read_config(&bootstrap, LAUNCHES[i]));
+        assert_true(bootstrap.rank == 2 && bootstrap.size == 3 && bootstrap.one_host);
+    }
+}
+
+TEST(one_of_an_unknown_number_of_processes_is_refused_by_its_variable) {
+    static const char *const RANKS[] = {"PALS_RANKID", "PMIX_RANK",    "ALPS_APP_PE",
+                                        "PMI_RANK",    "SLURM_PROCID", "PBS_VNODENUM"};
+    struct bootstrap_config bootstrap;
+    for (size_t i = 0; i < sizeof RANKS / sizeof *RANKS; i++) {
+        char entry[64];
+        snprintf(entry, sizeof entry, "%s=1", RANKS[i]);
+        assert_error(READ_CONFIG(&bootstrap, entry), GSYNC_ERR_ARGUMENT, entry);
+        assert_error(READ_CONFIG(&bootstrap, entry, "WORLD_SIZE=1"), GSYNC_ERR_ARGUMENT, entry);
+        snprintf(entry, sizeof entry, "%s=0", RANKS[i]);
+        assert_ok(READ_CONFIG(&bootstrap, entry));
+        assert_int_equal(bootstrap.size, 1);
+    }
+    assert_error(READ_CONFIG(&bootstrap, "PALS_RANKID=0", "PMIX_RANK=0", "PALS_LOCAL_SIZE=4"),
+                 GSYNC_ERR_ARGUMENT, "PALS_LOCAL_SIZE=4 shows that this process is one of several");
+    assert_error(READ_CONFIG(&bootstrap, "PMI_ID=1", "PMI_PORT=nonsense"), GSYNC_ERR_ARGUMENT,
+                 "PMI_PORT cannot be asked: expected HOST:PORT");
+}
+
+/* No ancestor of this test has any of these variables, so none shows which launcher is the inner one. */
+TEST(a_size_of_one_beside_a_launch_of_several_is_refused_if_their_order_is_unknown) {
+    struct bootstrap_config bootstrap;
+    assert_error(READ_CONFIG(&bootstrap, "RANK=0", "WORLD_SIZE=1", SLURM_STEP), GSYNC_ERR_ARGUMENT,
+                 "WORLD_SIZE says that this process is alone, but SLURM_STEP_NUM_TASKS=8");
+    assert_error(READ_CONFIG(&bootstrap, "OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=1", "PALS_RANKID=3"),
+                 GSYNC_ERR_ARGUMENT,
+                 "OMPI_COMM_WORLD_SIZE says that this process is alone, but PALS_RANKID=3");
+    assert_ok(READ_CONFIG(&bootstrap, "RANK=0", "WORLD_SIZE=1", "SLURM_PROCID=0", "SLURM_NTASKS=8"));
+    assert_ok(READ_CONFIG(&bootstrap, "RANK=0", "WORLD_SIZE=1", "SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=1"));
+    assert_int_equal(bootstrap.size, 1);
+}
+
+TEST(a_variable_of_which_only_the_start_is_needed_may_have_any_length) {
+    static char list[100000] = "SLURM_STEP_NODELIST=rack[17", space[10000] = "PMIX_NAMESPACE=";
+    size_t length = strlen(list);
+    for (int node = 19; length < sizeof list - 20; node += 2)
+        length += (size_t)sprintf(list + length, ",%d", node);
+    sprintf(list + length, "].ib,x\r");
+    struct bootstrap_config bootstrap;
+    assert_ok(READ_CONFIG(&bootstrap, list, SLURM_STEP));
+    assert_string_equal(bootstrap.master, "rack17.ib");
+    memset(space + strlen(space), 'n', sizeof space / 2);
+    assert_ok(READ_CONFIG(&bootstrap, space, "OMPI_COMM_WORLD_RANK=2", "OMPI_COMM_WORLD_SIZE=3"));
+}
+
 TEST(node_lists_give_their_first_name) {
     static const char *const LISTS[][2] = {{"node7", "node7"},
                                            {"a,b", "a"},
@@ -149,6 +210,10 @@ int main(void) {
         cmocka_unit_test(names_and_secrets_past_their_limits_are_refused),
         cmocka_unit_test(slurm_steps_get_the_first_node_and_ports_of_their_own),
         cmocka_unit_test(the_innermost_launcher_counts),
+        cmocka_unit_test(launchers_with_variables_of_their_own_give_rank_and_size),
+        cmocka_unit_test(one_of_an_unknown_number_of_processes_is_refused_by_its_variable),
+        cmocka_unit_test(a_size_of_one_beside_a_launch_of_several_is_refused_if_their_order_is_unknown),
+        cmocka_unit_test(a_variable_of_which_only_the_start_is_needed_may_have_any_length),
         cmocka_unit_test(node_lists_give_their_first_name),
         cmocka_unit_test(a_store_file_names_the_same_launch_before_and_after_its_folder_is_made),
     };

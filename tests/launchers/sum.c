@@ -22,13 +22,14 @@ static int sum_ranks(void) {
     return status != GSYNC_OK;
 }
 
-/* Twice, since a launcher's store must serve more than one meeting; and on both sides of the program's own
- * MPI. */
-int main(void) {
-    int failures = sum_ranks();
+/* It sums twice, since a launcher's store must serve more than one rendezvous. The program's own MPI starts
+ * between the two, or before both if there is an argument. */
+int main(int argc, __attribute__((unused)) char **argv) {
+    int failures = argc > 1 ? 0 : sum_ranks();
 #ifdef WITH_MPI
     failures += MPI_Init(NULL, NULL) != MPI_SUCCESS;
 #endif
+    if (argc > 1) failures += sum_ranks();
     failures += sum_ranks();
 #ifdef WITH_MPI
     failures += MPI_Finalize() != MPI_SUCCESS;

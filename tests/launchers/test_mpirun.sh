@@ -38,6 +38,51 @@ test_mpich_needs_no_address_or_secret() {
     expect_sums 3 2 out
 }
 
+test_mpich_is_asked_for_the_size_when_it_gives_only_a_port() {
+    need_program "$MPICH_MPIRUN"
+    make_cluster
+    mpich_mpirun -pmi-port -n 3 "$SUM"
+    expect_sums 3 1 out
+    mpich_mpirun -pmi-port -hosts host1:2,host0:1 -n 3 "$SUM"
+    expect_sums 3 2 out
+    mpich_mpirun -pmi-port -n 1 "$SUM"
+    expect_sums 1 1 out
+}
+
+# Without its own variables, Open MPI's mpirun is a plain PMIx launcher, as PALS and prterun are.
+test_a_pmix_launcher_is_asked_for_the_size() {
+    need_program "$OPEN_MPIRUN"
+    make_cluster
+    open_mpirun -n 3 env -u OMPI_COMM_WORLD_SIZE -u OMPI_COMM_WORLD_RANK "$SUM"
+    expect_sums 3 1 out
+    open_mpirun --host host1,host0 -n 2 env -u OMPI_COMM_WORLD_SIZE -u OMPI_COMM_WORLD_RANK "$SUM"
+    expect_sums 2 2 out
+}
+
+test_an_outer_launch_of_one_does_not_split_the_ranks_of_mpirun() {
+    need_program "$OPEN_MPIRUN" "$MPICH_MPIRUN"
+    make_cluster
+    RANK=0 WORLD_SIZE=1 open_mpirun -n 2 "$SUM"
+    expect_sums 2 1 out
+    RANK=0 WORLD_SIZE=1 mpich_mpirun -n 2 "$SUM"
+    expect_sums 2 1 out
+    RANK=0 WORLD_SIZE=1 mpich_mpirun -pmi-port -hosts host1,host0 -n 2 "$SUM"
+    expect_sums 2 2 out
+    open_mpirun -n 1 "$MPICH_MPIRUN" -n 2 "$SUM"
+    expect_sums 2 1 out
+
+    # Here both sets of variables appear in the same process, so either could be the inner one.
+    expect_status 1 on_host 0 "$MPICH_MPIRUN" -genv RANK 0 -genv WORLD_SIZE 1 -n 2 "$SUM"
+    expect_text err 'WORLD_SIZE says that this process is alone, but PMI_SIZE=2'
+}
+
+test_an_inner_launch_of_one_stays_alone() {
+    need_program "$MPICH_MPIRUN"
+    make_cluster
+    mpich_mpirun -n 2 gradsync run -n 1 -- "$SUM"
+    expect_equal "$(grep -c 'rank 0 of 1 on 1 hosts' out)" 4
+}
+
 # mpirun has to be told not to end the survivors; MPICH's then tells them with SIGUSR1.
 expect_survivors() {
     local rank_variable=$1
@@ -78,6 +123,10 @@ test_mpich_still_works_for_the_program_itself() {
     build_with_mpi mpicc.mpich
     make_cluster
     MPICH_MPIRUN=mpirun.mpich mpich_mpirun -genv UCX_TLS self,tcp -hosts host0,host1 -n 2 "$PWD/sum"
+    expect_sums 2 2 out
+    MPICH_MPIRUN=mpirun.mpich mpich_mpirun -pmi-port -genv UCX_TLS self,tcp -hosts host0,host1 -n 2 "$PWD/sum"
+    expect_sums 2 2 out
+    MPICH_MPIRUN=mpirun.mpich mpich_mpirun -pmi-port -genv UCX_TLS self,tcp -hosts host0,host1 -n 2 "$PWD/sum" mpi-first
     expect_sums 2 2 out
 }
 

@@ -62,6 +62,11 @@ test_plain_srun_needs_only_a_secret() {
     expect_sums 3 2 out
     expect_sums 2 2 other
 
+    RANK=0 WORLD_SIZE=1 expect_status 1 srun_two --ntasks 2 "$SUM"
+    expect_text err 'WORLD_SIZE says that this process is alone, but SLURM_STEP_NUM_TASKS=2'
+    expect_status 0 srun_two --ntasks 2 gradsync run -n 1 -- "$SUM"
+    expect_equal "$(grep -c 'rank 0 of 1 on 1 hosts' out)" 4
+
     # shellcheck disable=SC2016
     srun_two --ntasks 4 sh -c '[ "$SLURM_PROCID" = 0 ] && exec "$0" die; exec "$0"' "$SURVIVE" >out 2>err || true
     expect_equal "$(grep -c '3 survivors' out)" 3

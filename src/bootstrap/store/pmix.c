@@ -1,5 +1,5 @@
-/* A store on the name service of Open MPI's mpirun, through the PMIx library that comes with it. The few
- * types here follow the PMIx standard's ABI, so that building needs no PMIx header. */
+/* A store on the name service of a PMIx launcher such as Open MPI's mpirun, through the PMIx library that
+ * comes with it. The few types here follow the PMIx standard's ABI, so that building needs no PMIx header. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +10,9 @@
 #include "bootstrap/store/store.h"
 #include "os/loader.h"
 
-enum { PMIX_OK = 0, PMIX_NOT_FOUND = -46, PMIX_BYTE_OBJECT = 27 };
+enum { PMIX_OK = 0, PMIX_NOT_FOUND = -46, PMIX_UINT32 = 14, PMIX_BYTE_OBJECT = 27 };
+
+static const uint32_t PMIX_ALL_RANKS = UINT32_MAX - 1;
 
 struct pmix_process {
     char space[256];
@@ -38,15 +40,19 @@ struct pmix_found {
     struct pmix_value value;
 };
 
-#define PMIX_FUNCTIONS(X)                                                                        \
-    X(init, PMIx_Init, int, (struct pmix_process * self, struct pmix_info * info, size_t infos)) \
-    X(finalize, PMIx_Finalize, int, (const struct pmix_info *info, size_t infos))                \
-    X(publish, PMIx_Publish, int, (const struct pmix_info *info, size_t infos))                  \
-    X(lookup, PMIx_Lookup, int,                                                                  \
+#define PMIX_FUNCTIONS(X)                                                                             \
+    X(init, PMIx_Init, int, (struct pmix_process * self, struct pmix_info * info, size_t infos))      \
+    X(finalize, PMIx_Finalize, int, (const struct pmix_info *info, size_t infos))                     \
+    X(get, PMIx_Get, int,                                                                             \
+      (const struct pmix_process *about, const char *key, const struct pmix_info *info, size_t infos, \
+       struct pmix_value **value))                                                                    \
+    X(publish, PMIx_Publish, int, (const struct pmix_info *info, size_t infos))                       \
+    X(lookup, PMIx_Lookup, int,                                                                       \
       (struct pmix_found * found, size_t count, const struct pmix_info *info, size_t infos))
 
 static struct {
     PMIX_FUNCTIONS(DECLARE_FUNCTION)
+    struct pmix_process self;
     pid_t holder; /* the process that keeps PMIx initialized until exit, or 0 */
 } pmix;
 
@@ -71,7 +77,7 @@ static bool must_stay_initialized(void) {
 static int initialize(struct store *store) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
-    int failure = pmix.holder ? PMIX_OK : pmix.init(&(struct pmix_process){0}, NULL, 0);
+    int failure = pmix.holder ? PMIX_OK : pmix.init(&pmix.self, NULL, 0);
     if (!failure && !must_stay_initialized()) store->finalize = finalize;
     else if (!failure && !pmix.holder) pmix.holder = getpid(), atexit(finalize_at_exit);
     pthread_mutex_unlock(&lock);
@@ -113,4 +119,28 @@ gsync_status store_open_pmix(struct store *store) {
                 "mpirun cannot be asked where rank 0 is (%s): put its libpmix on LD_LIBRARY_PATH, or pass "
                 "MASTER_ADDR, MASTER_PORT and GRADSYNC_SECRET with -x",
                 failure ? cause : library.problem);
+}
+
+/* Returns a number that the launcher keeps about the whole launch, or 0. */
+static uint32_t get_number(const char *key) {
+    struct pmix_process launch = pmix.self;
+    launch.rank = PMIX_ALL_RANKS;
+    struct pmix_value *value = NULL;
+    uint32_t number = 0;
+    if (pmix.get(&launch, key, NULL, 0, &value) != PMIX_OK || !value) return 0;
+    if (value->type == PMIX_UINT32) memcpy(&number, &value->data, sizeof number);
+    free(value);
+    return number;
+}
+
+gsync_status pmix_ask_size(struct launch_size *size) {
+    /* Without a namespace there is no server, and PMIx would start as a launch of its own. */
+    if (!getenv("PMIX_NAMESPACE")) return FAIL(GSYNC_ERR_UNSUPPORTED, "PMIX_NAMESPACE is not set");
+    TRY(library_load(&library));
+    struct store store = {0};
+    int failure = initialize(&store);
+    if (failure) return FAIL(GSYNC_ERR_UNSUPPORTED, "PMIx_Init returned %d", failure);
+    *size = (struct launch_size){get_number("pmix.job.size"), get_number("pmix.local.size")};
+    if (store.finalize) store.finalize(&store);
+    return size->all ? GSYNC_OK : FAIL(GSYNC_ERR_UNSUPPORTED, "PMIx does not give it");
 }

@@ -34,6 +34,15 @@ gsync_status store_open_torchrun(struct store *store);
 gsync_status store_open_pmi(struct store *store);
 gsync_status store_open_pmix(struct store *store);
 
+/* How many ranks a launch has in all, and on this host. 0 means unknown. */
+struct launch_size {
+    int64_t all, local;
+};
+
+/* These ask a launcher that does not put the size in the environment: at PMI_PORT, or through PMIx. */
+gsync_status pmi_ask_size(struct launch_size *size);
+gsync_status pmix_ask_size(struct launch_size *size);
+
 /* A store that failed to open, or is all zeroes, can still be closed. */
 gsync_status store_open(const struct bootstrap_config *config, struct deadline *deadline,
                         struct store *store);
