@@ -23,7 +23,7 @@ enum { TIMEOUT_MS = 30000 };
 
 /* A rank with a problem may be unable to reach the rendezvous, so it prints the problem itself. */
 static bool check_rank(const struct launcher_info *launch) {
-    gsync_status status = vet_settings(launch);
+    gsync_status status = local_checks_run(launch);
     if (status == GSYNC_OK) return true;
     char host[HOST_TEXT_MAX] = "";
     gethostname(host, sizeof host - 1);
