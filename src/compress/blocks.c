@@ -4,7 +4,6 @@
  * the encoded size. */
 #include <string.h>
 
-#include "base/error.h"
 #include "base/types.h"
 #include "compress/protocol.h"
 

@@ -5,7 +5,6 @@
 #include <stdalign.h>
 #include <string.h>
 
-#include "base/thread.h"
 #include "base/types.h"
 #include "net/socket.h"
 

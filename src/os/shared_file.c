@@ -1,6 +1,5 @@
 #include "os/shared_file.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>

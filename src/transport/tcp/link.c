@@ -4,7 +4,6 @@
  * slower between near ones, and MSG_ZEROCOPY copies there anyway. Larger socket buffers, Reno, and poll
  * before recv made no measurable difference. */
 #include <errno.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
