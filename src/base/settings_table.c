@@ -14,7 +14,7 @@ static const char *const LOG_LEVELS[] = {"off", "info", "debug", NULL};
 #define YEAR_MS (INT64_C(365) * 24 * 3600 * 1000)
 #define ROW(id, kind, ...) [SETTING_##id] = {"GRADSYNC_" #id, SETTING_##kind, __VA_ARGS__}
 #define TEXT(id, fallback, help) ROW(id, TEXT, fallback, help, NULL, 0, 0)
-#define FLAG(id, help) ROW(id, FLAG, "off", help, NULL, 0, 1)
+#define FLAG(id, fallback, help) ROW(id, FLAG, fallback, help, NULL, 0, 1)
 #define INTEGER(id, fallback, least, most, help) ROW(id, INTEGER, fallback, help, NULL, least, most)
 #define CHOICE(id, fallback, choices, help) ROW(id, CHOICE, fallback, help, choices, 0, COUNT_OF(choices) - 2)
 
@@ -34,13 +34,15 @@ static const struct setting SETTINGS[SETTING_COUNT] = {
     INTEGER(PIPELINE_DEPTH, "0", 0, 16, "Blocks in flight in a schedule; 0 is automatic"),
     INTEGER(CHUNK_BYTES, "0", 0, 1 << 30, "How much moves at a time; 0 is automatic"),
     INTEGER(CONNECTIONS, "0", 0, 8, "TCP connections to each peer; 0 is automatic"),
-    FLAG(CHECKSUM, "Checksum TCP and MPI frames, so that damage is an error"),
+    FLAG(CHECKSUM, "off", "Checksum TCP and MPI frames, so that damage is an error"),
     TEXT(MPI_LIBRARY, "", "The MPI library that the mpi transport loads"),
     TEXT(COMPRESSION, "none", "How reducers compress: none, bf16, int8, topk:RATIO or auto"),
     CHOICE(DEVICE_PATH, "auto", DEVICE_PATHS, "What moves data between CUDA devices"),
     CHOICE(ISA, "auto", INSTRUCTION_SETS, "The instruction set of the CPU kernels"),
     TEXT(TRACE_FILE, "", "Reducers write a timeline to this file"),
     CHOICE(LOG, "off", LOG_LEVELS, "What the library says on standard error"),
+    FLAG(REPLACE_GLOO, "off", "In PyTorch, every Gloo group runs on gradsync"),
+    FLAG(PATCH_TORCH, "on", "Wrap PyTorch's futures while a process group lives, to order their callbacks"),
 };
 
 const struct setting *setting_get(enum setting_id id) { return &SETTINGS[id]; }
