@@ -3,11 +3,13 @@
     gradsync run -n 2 -- python bench/pytorch/ddp.py
 
 The baseline is the same forward and backward pass without DDP, on all ranks at once. So the time added
-includes DDP's own copies into and out of its buckets, which no backend can save.
+includes DDP's own copies into and out of its buckets, which no backend can save. The buckets are in
+shared memory, unless DDP_DISABLE_COMM_MEM=1.
 """
 
 import argparse
 import ctypes
+import os
 from functools import partial
 
 import torch
@@ -45,6 +47,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     keep_freed_memory()
+    os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     groups, batch = start(), torch.randn(options.batch, options.width)
 
     alone = network(options.width)

@@ -4,12 +4,16 @@ import pytest
 import torch._dynamo  # noqa: F401  Optimizers import it, which would cost every rank seconds.
 import torch.distributed as dist
 
-from gradsync.torch._backend import RELEASE
+import gradsync.torch  # noqa: F401  Releases before 2.14 do not find the backend by themselves.
 from ranks import run_ranks
+
+# Gloo cannot create a group on an interface that does not exist, so whatever works under these is ours.
+WITHOUT_GLOO = {"GLOO_SOCKET_IFNAME": "nosuch0", "GRADSYNC_INTERFACE": "lo"}
 
 
 def needs(major, minor):
-    return pytest.mark.skipif((major, minor) > RELEASE, reason=f"PyTorch allows this from {major}.{minor}")
+    """Marks a test of something that earlier releases do not allow. conftest.py deselects it on them."""
+    return pytest.mark.needs_torch(major, minor)
 
 
 def in_process_group(size, body, backend="gradsync", killed=(), **options):

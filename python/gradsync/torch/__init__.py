@@ -1,12 +1,16 @@
 """Importing this makes "gradsync" a backend of torch.distributed."""
 
-from . import _backend, _callbacks, _hook, _operations, _work, _work_queue
+from _gradsync_startup import setting_flag as _setting_flag
+
+from . import _backend, _callbacks, _gloo, _hook, _operations, _work, _work_queue
+from ._backend import lost_ranks, zeros
 from ._backend import register as _register
-from ._backend import zeros
 from ._dynamo import skip_tracing as _skip_tracing
 from ._hook import CompressionState, compression_hook
 
-__all__ = ["CompressionState", "compression_hook", "zeros"]
+__all__ = ["CompressionState", "compression_hook", "lost_ranks", "zeros"]
 
-_skip_tracing(_backend, _callbacks, _hook, _work_queue, _operations, _work)
+_skip_tracing(_backend, _callbacks, _gloo, _hook, _work_queue, _operations, _work)
 _register()
+if _setting_flag("GRADSYNC_REPLACE_GLOO"):
+    _gloo.replace_gloo()

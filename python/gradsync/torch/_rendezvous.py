@@ -7,6 +7,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from _gradsync_startup import setting_text
+
 from .._errors import TimedOutError
 from .._group import Group
 from .._request import poll
@@ -65,7 +67,7 @@ def _request_rendezvous_id(store: dist.Store, rank: int, timeout: float) -> str:
 
 
 def _interface() -> str | None:
-    if os.environ.get("GRADSYNC_INTERFACE", "").strip():
+    if setting_text("GRADSYNC_INTERFACE"):
         return None
     return os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0].strip() or None
 
@@ -99,7 +101,7 @@ def _master_addr(store: dist.Store, rendezvous_id: str, rank: int, size: int, ti
 
 def timeout_seconds(timeout: timedelta) -> float:
     """PyTorch always passes a timeout, so GRADSYNC_TIMEOUT_MS overrides only PyTorch's default one."""
-    setting = os.environ.get("GRADSYNC_TIMEOUT_MS", "").strip(" \t\r\n\"'")
+    setting = setting_text("GRADSYNC_TIMEOUT_MS")
     if timeout == dist.constants.default_pg_timeout and setting.isdecimal():
         return int(setting) / 1000
     return timeout.total_seconds()
