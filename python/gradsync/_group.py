@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ._arrays import Array, Buffer, flat, require_list, view
+from ._arrays import Buffer, flat, view
 from ._calls import CData, check, install_signal_check
 from ._collectives import Collectives, Data, Result
 from ._errors import ArgumentError
 from ._handle import Handle, create, owned
 from ._native import ffi, lib
+from ._recovery import Recovery
 from ._request import Request
 from ._store import Store, describe_store
 from ._structs import Struct, c_string, milliseconds
@@ -102,7 +103,7 @@ def _recv_arguments(array: Data, source: int | None, tag: int) -> tuple[Buffer, 
     return data, sender, (data.pointer, data.count, data.element.dtype, source, tag, sender)
 
 
-class Group(Handle, Collectives[None]):
+class Group(Recovery, Collectives[None]):
     """Performs the rendezvous, and returns once all ranks have arrived. With no launcher, there is one
     rank.
 
@@ -133,6 +134,9 @@ class Group(Handle, Collectives[None]):
     @staticmethod
     def _wrap(pointer: CData) -> "Group":
         return Group.__new__(Group)._adopt(pointer)
+
+    def _successor(self, pointer: CData) -> "Group":
+        return self._wrap(pointer)
 
     def __repr__(self) -> str:
         return f"<gradsync.Group: rank {self.rank} of {self.world_size}>"
@@ -172,35 +176,6 @@ class Group(Handle, Collectives[None]):
         """Collective. As MPI_Comm_dup: the same ranks, with an independent order of calls."""
         described = _config_struct(config, Tuning)
         return self._wrap(self._create("gsync_group", lib.gsync_group_duplicate, described.pointer))
-
-    def shrink(self) -> "Group":
-        """Collective among the survivors of a failure. Returns their new group, in the old rank order."""
-        return self._wrap(self._create("gsync_group", lib.gsync_group_shrink))
-
-    def admit(self, step: int) -> "Group | None":
-        """Collective, before `step`. If restarted ranks wait in `join`, a new group that includes them."""
-        grown = self._create("gsync_group", lib.gsync_group_admit, step)
-        return self._wrap(grown) if grown else None
-
-    def catch_up(self, state: Sequence[Array]) -> None:
-        """Collective. Copies the trainer's state to ranks that have rejoined; at launch, from rank 0 to
-        all.
-        """
-        buffers = [flat(array, True) for array in require_list(state)]
-        regions = [(data.pointer, data.count * lib.gsync_dtype_size(data.element.dtype)) for data in buffers]
-        self._call_exclusive(lib.gsync_group_catch_up, regions, len(regions))
-        for data in buffers:
-            data.finish()
-
-    @property
-    def rejoined(self) -> bool:
-        """Whether this rank came into a running job and has yet to catch up."""
-        return bool(lib.gsync_group_rejoined(self._pointer))
-
-    @property
-    def launch_ranks(self) -> list[int]:
-        """The rank that each member had when the job was launched."""
-        return [lib.gsync_launch_rank(self._pointer, rank) for rank in range(self.world_size)]
 
     def set_timeout(self, timeout: float | None) -> None:
         """Local. Sets the longest wait without progress, in seconds. None restores the initial timeout."""

@@ -1,0 +1,49 @@
+"""The calls of a group that survive failures and change its ranks: the counterpart of recovery.h."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ._arrays import Array, flat, require_list
+from ._calls import CData
+from ._handle import Handle
+from ._native import lib
+
+Self = TypeVar("Self", bound="Recovery")
+
+
+class Recovery(Handle, ABC):
+    world_size: int
+
+    @abstractmethod
+    def _successor(self: Self, pointer: CData) -> Self:
+        """Wraps the group that replaces this one."""
+
+    def shrink(self: Self) -> Self:
+        """Collective among the survivors of a failure. Returns their new group, in the old rank order."""
+        return self._successor(self._create("gsync_group", lib.gsync_group_shrink))
+
+    def admit(self: Self, step: int) -> Self | None:
+        """Collective, before `step`. If restarted ranks wait in `join`, a new group that includes them."""
+        grown = self._create("gsync_group", lib.gsync_group_admit, step)
+        return self._successor(grown) if grown else None
+
+    def catch_up(self, state: Sequence[Array]) -> None:
+        """Collective. Copies the trainer's state to ranks that have rejoined; at launch, from rank 0 to
+        all.
+        """
+        buffers = [flat(array, True) for array in require_list(state)]
+        regions = [(data.pointer, data.count * lib.gsync_dtype_size(data.element.dtype)) for data in buffers]
+        self._call_exclusive(lib.gsync_group_catch_up, regions, len(regions))
+        for data in buffers:
+            data.finish()
+
+    @property
+    def rejoined(self) -> bool:
+        """Whether this rank came into a running job and has yet to catch up."""
+        return bool(lib.gsync_group_rejoined(self._pointer))
+
+    @property
+    def launch_ranks(self) -> list[int]:
+        """The rank that each member had when the job was launched."""
+        return [lib.gsync_launch_rank(self._pointer, rank) for rank in range(self.world_size)]
