@@ -66,6 +66,12 @@ typedef struct gsync_group_config {
     size_t chunk_bytes;        /* GRADSYNC_CHUNK_BYTES: how much moves at a time */
     int connections;           /* GRADSYNC_CONNECTIONS: TCP connections to each peer, 1 to 8 */
     bool checksum;             /* GRADSYNC_CHECKSUM: a damaged TCP or MPI frame is GSYNC_ERR_CORRUPT */
+
+    /* For gsync_group_join; see recovery.h. The two sizes of the launch's rank 0 hold for the whole job. */
+    int min_world_size; /* GRADSYNC_MIN_WORLD_SIZE: start once this many ranks have come; world_size */
+    int max_world_size; /* GRADSYNC_MAX_WORLD_SIZE: admit newcomers up to this many ranks, and let ranks leave
+                         */
+    bool newcomer;      /* GRADSYNC_NEWCOMER: be a new rank of the job at master_addr and master_port */
 } gsync_group_config;
 
 /* Holds the rendezvous with the other ranks, and returns once all have arrived. `config` may be NULL. */

@@ -64,6 +64,9 @@ class GroupConfig(Tuning, total=False):
     secret: str | None
     interface_name: str | None
     silence: float | None
+    min_world_size: int | None  # this and the next two are for Group.join
+    max_world_size: int | None
+    newcomer: bool | None
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,12 @@ class Group(Recovery, Collectives[None]):
 
     @staticmethod
     def join(**config: "Unpack[GroupConfig]") -> "Group":
-        """As Group(), for a rank that may have been restarted: it then waits for the others' `admit`."""
+        """As Group(), for a rank that may have been restarted: it then waits for the others' `admit`.
+
+        The job starts once `min_world_size` ranks have come. With `max_world_size`, it admits processes that
+        pass `newcomer=True`, and ranks may `leave`. Give each job its own `job_id`, unless its launcher does:
+        jobs that share a host, a secret and a port may otherwise take in each other's ranks unnoticed.
+        """
         return Group._wrap(_rendezvous(config, lib.gsync_group_join))
 
     @staticmethod

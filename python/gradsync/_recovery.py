@@ -7,7 +7,7 @@ from typing import TypeVar
 from ._arrays import Array, flat, require_list
 from ._calls import CData
 from ._handle import Handle
-from ._native import lib
+from ._native import ffi, lib
 
 Self = TypeVar("Self", bound="Recovery")
 
@@ -24,9 +24,15 @@ class Recovery(Handle, ABC):
         return self._successor(self._create("gsync_group", lib.gsync_group_shrink))
 
     def admit(self: Self, step: int) -> Self | None:
-        """Collective, before `step`. If restarted ranks wait in `join`, a new group that includes them."""
+        """Collective, before `step`. If ranks wait in `join`, or `leave`, returns the new group."""
         grown = self._create("gsync_group", lib.gsync_group_admit, step)
         return self._successor(grown) if grown else None
+
+    def leave(self, step: int) -> bool:
+        """Collective, in place of `admit`. Returns whether this rank has left; if not, take another step."""
+        left = ffi.new("bool *")
+        self._call_exclusive(lib.gsync_group_leave, step, left)
+        return bool(left[0])
 
     def catch_up(self, state: Sequence[Array]) -> None:
         """Collective. Copies the trainer's state to ranks that have rejoined; at launch, from rank 0 to
@@ -45,5 +51,5 @@ class Recovery(Handle, ABC):
 
     @property
     def launch_ranks(self) -> list[int]:
-        """The rank that each member had when the job was launched."""
+        """The rank that each member had when the job was launched. Newcomers are numbered on from there."""
         return [lib.gsync_launch_rank(self._pointer, rank) for rank in range(self.world_size)]

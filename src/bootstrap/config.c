@@ -8,7 +8,9 @@
 #include "base/sized.h"
 #include "bootstrap/member.h"
 
-enum { PORT_MAX = 65535 };
+enum { PORT_MAX = 65535, ROUND_TRIPS_PER_SILENCE = 8 };
+
+static const int64_t LEAST_ROUND_TRIP_LIMIT_NS = 2 * NS_PER_S;
 
 /* This range lies below Linux's ephemeral ports, and below those that PyTorch customarily uses. */
 static const struct port_range DERIVED_PORTS = {20000, 28999};
@@ -27,9 +29,19 @@ uint64_t bootstrap_launch_id(const struct bootstrap_config *config) {
 
 int bootstrap_derived_port(const struct bootstrap_config *config, int use, int choice) {
     struct port_range range = config->ports.first ? config->ports : DERIVED_PORTS;
-    uint64_t inputs[] = {bootstrap_launch_id(config), (uint64_t)use};
+    bool for_newcomers = use == USE_ADMISSION || use == USE_NEWCOMER;
+    int count = range.last - range.first + 1;
+    /* The ranks' own listeners fill the user's range from its start. */
+    if (for_newcomers && config->ports.first)
+        return range.last - (choice + (use == USE_NEWCOMER ? PORT_CHOICES : 0)) % count;
+    uint64_t inputs[] = {for_newcomers ? (uint64_t)config->port : bootstrap_launch_id(config), (uint64_t)use};
     uint64_t offset = (secret_digest(inputs, sizeof inputs) >> 1) + (uint64_t)choice;
-    return range.first + (int)(offset % (uint64_t)(range.last - range.first + 1));
+    return range.first + (int)(offset % (uint64_t)count);
+}
+
+int64_t bootstrap_round_trip_limit(const struct bootstrap_config *config) {
+    int64_t ns = config->silence_ns / ROUND_TRIPS_PER_SILENCE;
+    return ns > LEAST_ROUND_TRIP_LIMIT_NS ? ns : LEAST_ROUND_TRIP_LIMIT_NS;
 }
 
 int bootstrap_master_port(const struct bootstrap_config *config, int choice) {
@@ -46,7 +58,7 @@ gsync_status bootstrap_find_master(const struct bootstrap_config *config, struct
     if (config->secrecy != SECRET_MISSING || address_is_loopback(&found->at[0])) return GSYNC_OK;
     return FAIL(
         GSYNC_ERR_DENIED,
-        "ranks that meet at %s, off loopback, must prove a secret: set GRADSYNC_SECRET to the "
+        "ranks whose rendezvous is at %s, off loopback, must prove a secret: set GRADSYNC_SECRET to the "
         "same long random text on every host, or GRADSYNC_SECRET_FILE to an owner-only file that holds it "
         "(GRADSYNC_SECRET=none admits anybody)",
         config->master);
@@ -61,9 +73,10 @@ static gsync_status copy_text(const char *name, const char *given, char *text, s
 
 /* Reads the config's field `given` if it is set, and otherwise the variable `name`. */
 static gsync_status read_text(const char *given, const char *name, char *text, size_t capacity) {
+    if (given && *given) return copy_text(name, given, text, capacity);
     char value[SETTING_TEXT_MAX];
     TRY(environment_text(name, value));
-    return copy_text(name, given && *given ? given : value, text, capacity);
+    return copy_text(name, value, text, capacity);
 }
 
 static gsync_status read_identity(const gsync_group_config *user, struct launcher_info *launch,
@@ -121,7 +134,7 @@ static gsync_status read_network(const gsync_group_config *user, struct bootstra
         config->master[length - 2] = '\0';
     }
     const char *colon = strchr(config->master, ':');
-    if (strchr(config->master, '/') || (colon && !strchr(colon + 1, ':')))
+    if (strpbrk(config->master, "/[]@ ") || (colon && !strchr(colon + 1, ':')))
         return FAIL(GSYNC_ERR_ARGUMENT,
                     "MASTER_ADDR=\"%s\": expected a host alone; the port goes in MASTER_PORT",
                     config->master);
@@ -185,7 +198,7 @@ static gsync_status choose_method(const gsync_group_config *user, const struct l
                  launch->one_host ? "localhost" : launch->first_host);
     if (*config->master && (config->port || *launch->id)) return GSYNC_OK;
     return FAIL(GSYNC_ERR_ARGUMENT,
-                "%s is not set, so %d ranks cannot meet: set MASTER_ADDR and MASTER_PORT to rank 0's "
+                "%s is not set, so %d ranks have no rendezvous: set MASTER_ADDR and MASTER_PORT to rank 0's "
                 "host and a free port there, or start them with gradsync run",
                 *config->master ? "MASTER_PORT" : "MASTER_ADDR", config->size);
 }
@@ -198,37 +211,106 @@ static gsync_status read_key(const gsync_group_config *user, const struct launch
     TRY(read_text(user->job_id, "GRADSYNC_JOB_ID", id, SETTING_TEXT_MAX));
     if (config->method == VIA_LAUNCHER_STORE || (config->method == VIA_ADDRESS && !config->port))
         snprintf(id + strlen(id), HOST_TEXT_MAX, "%s", launch->id);
+    config->has_job_id = *id;
     return secret_load(user->secret, id, &config->key, &config->secrecy);
 }
 
 /* Decides whether the job can stay on loopback. A loopback MASTER_ADDR usually means so, but rank 0's host
  * may call itself localhost although the launcher knows of other hosts. A numeric address that comes with a
- * secret is used as given. Otherwise a launch on one host needs only loopback, whatever the host is
- * called. */
+ * secret is used as given, and so is a name if newcomers may come. Otherwise a launch on one host needs only
+ * loopback, whatever the host is called. */
 static bool stays_on_host(const struct launcher_info *launch, const struct bootstrap_config *config) {
     struct address_list found;
     bool literal = address_is_literal(config->master);
     bool authenticated = config->method != VIA_ADDRESS || config->secrecy != SECRET_MISSING;
     if (literal && address_parse(config->master, 0, &found) == GSYNC_OK && address_is_loopback(&found.at[0]))
         return config->method != VIA_FILE && !(launch->many_hosts && authenticated);
+    if (config->sizes.most && *config->master && config->secrecy != SECRET_MISSING) return false;
     return launch->one_host && !(literal && config->method == VIA_ADDRESS && authenticated);
 }
 
-gsync_status bootstrap_read(const gsync_group_config *user, struct bootstrap_config *config) {
-    *config = (struct bootstrap_config){
+static struct bootstrap_config start_config(const gsync_group_config *user) {
+    return (struct bootstrap_config){
         .version = GSYNC_VERSION_MAJOR << 16 | GSYNC_VERSION_MINOR << 8 | GSYNC_VERSION_PATCH,
         .settings = {user->transport, user->algorithm, user->local_group_size, user->pipeline_depth,
                      (int64_t)user->chunk_bytes, user->connections, user->checksum},
         .timeout_ns = user->timeout_ms * NS_PER_MS,
         .silence_ns = user->silence_ms * NS_PER_MS};
+}
+
+/* A job of one needs a network only if newcomers can find it. */
+static gsync_status read_launch(const gsync_group_config *user, struct bootstrap_config *config) {
     struct launcher_info launch;
     TRY(read_identity(user, &launch, config));
     config->launch_rank = config->rank;
     config->launch_size = config->size;
-    if (config->size == 1) return GSYNC_OK;
+    if (config->size == 1 && config->sizes.most <= 1) return GSYNC_OK;
     TRY(read_network(user, config));
-    TRY(choose_method(user, &launch, config));
+    if (config->size > 1) TRY(choose_method(user, &launch, config));
+    else if (!*config->master) snprintf(config->master, sizeof config->master, "localhost");
     TRY(read_key(user, &launch, config));
     config->one_host = stays_on_host(&launch, config);
     return GSYNC_OK;
+}
+
+/* The variable does not apply to a group whose ranks the program has numbered itself. */
+static gsync_status read_newcomer_flag(const gsync_group_config *user, bool *newcomer) {
+    int64_t value = user->newcomer;
+    if (!value && user->world_size == 0) TRY(setting_number(SETTING_NEWCOMER, &value));
+    *newcomer = value;
+    return GSYNC_OK;
+}
+
+gsync_status bootstrap_read(const gsync_group_config *user, struct bootstrap_config *config) {
+    *config = start_config(user);
+    TRY(read_newcomer_flag(user, &config->newcomer));
+    if (!config->newcomer) return read_launch(user, config);
+    return FAIL(GSYNC_ERR_ARGUMENT,
+                "this process is to join a running job (gradsync run --join, GRADSYNC_NEWCOMER or "
+                "config.newcomer), so the program must call gsync_group_join and not gsync_group_create");
+}
+
+static gsync_status read_newcomer(const gsync_group_config *user, struct bootstrap_config *config) {
+    TRY(read_network(user, config));
+    if (!*config->master || !config->port)
+        return FAIL(GSYNC_ERR_ARGUMENT,
+                    "%s is not set, so this newcomer cannot find its job: set MASTER_ADDR and MASTER_PORT as "
+                    "at the job's launch, or start it with gradsync run --join",
+                    *config->master ? "MASTER_PORT" : "MASTER_ADDR");
+    struct launcher_info none = {0};
+    TRY(read_key(user, &none, config));
+    config->one_host = stays_on_host(&none, config);
+    return GSYNC_OK;
+}
+
+static gsync_status check_sizes(const struct bootstrap_config *config) {
+    int least = config->sizes.least, most = config->sizes.most, size = config->size;
+    if (most && most < size)
+        return FAIL(GSYNC_ERR_ARGUMENT,
+                    "max_world_size (GRADSYNC_MAX_WORLD_SIZE) is %d, but the launch has %d ranks", most,
+                    size);
+    if (least > size && least > most)
+        return FAIL(GSYNC_ERR_ARGUMENT,
+                    "min_world_size (GRADSYNC_MIN_WORLD_SIZE) is %d, but the launch has %d ranks, and "
+                    "max_world_size (GRADSYNC_MAX_WORLD_SIZE) does not let it grow that far",
+                    least, size);
+    if (least > size && !config->port)
+        return FAIL(GSYNC_ERR_ARGUMENT,
+                    "the job needs newcomers to start, and they need MASTER_PORT to find it");
+    if (least && least < size && !*config->master && !config->one_host)
+        return FAIL(GSYNC_ERR_ARGUMENT,
+                    "the job may start without some ranks, and they need MASTER_ADDR to find it afterwards");
+    return GSYNC_OK;
+}
+
+gsync_status bootstrap_read_elastic(const gsync_group_config *user, struct bootstrap_config *config) {
+    *config = start_config(user);
+    int64_t least, most;
+    TRY(setting_resolve(SETTING_MIN_WORLD_SIZE, "config.min_world_size", user->min_world_size, &least));
+    TRY(setting_resolve(SETTING_MAX_WORLD_SIZE, "config.max_world_size", user->max_world_size, &most));
+    TRY(read_newcomer_flag(user, &config->newcomer));
+    if (config->newcomer) return read_newcomer(user, config);
+    config->sizes = (struct size_limits){(int32_t)least, (int32_t)most};
+    TRY(read_launch(user, config));
+    return check_sizes(config);
 }

@@ -18,15 +18,23 @@ enum rendezvous_method {
     VIA_STORE,          /* its unique id is in the program's store */
     VIA_FILE,           /* its unique id is in `file` */
     VIA_LAUNCHER_STORE, /* its unique id is in the launcher's store */
-    VIA_INVITATION      /* a running job that takes ranks back has sent `unique_id` */
+    VIA_INVITATION      /* a running job that changes its members has sent `unique_id` */
 };
 
 enum { SHARED_SETTINGS = 7, PORT_CHOICES = 4 };
+
+/* How far a job may differ in size from its launch. The root's values hold for all ranks. */
+struct size_limits {
+    int32_t least; /* 0: the job starts with all ranks of the launch */
+    int32_t most;  /* 0: no newcomer is admitted, and no rank leaves on purpose */
+};
 
 struct bootstrap_config {
     int rank, size;
     int root;                     /* the rank that serves the rendezvous */
     int launch_rank, launch_size; /* as launched; rejoining does not change them */
+    bool newcomer;                /* it has none of the above until a running job invites it */
+    struct size_limits sizes;
     uint32_t version;
     int64_t settings[SHARED_SETTINGS]; /* those that all ranks must share */
     int64_t timeout_ns, silence_ns;
@@ -43,12 +51,24 @@ struct bootstrap_config {
     struct unique_id unique_id;
 
     struct job_key key;
+    bool has_job_id;
     enum secrecy secrecy;
     char interface[IF_NAMESIZE];
     struct port_range ports;
 };
 
+/* The first is for gsync_group_create, and refuses a newcomer. The second is for gsync_group_join. */
 gsync_status bootstrap_read(const gsync_group_config *user, struct bootstrap_config *config);
+gsync_status bootstrap_read_elastic(const gsync_group_config *user, struct bootstrap_config *config);
+
+/* Returns the longest round trip that dials and replies allow for before one has been measured. It follows
+ * the silence limit, which is how a user describes a slow network. */
+int64_t bootstrap_round_trip_limit(const struct bootstrap_config *config);
+
+/* A job with no secret neither listens nor probes off loopback. */
+static inline bool bootstrap_is_local(const struct bootstrap_config *config) {
+    return config->one_host || config->secrecy == SECRET_MISSING;
+}
 
 static inline bool is_root(const struct bootstrap_config *config) { return config->rank == config->root; }
 
@@ -59,10 +79,11 @@ const struct setting *bootstrap_setting(int index);
  * rendezvous is, because two jobs may share a secret and a job id, but hardly that as well. */
 uint64_t bootstrap_launch_id(const struct bootstrap_config *config);
 
-enum { USE_RENDEZVOUS = -1 };
+enum { USE_RENDEZVOUS = -1, USE_ADMISSION = -2, USE_NEWCOMER = -3 };
 
-/* Returns a port that all ranks compute alike. `use` is USE_RENDEZVOUS, or the launch rank whose rejoin
- * listener is meant. Another program may hold the port, so `choice` selects one of PORT_CHOICES
+/* Returns a port that all ranks compute alike. `use` is one of the above, or the launch rank whose rejoin
+ * listener is meant. The ports for admission and for newcomers follow from MASTER_PORT alone, since a
+ * newcomer knows no more. Another program may hold the port, so `choice` selects one of PORT_CHOICES
  * candidates. */
 int bootstrap_derived_port(const struct bootstrap_config *config, int use, int choice);
 

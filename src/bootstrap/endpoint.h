@@ -4,10 +4,12 @@
 #define BOOTSTRAP_ENDPOINT_H
 
 #include "bootstrap/store/store.h"
+#include "net/handshake.h"
 
 struct rendezvous_endpoint {
     int listener;
-    bool taken; /* opening failed because the port is in use */
+    bool taken;      /* opening failed because the port is in use */
+    bool incomplete; /* the root ended the rendezvous in order to start without some ranks */
     struct job_key key;
     struct store store;
 };
@@ -21,8 +23,8 @@ void endpoint_close(struct rendezvous_endpoint *endpoint);
 gsync_status endpoint_open_with_id(const struct bootstrap_config *config,
                                    struct rendezvous_endpoint *endpoint, struct unique_id *unique_id);
 
-/* A peer dials with this until the root admits it (rendezvous_client.c). `*key` is the key that it proved. */
-gsync_status endpoint_connect(const struct bootstrap_config *config, struct deadline *deadline, int *fd,
-                              struct job_key *key);
+/* A peer dials with this until the root admits it (rendezvous_client.c). The caller closes `admitted->fd`. */
+gsync_status endpoint_connect(const struct bootstrap_config *config, struct deadline *deadline,
+                              struct handshake *admitted);
 
 #endif

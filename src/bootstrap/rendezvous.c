@@ -7,7 +7,8 @@
 #include "net/stream.h"
 #include "os/fd.h"
 
-/* A peer that gives up waits this long for the root's error, which names the ranks at fault. */
+/* A peer that gives up waits this long, and two round trips, for the root's error, which names the ranks at
+ * fault. */
 static const int64_t ROOT_REPLY_LIMIT_NS = NS_PER_S;
 
 gsync_status rendezvous_send(int fd, const void *data, size_t bytes, struct deadline *deadline) {
@@ -52,7 +53,7 @@ static gsync_status blame(struct rendezvous *rdzv, int rank, gsync_status status
     if (status == GSYNC_ERR_TIMEOUT)
         return FAIL_RANK(status, rank, "%s waiting for %s", gsync_last_error(), who);
     rdzv->root_lost = status == GSYNC_ERR_PEER && !is_root(rdzv->config);
-    return FAIL_RANK(status, rank, "%s was lost while the ranks met: %s", who, gsync_last_error());
+    return FAIL_RANK(status, rank, "%s was lost during the rendezvous: %s", who, gsync_last_error());
 }
 
 /* An error that names no rank is attributed to its sender. */
@@ -85,14 +86,14 @@ gsync_status rendezvous_open(const struct bootstrap_config *config, const _Atomi
     rdzv->fds = malloc((size_t)config->size * sizeof *rdzv->fds);
     for (int rank = 0; rdzv->fds && rank < config->size; rank++) rdzv->fds[rank] = -1;
     if (is_root(rdzv->config)) rdzv->requests = calloc((size_t)config->size, sizeof *rdzv->requests);
-    return rdzv->fds && (rdzv->requests || !is_root(rdzv->config)) ? GSYNC_OK : FAIL_MEMORY("the meeting");
+    return rdzv->fds && (rdzv->requests || !is_root(rdzv->config)) ? GSYNC_OK : FAIL_MEMORY("the rendezvous");
 }
 
 static void report_to_root(struct rendezvous *rdzv, struct saved_error *error) {
     int fd = rdzv->fds[rdzv->config->root];
     if (fd < 0) return;
     rendezvous_send_error(fd, error);
-    struct deadline deadline = deadline_in(ROOT_REPLY_LIMIT_NS);
+    struct deadline deadline = deadline_in(ROOT_REPLY_LIMIT_NS + 2 * rdzv->round_trip_ns);
     struct rendezvous_header header;
     if (error->status == GSYNC_ERR_ABORTED || rendezvous_read(fd, &header, NULL, 0, &deadline) != GSYNC_OK)
         return;
@@ -118,7 +119,11 @@ gsync_status rendezvous_close(struct rendezvous *rdzv, gsync_status status) {
 
 gsync_status rendezvous_join(struct rendezvous *rdzv, struct join_request *own) {
     int root = rdzv->config->root;
-    TRY(endpoint_connect(rdzv->config, &rdzv->deadline, &rdzv->fds[root], &rdzv->key));
+    struct handshake admitted;
+    TRY(endpoint_connect(rdzv->config, &rdzv->deadline, &admitted));
+    rdzv->fds[root] = admitted.fd;
+    rdzv->key = admitted.key;
+    rdzv->round_trip_ns = admitted.round_trip_ns;
     socket_keep_alive(rdzv->fds[root], rdzv->config->silence_ns);
     struct address here = socket_local(rdzv->fds[root]), there = socket_peer(rdzv->fds[root]);
     own->on_root_host = address_is_loopback(&there) || address_same_ip(&here, &there);
@@ -148,7 +153,7 @@ gsync_status rendezvous_gather(struct rendezvous *rdzv, const void *own, size_t 
     if (!is_root(rdzv->config)) return send_to(rdzv, rdzv->config->root, own, bytes);
     if (bytes) memcpy((char *)all + rdzv->config->rank * bytes, own, bytes);
     struct pollfd *fds = malloc((size_t)rdzv->config->size * sizeof *fds);
-    gsync_status status = fds ? gather_in_any_order(rdzv, fds, bytes, all) : FAIL_MEMORY("the meeting");
+    gsync_status status = fds ? gather_in_any_order(rdzv, fds, bytes, all) : FAIL_MEMORY("the rendezvous");
     free(fds);
     return status;
 }

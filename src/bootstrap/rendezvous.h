@@ -44,6 +44,7 @@ struct rendezvous {
     struct job_key key;
     int *fds;                      /* by rank; a peer has only the root's */
     struct join_request *requests; /* by rank; only the root has them */
+    int64_t round_trip_ns;         /* the longest that this rank's handshakes measured */
     bool root_reported;            /* the error came from the root, so it need not be told */
     bool root_lost;                /* the root's connection ended without an error message */
 };
@@ -57,7 +58,8 @@ gsync_status rendezvous_open(const struct bootstrap_config *config, const _Atomi
 gsync_status rendezvous_close(struct rendezvous *rdzv, gsync_status status);
 
 /* The root calls this. It returns once every rank has sent a request that agrees with `own`, and it closes
- * the endpoint. */
+ * the endpoint. If the job may start with fewer ranks, and enough have come but no more do, it fails with
+ * endpoint->incomplete set, and the peers see only that their connections close. */
 gsync_status rendezvous_serve(struct rendezvous *rdzv, struct rendezvous_endpoint *endpoint,
                               const struct join_request *own);
 

@@ -7,9 +7,8 @@
 #include "net/acceptor.h"
 #include "os/fd.h"
 
-/* An address that drops packets delays the next one by ATTEMPT_DELAY_NS, and is dialled anew after
- * DIAL_LIMIT_NS. */
-static const int64_t ATTEMPT_DELAY_NS = 100 * NS_PER_MS, DIAL_LIMIT_NS = 5 * NS_PER_S;
+/* An address that drops packets delays the next one by this much. */
+static const int64_t ATTEMPT_DELAY_NS = 100 * NS_PER_MS;
 
 struct rendezvous_client {
     const struct bootstrap_config *config;
@@ -18,7 +17,7 @@ struct rendezvous_client {
     struct resolver resolver;
     struct acceptor acceptor;
     struct unique_id unique_id; /* the addresses to try, however they were found */
-    int fd;
+    struct handshake admitted;  /* its fd is -1 until the root has admitted this rank */
     gsync_status refusal;
     int shortage; /* the errno for which this process cannot dial, or 0 */
     int priority; /* of `problem`: a vaguer problem does not replace it */
@@ -40,8 +39,8 @@ static void note_problem(struct rendezvous_client *client, const struct pending_
 static void finish_dial(void *context, struct pending_connection *pending) {
     struct rendezvous_client *client = context;
     enum handshake_result result = pending->handshake.result;
-    if (result == HANDSHAKE_ADMITTED && client->fd < 0) {
-        client->fd = pending->handshake.fd;
+    if (result == HANDSHAKE_ADMITTED && client->admitted.fd < 0) {
+        client->admitted = pending->handshake;
         pending->handshake.fd = -1;
         return;
     }
@@ -78,7 +77,7 @@ static gsync_status refresh_addresses(struct rendezvous_client *client) {
 }
 
 static bool is_done(const struct rendezvous_client *client) {
-    return client->fd >= 0 || client->refusal != GSYNC_OK;
+    return client->admitted.fd >= 0 || client->refusal != GSYNC_OK;
 }
 
 static gsync_status await_dials(struct rendezvous_client *client, int64_t ns, bool even_if_none) {
@@ -100,7 +99,7 @@ static gsync_status dial_root(struct rendezvous_client *client) {
             TRY(await_dials(client, ATTEMPT_DELAY_NS, false));
         }
         TRY(await_dials(client, deadline_pause(client->deadline), true));
-        acceptor_cancel_dials(&client->acceptor, DIAL_LIMIT_NS);
+        acceptor_expire_dials(&client->acceptor, bootstrap_round_trip_limit(client->config));
     }
     return GSYNC_OK;
 }
@@ -112,22 +111,21 @@ static gsync_status explain_failure(struct rendezvous_client *client, gsync_stat
         return FAIL_RANK(status, root, "timed out after %g s waiting for rank %d: %s",
                          seconds_of(client->deadline->limit), root, client->problem);
     }
-    if (status != GSYNC_OK || client->fd >= 0) return status;
+    if (status != GSYNC_OK || client->admitted.fd >= 0) return status;
     return FAIL(client->refusal, "rank %d was turned away at %s; %s", client->config->rank, client->problem,
                 client->refusal == GSYNC_ERR_DENIED ? "GRADSYNC_SECRET must be the same on every rank"
                                                     : "check MASTER_PORT and GRADSYNC_JOB_ID");
 }
 
-gsync_status endpoint_connect(const struct bootstrap_config *config, struct deadline *deadline, int *fd,
-                              struct job_key *key) {
-    struct rendezvous_client client = {config, deadline, .unique_id = config->unique_id, .fd = -1,
+gsync_status endpoint_connect(const struct bootstrap_config *config, struct deadline *deadline,
+                              struct handshake *admitted) {
+    struct rendezvous_client client = {config, deadline, .unique_id = config->unique_id, .admitted.fd = -1,
                                        .problem = "it has posted no address"};
     gsync_status status = acceptor_open(&client.acceptor, &config->key, NULL, finish_dial, &client);
     if (status == GSYNC_OK) status = store_open(config, deadline, &client.store);
     if (status == GSYNC_OK) status = explain_failure(&client, dial_root(&client));
-    if (status != GSYNC_OK) fd_close(&client.fd);
-    *fd = client.fd;
-    *key = client.acceptor.key;
+    if (status != GSYNC_OK) fd_close(&client.admitted.fd);
+    *admitted = client.admitted;
     resolver_close(&client.resolver);
     store_close(&client.store);
     acceptor_close(&client.acceptor);

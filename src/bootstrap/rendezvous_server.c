@@ -12,8 +12,8 @@
 
 enum { SPARE_PEERS = 256, REQUEST_BYTES_MAX = 4096, RUNS_SHOWN = 16 };
 
-/* After a mismatch the root goes on accepting for LINGER_NS, so that ranks which started at about the same
- * time get the error too. */
+/* After a mismatch the root goes on accepting for LINGER_NS and one dial, so that ranks which started at
+ * about the same time get the error too. */
 static const int64_t LINGER_NS = NS_PER_S, REQUEST_LIMIT_NS = 10 * NS_PER_S;
 
 struct rendezvous_peer {
@@ -27,7 +27,9 @@ struct rendezvous_server {
     struct rendezvous_peer *peers;
     struct pollfd *fds;
     int count, capacity;
-    int joined, received; /* ranks with a valid request, and with any; both count the root */
+    int joined, received;  /* ranks with a valid request, and with any; both count the root */
+    struct deadline quiet; /* runs from the last rank's joining */
+    bool incomplete;
     struct saved_error error;
     char refused[160]; /* describes the last rank that failed the handshake */
 };
@@ -41,6 +43,9 @@ static void finish_handshake(void *context, struct pending_connection *pending) 
     struct rendezvous_server *server = context;
     enum handshake_result result = pending->handshake.result;
     if (result == HANDSHAKE_ADMITTED) {
+        int64_t round_trip_ns =
+            min_ns(pending->handshake.round_trip_ns, bootstrap_round_trip_limit(server->rdzv->config));
+        if (round_trip_ns > server->rdzv->round_trip_ns) server->rdzv->round_trip_ns = round_trip_ns;
         socket_keep_alive(pending->handshake.fd, server->own->silence_ns);
         server->peers[server->count++] = (struct rendezvous_peer){pending->handshake.fd, NO_RANK};
         pending->handshake.fd = -1;
@@ -137,6 +142,7 @@ static gsync_status register_peer(struct rendezvous_server *server, struct rende
     peer->rank = request->rank;
     server->rdzv->requests[request->rank] = *request;
     server->joined++;
+    server->quiet.spent = 0;
     return GSYNC_OK;
 }
 
@@ -190,12 +196,24 @@ static gsync_status serve_once(struct rendezvous_server *server, struct deadline
     return errno ? FAIL_ERRNO("cannot accept all %d ranks", server->own->size) : GSYNC_OK;
 }
 
+/* As in torchrun's elastic rendezvous, there is a last call: ranks that were started together should not be
+ * left out for coming a moment later. */
+static bool may_start_incomplete(struct rendezvous_server *server) {
+    const struct bootstrap_config *config = server->rdzv->config;
+    bool quiet = deadline_passed(&server->quiet);
+    return quiet && config->may_rejoin && config->sizes.least && server->joined >= config->sizes.least;
+}
+
 static gsync_status await_peers(struct rendezvous_server *server) {
+    server->quiet = deadline_in(bootstrap_round_trip_limit(server->rdzv->config));
     while (server->joined < server->own->size && server->error.status == GSYNC_OK) {
+        server->incomplete = may_start_incomplete(server);
+        if (server->incomplete) return fail_missing(server, "gave up");
         gsync_status status = serve_once(server, &server->rdzv->deadline);
         TRY(status == GSYNC_ERR_TIMEOUT ? fail_missing(server, gsync_last_error()) : status);
     }
-    struct deadline linger = deadline_in(LINGER_NS);
+    struct deadline linger =
+        deadline_in(LINGER_NS + (HANDSHAKE_ROUND_TRIPS + 1) * server->rdzv->round_trip_ns);
     while (server->error.status == GSYNC_ERR_MISMATCH && server->received < server->own->size)
         if (serve_once(server, &linger) != GSYNC_OK) break;
     return error_restore(&server->error);
@@ -205,7 +223,7 @@ static gsync_status await_peers(struct rendezvous_server *server) {
 static void hand_over_peers(struct rendezvous_server *server, gsync_status status) {
     error_save(status, &server->error);
     for (struct rendezvous_peer *peer = server->peers; peer < server->peers + server->count; peer++) {
-        if (status != GSYNC_OK && !deadline_cancelled(&server->rdzv->deadline))
+        if (status != GSYNC_OK && !server->incomplete && !deadline_cancelled(&server->rdzv->deadline))
             rendezvous_send_error(peer->fd, &server->error);
         if (status == GSYNC_OK && peer->rank != NO_RANK) server->rdzv->fds[peer->rank] = peer->fd;
         else fd_close(&peer->fd);
@@ -224,12 +242,13 @@ gsync_status rendezvous_serve(struct rendezvous *rdzv, struct rendezvous_endpoin
     endpoint->listener = -1;
     server.peers = malloc((size_t)server.capacity * sizeof *server.peers);
     server.fds = malloc((size_t)(server.capacity + ACCEPTOR_POLLS_MAX) * sizeof *server.fds);
-    if (!server.peers || !server.fds) status = FAIL_MEMORY("the meeting");
+    if (!server.peers || !server.fds) status = FAIL_MEMORY("the rendezvous");
     if (status == GSYNC_OK) status = await_peers(&server);
 
     /* Free the port before any peer can go on, because a peer may at once start a second rendezvous there. */
     acceptor_close(&server.acceptor);
     endpoint_close(endpoint);
+    endpoint->incomplete = server.incomplete;
     hand_over_peers(&server, status);
     free(server.peers);
     free(server.fds);

@@ -1,16 +1,20 @@
-/* Catching up: copies the trainer's state to the ranks that lack it. The ranks allgather what they hold, and
- * the lowest rank with the current state sends each region to each of the others that need it, one after
- * another. At the start of a job no rank has that yet, and the lowest rank with its initial state broadcasts
- * it. A barrier ends the call. */
+/* Catching up: copies the trainer's state to the ranks that lack it. The ranks allgather what they hold. The
+ * lowest rank with the current state is the reference, and those that lack the state fetch it from that rank
+ * and from others that hold the same bytes (recovery_transfer.c). At the start of a job no rank has the
+ * current state yet, and the lowest rank with its initial state broadcasts that. A barrier ends the call.
+ *
+ * The user's memory is overwritten in place, so a failure can leave it half written. Therefore a rank gives
+ * up its claim to hold a state before it writes the first byte, and makes a new one only after the last. */
 #include <gradsync/recovery.h>
 #include <stdlib.h>
 
 #include "base/hash.h"
-#include "group/agree.h"
+#include "group/recovery.h"
 #include "group/state.h"
 #include "membership/recovery.h"
 
-enum { STATE_TAG = 0x7ffffffe };
+/* For a smaller state, comparing the holders' copies would cost more than further sources save. */
+enum { SEVERAL_SOURCES_BYTES = 128 << 10 };
 
 struct replica_report {
     uint64_t replica, regions, bytes, digest;
@@ -43,54 +47,138 @@ static int first_with(const struct replica_report *reports, int size, enum repli
     return NO_RANK;
 }
 
-static gsync_status check_reports(struct health *health, const struct replica_report *reports, int source) {
-    if (source == NO_RANK)
-        return health_fail(health, FAIL(GSYNC_ERR_STATE, "catch_up: no rank of this group has the state"));
-    int rank = agree_first_differing(&reports->digest, health->size, sizeof *reports, sizeof reports->digest,
-                                     source);
-    if (rank == NO_RANK) return GSYNC_OK;
-    const struct replica_report *theirs = &reports[rank], *good = &reports[source];
-    char who[RANK_TEXT_MAX];
-    return health_fail(health, FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
-                                         "catch_up: %s passed regions of other sizes than rank %d: "
-                                         "%zu with %zu bytes, against %zu with %zu",
-                                         health_describe(health, rank, who), source, (size_t)theirs->regions,
-                                         (size_t)theirs->bytes, (size_t)good->regions, (size_t)good->bytes));
+/* If a rank was being overwritten, then the job had chosen its state, and another rank's initial one is not
+ * it. */
+static int choose_reference(const struct replica_report *reports, int size) {
+    int rank = first_with(reports, size, REPLICA_CURRENT);
+    if (rank != NO_RANK || first_with(reports, size, REPLICA_PARTIAL) != NO_RANK) return rank;
+    return first_with(reports, size, REPLICA_INITIAL);
 }
 
-/* This uses sends because a broadcast would overwrite the ranks that are up to date, and would corrupt them
- * if it failed. */
-static gsync_status send_region(gsync_group *group, const struct replica_report *reports, int source,
-                                const gsync_region *region) {
-    int self = gsync_rank(group);
-    if (reports[self].replica != REPLICA_CURRENT)
-        return gsync_recv(group, region->data, region->bytes, GSYNC_U8, source, STATE_TAG, NULL);
-    for (int rank = 0; self == source && rank < gsync_world_size(group); rank++)
-        if (reports[rank].replica != REPLICA_CURRENT)
-            TRY(gsync_send(group, region->data, region->bytes, GSYNC_U8, rank, STATE_TAG));
+static gsync_status explain_sizes(const struct health *health, const struct replica_report *reports, int rank,
+                                  int reference) {
+    const struct replica_report *theirs = &reports[rank], *good = &reports[reference];
+    char who[RANK_TEXT_MAX];
+    return FAIL_RANK(GSYNC_ERR_MISMATCH, rank,
+                     "catch_up: %s passed regions of other sizes than rank %d: "
+                     "%zu with %zu bytes, against %zu with %zu",
+                     health_describe(health, rank, who), reference, (size_t)theirs->regions,
+                     (size_t)theirs->bytes, (size_t)good->regions, (size_t)good->bytes);
+}
+
+/* A rank that came into the running job with other sizes fails alone. To the others that is the loss of a
+ * rank. They leave it to that rank to fail the group, so that it is sure to have seen the reports, and wait
+ * for that in a barrier which it never enters. */
+static gsync_status check_sizes(gsync_group *group, const struct replica_report *reports, int reference) {
+    struct health *health = group_health(group);
+    bool any = false;
+    for (int rank = 0; rank < health->size; rank++) {
+        if (reports[rank].digest == reports[reference].digest) continue;
+        if (reports[rank].replica != REPLICA_MISSING)
+            return health_fail(health, explain_sizes(health, reports, rank, reference));
+        any = true;
+    }
+    if (reports[health->rank].digest == reports[reference].digest)
+        return any ? gsync_barrier(group) : GSYNC_OK;
+    explain_sizes(health, reports, health->rank, reference);
+    health_fail(health,
+                FAIL_RANK(GSYNC_ERR_PEER, health->rank, "%s, so it was turned away", gsync_last_error()));
+    return recovery_abandon(group, explain_sizes(health, reports, health->rank, reference));
+}
+
+static void set_replica(gsync_group *group, enum replica_state replica) {
+    atomic_store(&job_training_state(group_health(group)->job)->replica, replica);
+}
+
+static void begin_overwriting(gsync_group *group) {
+    if (!gsync_group_rejoined(group)) set_replica(group, REPLICA_PARTIAL);
+}
+
+/* The barrier makes sure that the root counts as current before any other rank counts as overwritten. */
+static gsync_status broadcast_state(gsync_group *group, const gsync_region *regions, size_t count, int root) {
+    if (gsync_rank(group) == root) set_replica(group, REPLICA_CURRENT);
+    TRY(gsync_barrier(group));
+    if (gsync_rank(group) != root) begin_overwriting(group);
+    for (size_t i = 0; i < count; i++)
+        TRY(gsync_broadcast(group, regions[i].data, regions[i].bytes, GSYNC_U8, root));
     return GSYNC_OK;
+}
+
+static int host_of(const struct health *health, int rank) {
+    return job_member(health->job, health->members[rank])->host;
+}
+
+/* Ranks of one host share its link, so the first pass takes one holder from each host. */
+static void choose_sources(const struct health *health, const struct replica_report *reports,
+                           const uint64_t *digests, int reference, struct state_transfer *transfer) {
+    for (int pass = 0; pass < 2; pass++)
+        for (int rank = 0; rank < health->size && transfer->source_count < TRANSFER_SOURCES_MAX; rank++) {
+            bool useful = reports[rank].replica == REPLICA_CURRENT && digests[rank] == digests[reference];
+            for (int i = 0; useful && i < transfer->source_count; i++)
+                useful = pass == 0 ? host_of(health, rank) != host_of(health, transfer->sources[i])
+                                   : rank != transfer->sources[i];
+            if (useful) transfer->sources[transfer->source_count++] = rank;
+        }
+}
+
+/* Holders can differ: a failure may have left them a step apart, or the program may register something that
+ * is each rank's own. Pieces from such holders would make a mixture, so they compare digests of their bytes
+ * first. */
+static gsync_status compare_holders(const struct replica_report *reports, int reference,
+                                    struct state_transfer *transfer) {
+    struct health *health = group_health(transfer->group);
+    uint64_t own = 0, *digests = malloc((size_t)health->size * sizeof *digests);
+    if (!digests) return health_fail(health, FAIL_MEMORY("catching up"));
+    for (size_t i = 0; reports[health->rank].replica == REPLICA_CURRENT && i < transfer->region_count; i++)
+        own = hash_bytes(transfer->regions[i].data, transfer->regions[i].bytes, own);
+    gsync_status status = gsync_allgather(transfer->group, &own, digests, 1, GSYNC_U64);
+    if (status == GSYNC_OK) choose_sources(health, reports, digests, reference, transfer);
+    free(digests);
+    return status;
+}
+
+/* This uses messages because a broadcast would overwrite the ranks that are up to date, and would corrupt
+ * them if it failed. */
+static gsync_status transfer_state(gsync_group *group, const struct replica_report *reports,
+                                   const gsync_region *regions, size_t count, int reference) {
+    int self = gsync_rank(group), size = gsync_world_size(group);
+    struct state_transfer transfer = {group, regions, .region_count = count};
+    for (int rank = 0; rank < size; rank++) transfer.receivers += reports[rank].replica != REPLICA_CURRENT;
+    if (transfer.receivers == 0) return GSYNC_OK;
+    if (size - transfer.receivers > 1 && reports[reference].bytes >= SEVERAL_SOURCES_BYTES)
+        TRY(compare_holders(reports, reference, &transfer));
+    else transfer.sources[transfer.source_count++] = reference;
+    for (int i = 0; i < transfer.source_count; i++)
+        if (transfer.sources[i] == self) return transfer_serve(&transfer);
+    if (reports[self].replica == REPLICA_CURRENT) return GSYNC_OK;
+    begin_overwriting(group);
+    return transfer_fetch(&transfer);
 }
 
 static gsync_status copy_state(gsync_group *group, const struct replica_report *own,
                                struct replica_report *reports, const gsync_region *regions) {
     struct health *health = group_health(group);
     TRY(gsync_allgather(group, own, reports, sizeof *own, GSYNC_U8));
-    int source = first_with(reports, health->size, REPLICA_CURRENT);
-    bool starting = source == NO_RANK;
-    if (starting) source = first_with(reports, health->size, REPLICA_INITIAL);
-    TRY(check_reports(health, reports, source));
-    for (size_t i = 0; i < own->regions; i++)
-        TRY(starting ? gsync_broadcast(group, regions[i].data, regions[i].bytes, GSYNC_U8, source)
-                     : send_region(group, reports, source, &regions[i]));
-    atomic_store(&job_training_state(health->job)->replica, REPLICA_CURRENT);
+    int reference = choose_reference(reports, health->size);
+    if (reference == NO_RANK)
+        return health_fail(health, FAIL(GSYNC_ERR_STATE, "catch_up: no rank of this group has the state"));
+    TRY(check_sizes(group, reports, reference));
+    TRY(reports[reference].replica == REPLICA_INITIAL
+            ? broadcast_state(group, regions, own->regions, reference)
+            : transfer_state(group, reports, regions, own->regions, reference));
+    set_replica(group, REPLICA_CURRENT);
     return gsync_barrier(group);
 }
 
+/* A catch-up that fails on one survivor may have succeeded on another, which then need not repeat it. In that
+ * case all are current, and the shrink has seen so. The call is then local, and is right whoever makes it. */
 gsync_status gsync_group_catch_up(gsync_group *group, const gsync_region *regions, size_t count) {
     TRY(group_check(group));
     struct health *health = group_health(group);
-    struct replica_report own = {.replica = (uint64_t)atomic_load(&job_training_state(health->job)->replica)};
+    struct training_state *progress = job_training_state(health->job);
+    struct replica_report own = {.replica = (uint64_t)atomic_load(&progress->replica)};
     TRY(describe_regions(regions, count, &own));
+    if (atomic_load(&progress->caught_up) == health->id) return health_error(health);
     struct replica_report *reports = malloc((size_t)health->size * sizeof *reports);
     gsync_status status =
         reports ? copy_state(group, &own, reports, regions) : health_fail(health, FAIL_MEMORY("catching up"));

@@ -236,6 +236,12 @@ void health_withdraw(struct health *health) {
     health_announce(health, CONTROL_LEFT, atomic_load(&health->finished));
 }
 
+void health_leave(struct health *health) {
+    pthread_mutex_lock(&health->job->lock);
+    health_withdraw(health);
+    pthread_mutex_unlock(&health->job->lock);
+}
+
 /* During a shrink, two of these have the new group's id. This rank has left that group only when both are
  * destroyed. */
 void health_destroy(struct health *health) {

@@ -37,6 +37,10 @@ gsync_status health_create(struct job *job, uint64_t id, const int *members, int
  * were never taken. Leaving fails only the ranks that wait for something that this rank did not do. */
 void health_destroy(struct health *health);
 
+/* Tells the other ranks that this one has left, as health_destroy does, so that a shrink does not wait for
+ * it. */
+void health_leave(struct health *health);
+
 /* Fails the group with `status` and this thread's last error, unless it has failed already, and tells the
  * other ranks. Returns health_error. */
 gsync_status health_fail(struct health *health, gsync_status status);

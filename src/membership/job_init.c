@@ -25,7 +25,9 @@ static const int64_t LONGEST_HEARTBEAT_NS = NS_PER_S, OTHER_ROOT_LIMIT_NS = 500 
 struct join_reply {
     uint8_t token[KEY_BYTES]; /* makes the key differ from any other job's with the same secret */
     int64_t heartbeat_ns;
+    int64_t round_trip_ns; /* the longest between the root and a peer */
     int64_t one_host;
+    struct size_limits sizes;
 };
 
 struct rank_location {
@@ -68,12 +70,13 @@ static gsync_status report_duplicate_root(struct rendezvous *rdzv, struct join_r
     error_save(status, &taken);
     struct deadline deadline = deadline_in(OTHER_ROOT_LIMIT_NS);
     struct rendezvous_header header = {0};
-    int fd;
-    if (endpoint_connect(rdzv->config, &deadline, &fd, &rdzv->key) != GSYNC_OK) return error_restore(&taken);
+    struct handshake other;
+    if (endpoint_connect(rdzv->config, &deadline, &other) != GSYNC_OK) return error_restore(&taken);
     deadline = deadline_in(4 * OTHER_ROOT_LIMIT_NS);
-    bool replied = rendezvous_send(fd, request, sizeof *request, &deadline) == GSYNC_OK &&
-                   rendezvous_read(fd, &header, NULL, 0, &deadline) == GSYNC_OK && header.status != GSYNC_OK;
-    fd_close(&fd);
+    bool replied = rendezvous_send(other.fd, request, sizeof *request, &deadline) == GSYNC_OK &&
+                   rendezvous_read(other.fd, &header, NULL, 0, &deadline) == GSYNC_OK &&
+                   header.status != GSYNC_OK;
+    fd_close(&other.fd);
     return replied ? (gsync_status)header.status : error_restore(&taken);
 }
 
@@ -88,7 +91,10 @@ static gsync_status connect_ranks(struct rendezvous *rdzv, struct rendezvous_end
 }
 
 static gsync_status share_peer_info(struct job *job, struct rendezvous *rdzv, bool *one_host) {
-    struct join_reply reply = {.heartbeat_ns = LONGEST_HEARTBEAT_NS, .one_host = true};
+    struct join_reply reply = {.heartbeat_ns = LONGEST_HEARTBEAT_NS,
+                               .round_trip_ns = rdzv->round_trip_ns,
+                               .one_host = true,
+                               .sizes = job->config.sizes};
     secret_random(reply.token, sizeof reply.token);
     for (int rank = 0; rdzv->requests && rank < job->config.size; rank++) {
         const struct join_request *request = &rdzv->requests[rank];
@@ -102,11 +108,13 @@ static gsync_status share_peer_info(struct job *job, struct rendezvous *rdzv, bo
     for (struct peer_info *info = job->peers; info < job->peers + job->config.size; info++) {
         info->member.name[sizeof info->member.name - 1] = '\0';
         info->local.family = FAMILY_UNIX;
-        if (info->launch_rank < 0 || info->launch_rank >= job->config.launch_size)
+        if (info->launch_rank < 0 || (info->launch_rank >= job->config.launch_size && !reply.sizes.most))
             return FAIL(GSYNC_ERR_MISMATCH, "a rank was launched in a job of another size");
     }
     job->key = secret_derive(&rdzv->key, reply.token);
     job->heartbeat_ns = reply.heartbeat_ns > NS_PER_MS ? reply.heartbeat_ns : NS_PER_MS;
+    job->rejoin.round_trip_ns = reply.round_trip_ns;
+    job->rejoin.sizes = reply.sizes;
     *one_host = reply.one_host;
     return GSYNC_OK;
 }
@@ -183,7 +191,8 @@ static void store_locations(struct job *job, const struct rendezvous *rdzv,
         info->network = locations[rank].network;
         if (info->network.family == FAMILY_NONE) info->network = address_with_port(root, info->network.port);
         if (info->network.scope) info->network.scope = peer.scope;
-        job->rejoin.addresses[info->launch_rank] = info->network;
+        if (info->launch_rank < job->config.launch_size)
+            job->rejoin.addresses[info->launch_rank] = info->network;
     }
 }
 
@@ -244,8 +253,9 @@ static gsync_status run_rendezvous(struct job *job, struct rendezvous_endpoint *
         rdzv.deadline.spent = spent;
         if (status == GSYNC_OK) status = run_rounds(job, &rdzv, endpoint, &request);
         status = rendezvous_close(&rdzv, status);
-        /* A root that is itself a restarted rank abandons its rendezvous when the running job invites it. Its
-         * peers then try again, unless the join reply, which sets heartbeat_ns, had already come. */
+        /* A root that is itself a restarted rank abandons its rendezvous when the running job invites it, and
+         * so does one that starts without some ranks. Its peers then try again, unless the join reply, which
+         * sets heartbeat_ns, had already come. */
         if (!rdzv.root_lost || !job->config.may_rejoin || job->heartbeat_ns) return status;
         spent = rdzv.deadline.spent;
     }

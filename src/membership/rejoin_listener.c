@@ -11,13 +11,13 @@
  * cannot know which, so it keeps them all. */
 enum { RESTARTED_SLOTS = 4 };
 
-static const int64_t PROBE_INTERVAL_NS = 100 * NS_PER_MS, PROBE_LIMIT_NS = 500 * NS_PER_MS,
-                     RESOLVE_INTERVAL_NS = 2 * NS_PER_S;
+static const int64_t PROBE_INTERVAL_NS = 100 * NS_PER_MS, RESOLVE_INTERVAL_NS = 2 * NS_PER_S;
 
 /* A survivor has one slot for each launch rank. A restarted rank fills its few slots in order. */
 struct rejoin_slot {
     int fd;
-    int lent;     /* see rejoin_listener_lend */
+    int lent; /* see rejoin_listener_lend */
+    int64_t round_trip_ns;
     bool missing; /* the survivor's group lacks this launch rank */
 };
 
@@ -62,17 +62,16 @@ static void keep_connection(void *context, struct pending_connection *pending) {
     while (listener->invited && slot < listener->count - 1 && listener->slots[slot].fd >= 0) slot++;
     if (listener->slots[slot].fd >= 0) return;
     listener->slots[slot].fd = handshake->fd;
+    listener->slots[slot].round_trip_ns = handshake->round_trip_ns;
+    socket_keep_alive(handshake->fd, listener->config->silence_ns);
     handshake->fd = -1;
-}
-
-/* A job with no secret neither listens nor probes off loopback. */
-static bool stays_on_host(const struct bootstrap_config *config) {
-    return config->one_host || config->secrecy == SECRET_MISSING;
 }
 
 static void probe(struct rejoin_listener *listener, struct address address, int launch_rank) {
     const struct bootstrap_config *config = listener->config;
-    if (address_is_loopback(&address) || stays_on_host(config)) address = address_loopback(FAMILY_IPV4, 0);
+    if (address_is_loopback(&address) || bootstrap_is_local(config))
+        address = address_loopback(FAMILY_IPV4, 0);
+    if (address.family == FAMILY_NONE) return; /* the job started without this rank */
     struct connect_request request = {listener->invited ? CONNECT_FROM_RESTARTED : CONNECT_FROM_SURVIVOR,
                                       config->launch_rank, launch_rank, .group = bootstrap_launch_id(config)};
     for (int choice = 0; choice < PORT_CHOICES; choice++) {
@@ -87,7 +86,7 @@ static bool should_probe_master(const struct rejoin_listener *listener) {
 }
 
 static void probe_all(struct rejoin_listener *listener) {
-    acceptor_cancel_dials(&listener->acceptor, PROBE_LIMIT_NS);
+    acceptor_expire_dials(&listener->acceptor, bootstrap_round_trip_limit(listener->config));
     for (int i = 0; should_probe_master(listener) && i < listener->master.count; i++)
         probe(listener, listener->master.at[i], 0);
     for (int i = 0; listener->addresses && i < listener->count; i++) {
@@ -101,9 +100,9 @@ static void probe_all(struct rejoin_listener *listener) {
 static void resolve_master(struct rejoin_listener *listener) {
     struct address_list found;
     pthread_mutex_unlock(&listener->lock);
-    gsync_status status =
-        resolver_try(&listener->resolver,
-                     stays_on_host(listener->config) ? "localhost" : listener->config->master, 0, &found);
+    gsync_status status = resolver_try(
+        &listener->resolver, bootstrap_is_local(listener->config) ? "localhost" : listener->config->master, 0,
+        &found);
     pthread_mutex_lock(&listener->lock);
     if (status == GSYNC_OK) listener->master = found;
 }
@@ -150,7 +149,7 @@ static void open_port(struct rejoin_listener *listener) {
     for (int choice = 0; choice < PORT_CHOICES && listener->acceptor.listeners[0] < 0; choice++) {
         int port = bootstrap_derived_port(config, config->launch_rank, choice);
         struct address address =
-            stays_on_host(config) ? address_loopback(FAMILY_IPV4, port) : address_any(port);
+            bootstrap_is_local(config) ? address_loopback(FAMILY_IPV4, port) : address_any(port);
         listener->acceptor.listeners[0] = socket_listen(&address);
     }
 }
@@ -186,17 +185,28 @@ void rejoin_listener_close(struct rejoin_listener *listener) {
     free(listener);
 }
 
-bool rejoin_listener_find(struct rejoin_listener *listener, uint8_t *launch_ranks) {
-    bool any = false;
+int rejoin_listener_find(struct rejoin_listener *listener, uint8_t *launch_ranks, int64_t *round_trip_ns) {
+    int found = 0;
     pthread_mutex_lock(&listener->lock);
     for (int launch_rank = 0; launch_rank < listener->count; launch_rank++) {
         struct rejoin_slot *slot = &listener->slots[launch_rank];
         fd_close(&slot->lent);
         slot->missing = launch_ranks[launch_rank];
-        any |= launch_ranks[launch_rank] = slot->missing && slot->fd >= 0;
+        launch_ranks[launch_rank] = slot->missing && slot->fd >= 0;
+        found += launch_ranks[launch_rank];
+        if (launch_ranks[launch_rank] && slot->round_trip_ns > *round_trip_ns)
+            *round_trip_ns = slot->round_trip_ns;
     }
     pthread_mutex_unlock(&listener->lock);
-    return any;
+    return found;
+}
+
+bool rejoin_listener_reached_job(struct rejoin_listener *listener) {
+    bool reached = false;
+    pthread_mutex_lock(&listener->lock);
+    for (int slot = 0; slot < listener->count; slot++) reached |= listener->slots[slot].fd >= 0;
+    pthread_mutex_unlock(&listener->lock);
+    return reached;
 }
 
 int rejoin_listener_take(struct rejoin_listener *listener, int launch_rank) {

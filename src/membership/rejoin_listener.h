@@ -24,8 +24,11 @@ gsync_status rejoin_listener_open(const struct bootstrap_config *config, const s
 void rejoin_listener_close(struct rejoin_listener *listener);
 
 /* A survivor sets the flags of the launch ranks that it lacks. This clears the flags of those that have not
- * been found yet, and returns whether any remain set. */
-bool rejoin_listener_find(struct rejoin_listener *listener, uint8_t *launch_ranks);
+ * been found yet, and returns how many remain set. It raises `*round_trip_ns` to the longest of theirs. */
+int rejoin_listener_find(struct rejoin_listener *listener, uint8_t *launch_ranks, int64_t *round_trip_ns);
+
+/* Whether a restarted rank is connected to a survivor, which shows that its job is running. */
+bool rejoin_listener_reached_job(struct rejoin_listener *listener);
 
 /* Hands over the connection to `launch_rank`, or on a restarted rank the one that holds the invitation.
  * Returns -1 if there is none. */

@@ -32,10 +32,12 @@ void acceptor_close(struct acceptor *acceptor) {
 
 void acceptor_dial(struct acceptor *acceptor, const struct address *address, struct connect_request request) {
     if (acceptor->dials == ACCEPTOR_DIALS_MAX) return;
-    for (int i = 0; i < acceptor->count; i++)
-        if (acceptor->pending[i].handshake.dialled &&
-            memcmp(&acceptor->pending[i].address, address, sizeof *address) == 0)
+    for (int i = 0; i < acceptor->count; i++) {
+        const struct pending_connection *other = &acceptor->pending[i];
+        if (other->handshake.dialled && memcmp(&other->address, address, sizeof *address) == 0 &&
+            memcmp(&other->handshake.hello.request, &request, sizeof request) == 0)
             return;
+    }
     struct pending_connection pending = {.address = *address, .since = clock_ns()};
     handshake_dial(&pending.handshake, socket_connect(address), &acceptor->key, request);
     if (pending.handshake.result != HANDSHAKE_PENDING) {
@@ -46,14 +48,28 @@ void acceptor_dial(struct acceptor *acceptor, const struct address *address, str
     acceptor->dials++;
 }
 
-void acceptor_cancel_dials(struct acceptor *acceptor, int64_t age_ns) {
+static bool is_connected(const struct pending_connection *pending) {
+    return socket_peer(pending->handshake.fd).family != FAMILY_NONE;
+}
+
+static void cancel_dials(struct acceptor *acceptor, int64_t connecting_ns, int64_t total_ns) {
     int64_t now = clock_ns();
     for (int i = acceptor->count - 1; i >= 0; i--) {
         struct pending_connection *pending = &acceptor->pending[i];
-        if (!pending->handshake.dialled || now - pending->since < age_ns) continue;
+        int64_t age_ns = now - pending->since;
+        if (!pending->handshake.dialled || age_ns < connecting_ns) continue;
+        if (age_ns < total_ns && is_connected(pending)) continue;
         acceptor->finish(acceptor->context, pending);
         drop(acceptor, i);
     }
+}
+
+void acceptor_cancel_dials(struct acceptor *acceptor, int64_t age_ns) {
+    cancel_dials(acceptor, age_ns, age_ns);
+}
+
+void acceptor_expire_dials(struct acceptor *acceptor, int64_t round_trip_ns) {
+    cancel_dials(acceptor, round_trip_ns, (HANDSHAKE_ROUND_TRIPS + 1) * round_trip_ns);
 }
 
 size_t acceptor_poll_fds(const struct acceptor *acceptor, struct pollfd *fds) {

@@ -41,12 +41,16 @@ gsync_status acceptor_open(struct acceptor *acceptor, const struct job_key *key,
                            void (*finish)(void *context, struct pending_connection *pending), void *context);
 void acceptor_close(struct acceptor *acceptor);
 
-/* Starts a dial, unless one to `address` is under way or too many are. A dial has no time limit until the
- * caller applies one with acceptor_cancel_dials. */
+/* Starts a dial, unless one to `address` with the same request is under way, or too many are. A dial has no
+ * time limit until the caller applies one with one of the next two functions. */
 void acceptor_dial(struct acceptor *acceptor, const struct address *address, struct connect_request request);
 
 /* Cancels the dials that are older than `age_ns`. `finish` gets them, with the result still pending. */
 void acceptor_cancel_dials(struct acceptor *acceptor, int64_t age_ns);
+
+/* Cancels the dials that would have ended by now if a round trip took at most `round_trip_ns`. One that has
+ * not connected goes after a single round trip, so that the caller dials again before TCP backs off far. */
+void acceptor_expire_dials(struct acceptor *acceptor, int64_t round_trip_ns);
 
 /* acceptor_poll_fds fills in at most ACCEPTOR_POLLS_MAX entries and returns their count. The caller polls
  * them and passes them to acceptor_serve. No other call on the acceptor may come between the two. */

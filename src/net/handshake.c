@@ -36,6 +36,7 @@ static void set_broken(struct handshake *handshake, int cause) {
 
 /* A new socket always has room for these few bytes, so a short write is a failure. */
 static void send_message(struct handshake *handshake, const void *message, size_t bytes) {
+    handshake->sent_at = clock_ns();
     if (stream_send(handshake->fd, message, bytes) != (ssize_t)bytes) set_broken(handshake, errno);
 }
 
@@ -52,6 +53,7 @@ static bool receive_message(struct handshake *handshake, void *message, size_t b
     }
     if (handshake->got < bytes) return false;
     handshake->got = 0;
+    if (handshake->sent_at) handshake->round_trip_ns = clock_ns() - handshake->sent_at;
     return true;
 }
 

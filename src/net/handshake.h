@@ -20,14 +20,16 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
-enum { MAGIC_BYTES = 8, NONCE_BYTES = 16 };
+enum { MAGIC_BYTES = 8, NONCE_BYTES = 16, HANDSHAKE_ROUND_TRIPS = 3 };
 
 enum connect_purpose {
-    CONNECT_RENDEZVOUS,    /* a peer joins the rendezvous */
-    CONNECT_CONTROL,       /* a connection of the control overlay */
-    CONNECT_DATA,          /* a data connection, for job_take */
-    CONNECT_FROM_SURVIVOR, /* a survivor probes for a restarted rank */
-    CONNECT_FROM_RESTARTED /* a restarted rank probes for a survivor */
+    CONNECT_RENDEZVOUS,     /* a peer joins the rendezvous */
+    CONNECT_CONTROL,        /* a connection of the control overlay */
+    CONNECT_DATA,           /* a data connection, for job_take */
+    CONNECT_FROM_SURVIVOR,  /* a survivor probes for a restarted rank */
+    CONNECT_FROM_RESTARTED, /* a restarted rank probes for a survivor */
+    CONNECT_FROM_NEWCOMER,  /* a newcomer asks a running job to admit it */
+    CONNECT_TO_NEWCOMER     /* a running job shows a newcomer where it is */
 };
 
 /* What the dialler wants the connection for. */
@@ -69,6 +71,8 @@ struct handshake {
     enum handshake_result result;
     int cause;  /* if broken: an errno, or 0 for end of file */
     size_t got; /* the bytes received of the next message */
+    /* When this side last sent a message, and how long the last answer took to come. */
+    int64_t sent_at, round_trip_ns;
     struct job_key key;
     struct handshake_challenge challenge;
     struct handshake_hello hello;

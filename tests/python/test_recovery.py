@@ -1,5 +1,8 @@
 """Training that outlives a killed rank, and takes it back."""
 
+import os
+import signal
+import threading
 import time
 from functools import partial
 
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 
 import gradsync
-from ranks import FORK, Job, die, in_group, in_own_network
+from ranks import FORK, Job, die, in_group, in_own_network, run_ranks
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -87,3 +90,46 @@ def test_a_restarted_rank_rejoins_and_ends_with_the_same_weights(victim):
     results = in_own_network(run_job)
     assert results == [(rank == victim, rank, results[0][2]) for rank in range(3)]
     assert results[0][2][0][0] < 0
+
+
+def as_launch_of_two(train, process):
+    os.environ["WORLD_SIZE"] = "2"
+    return train(process)
+
+
+def test_a_newcomer_joins_and_rank_0_leaves_on_a_signal():
+    def train(process):
+        told_to_leave, weights, step = threading.Event(), np.zeros(40000), np.zeros(1, np.int64)
+        signal.signal(signal.SIGTERM, lambda *_: told_to_leave.set())
+        group = gradsync.Group.join(max_world_size=3, newcomer=process == 2)
+        rejoined = group.rejoined
+        group.catch_up([weights, step])
+        while group.launch_ranks != [1, 2]:
+            gradient = np.ones_like(weights)
+            group.allreduce(gradient, "avg")
+            weights += gradient
+            step += 1
+            if process == 0 and group.world_size == 3:
+                signal.raise_signal(signal.SIGTERM)
+            if told_to_leave.is_set():
+                assert group.leave(int(step[0]))
+                break
+            if changed := group.admit(int(step[0])):
+                group = changed
+                group.catch_up([weights, step])
+        group.close()
+        assert (weights == step[0]).all()
+        return rejoined, int(step[0])
+
+    results = in_own_network(lambda: run_ranks(3, partial(as_launch_of_two, train)))
+    assert results == [(process == 2, results[0][1]) for process in range(3)]
+
+
+def test_a_job_waits_for_its_least_size():
+    def train(process):
+        with gradsync.Group.join(min_world_size=3, max_world_size=3, newcomer=process == 2) as group:
+            state = np.array([process + 7])
+            group.catch_up([state])
+            return group.launch_ranks, int(state[0])
+
+    assert in_own_network(lambda: run_ranks(3, partial(as_launch_of_two, train))) == [([0, 1, 2], 7)] * 3

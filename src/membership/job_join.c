@@ -1,0 +1,63 @@
+/* How a process in gsync_group_join comes to its job. A rank of the launch cannot know whether the job is
+ * starting or running. So it attempts the ordinary rendezvous, and runs a rejoin listener beside it. An
+ * invitation from a running job cancels the rendezvous. A newcomer only waits for an invitation.
+ *
+ * A job that starts without some ranks uses the same means. Rank 0 ends the rendezvous and forms a job of
+ * one, and then admits the others as if they had been restarted. The late ranks are admitted in the same way.
+ */
+#include "base/log.h"
+#include "membership/newcomer.h"
+#include "membership/rejoin_invitation.h"
+#include "membership/rejoin_listener.h"
+#include "membership/state.h"
+#include "os/fd.h"
+
+/* If a survivor has reached this rank, then the ranks at the rendezvous were restarted, and must not start a
+ * second job however many they are. */
+static gsync_status hold_rendezvous(struct bootstrap_config config, struct rejoin_listener *listener,
+                                    const _Atomic gsync_status *cancel, struct job **job) {
+    struct rendezvous_endpoint endpoint = {.listener = -1};
+    gsync_status status = job_form(&config, &endpoint, cancel, job);
+    if (!endpoint.incomplete) return status;
+    if (rejoin_listener_reached_job(listener)) {
+        config.sizes.least = 0;
+    } else {
+        log_line(LOG_INFO, "%s, which is enough to start", gsync_last_error());
+        config.size = 1;
+    }
+    return job_form(&config, NULL, cancel, job);
+}
+
+/* Gives either a job, or in `*fd` the connection on which an invitation has come. */
+static gsync_status start_or_await_invitation(const struct bootstrap_config *config, int *fd,
+                                              struct job **job) {
+    _Atomic gsync_status invited = GSYNC_OK;
+    struct rejoin_listener *listener;
+    TRY(rejoin_listener_open(config, NULL, &invited, &listener));
+    gsync_status status = hold_rendezvous(*config, listener, &invited, job);
+    if (status != GSYNC_OK && atomic_load(&invited) != GSYNC_OK) *fd = rejoin_listener_take(listener, 0);
+    rejoin_listener_close(listener);
+    if (*fd >= 0) return GSYNC_OK;
+    if (status != GSYNC_ERR_TIMEOUT) return status;
+    return FAIL_RANK(status, gsync_last_error_rank(), "%s; and no running job has admitted this rank",
+                     gsync_last_error());
+}
+
+gsync_status job_join(const gsync_group_config *config, bool *invited, struct job **job) {
+    struct bootstrap_config bootstrap;
+    *invited = false;
+    TRY(bootstrap_read_elastic(config, &bootstrap));
+    if (bootstrap.size == 1) return job_form(&bootstrap, NULL, NULL, job);
+    if (!bootstrap.has_job_id && bootstrap.rank == 0)
+        log_line(LOG_INFO,
+                 "GRADSYNC_JOB_ID is not set, so this rank could end up with ranks of another job that "
+                 "has the same secret and MASTER_PORT");
+    bootstrap.may_rejoin = true;
+    int fd = -1;
+    TRY(bootstrap.newcomer ? newcomer_await_invitation(&bootstrap, &fd)
+                           : start_or_await_invitation(&bootstrap, &fd, job));
+    *invited = fd >= 0;
+    gsync_status status = *invited ? invitation_accept(&bootstrap, fd, job) : GSYNC_OK;
+    fd_close(&fd);
+    return status;
+}
