@@ -22,8 +22,12 @@
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, SPARE_DESCRIPTORS = 64 };
 
 struct launch_config launch_here(int ranks, char **command) {
-    return (struct launch_config){
-        .command = command, .ranks = ranks, .world_size = ranks, .master_addr = "127.0.0.1", .bind = true};
+    return (struct launch_config){.command = command,
+                                  .ranks = ranks,
+                                  .world_size = ranks,
+                                  .master_addr = "127.0.0.1",
+                                  .bind = true,
+                                  .grace_s = DEFAULT_GRACE_S};
 }
 
 int launch_self(int ranks, int argc, char **argv) {
@@ -49,7 +53,7 @@ void set_random_variable(const char *name) {
 
 bool secret_is_set(void) { return setting_is_set(SETTING_SECRET) || setting_is_set(SETTING_SECRET_FILE); }
 
-static void set_number(const char *name, int number, bool overwrite) {
+void set_number(const char *name, int number, bool overwrite) {
     char text[16];
     snprintf(text, sizeof text, "%d", number);
     setenv(name, text, overwrite);
@@ -69,7 +73,9 @@ static int reserve_port(void) {
 }
 
 static void set_job_variables(const struct launch_config *launch) {
-    set_number("WORLD_SIZE", launch->world_size, true);
+    const char *newcomer = setting_get(SETTING_NEWCOMER)->name;
+    if (launch->join) setenv(newcomer, "on", true), unsetenv("RANK"), unsetenv("WORLD_SIZE");
+    else unsetenv(newcomer), set_number("WORLD_SIZE", launch->world_size, true);
     set_number("LOCAL_WORLD_SIZE", launch->ranks, true);
     setenv("MASTER_ADDR", launch->master_addr, true);
     set_number("MASTER_PORT", launch->master_port ? launch->master_port : reserve_port(), true);
@@ -81,7 +87,7 @@ static void set_job_variables(const struct launch_config *launch) {
     setenv("PYTHONUNBUFFERED", "1", false);
 
     /* A random id or secret would differ from that of the launcher on another host. */
-    if (launch->ranks < launch->world_size) return;
+    if (launch->ranks < launch->world_size || launch->join) return;
     if (!setting_is_set(SETTING_JOB_ID)) set_random_variable(setting_get(SETTING_JOB_ID)->name);
     if (!secret_is_set()) set_random_variable(setting_get(SETTING_SECRET)->name);
 }
@@ -106,14 +112,14 @@ static int start_ranks(const struct launch_config *launch, struct child *childre
     bool bind = launch->bind && cores_divide(launch->ranks, shares);
     int cause = 0;
     for (int i = 0; i < launch->ranks && cause == 0; i++) {
-        set_number("RANK", launch->first_rank + i, true);
+        if (!launch->join) set_number("RANK", launch->first_rank + i, true);
         set_number("LOCAL_RANK", i, true);
         struct child_setup setup = {launch->command, bind ? &shares[i] : NULL, &signal_mask,
                                     .reads_input = i == 0};
         cause = child_start(&setup, &children[i]);
         if (cause)
-            complain("cannot start %s as rank %d: %s", launch->command[0], launch->first_rank + i,
-                     strerror(cause));
+            complain("cannot start %s as %s %d: %s", launch->command[0], launch_noun(launch),
+                     launch->first_rank + i, strerror(cause));
     }
     free(shares);
     return cause == 0 ? 0 : cause == ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_RUNNABLE;

@@ -13,9 +13,9 @@
 #include "failure.h"
 
 /* After a failure the other ranks get a moment to notice and say so themselves. Once told to stop, they get
- * time to save their work. When all have ended, what they started gets a moment to finish its output. */
+ * the launch's grace period to save their work, or to leave the job. When all have ended, what they started
+ * gets a moment to finish its output. */
 #define NOTICE_NS NS_PER_S
-#define STOP_NS (5 * NS_PER_S)
 #define DRAIN_NS (200 * NS_PER_MS)
 #define NEVER INT64_MAX
 
@@ -65,7 +65,7 @@ static void tell_to_stop(struct supervisor *self, int number) {
     signal_all(self, number);
     signal_all(self, SIGCONT);
     self->phase = TOLD_TO_STOP;
-    self->deadline = clock_ns() + STOP_NS;
+    self->deadline = clock_ns() + self->launch->grace_s * NS_PER_S;
 }
 
 static void kill_all(struct supervisor *self) {
@@ -97,12 +97,13 @@ static const char *signal_name(int number) {
 
 static void report_failure(const struct supervisor *self, int index, const siginfo_t *end) {
     int rank = self->launch->first_rank + index;
+    const char *noun = launch_noun(self->launch);
     const char *sequel = self->launch->keep_going && self->running > 0 ? "; the others go on" : "";
     output_end_line();
     if (end->si_code == CLD_EXITED)
-        complain("rank %d (pid %d) exited with status %d%s", rank, end->si_pid, end->si_status, sequel);
+        complain("%s %d (pid %d) exited with status %d%s", noun, rank, end->si_pid, end->si_status, sequel);
     else
-        complain("rank %d (pid %d) was killed by signal %d (%s)%s", rank, end->si_pid, end->si_status,
+        complain("%s %d (pid %d) was killed by signal %d (%s)%s", noun, rank, end->si_pid, end->si_status,
                  signal_name(end->si_status), sequel);
 }
 

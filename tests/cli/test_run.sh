@@ -192,6 +192,25 @@ test_options_end_where_the_command_starts() {
     expect_equal "$(gradsync run --ranks 1 -- echo --keep)" --keep
 }
 
+test_newcomers_get_the_master_but_no_rank_id_or_secret() {
+    RANK=3 WORLD_SIZE=4 expect_status 0 gradsync run -n 2 --join first:7 -- env
+    expect_equal "$(grep -E '^(RANK|WORLD_SIZE|LOCAL_RANK|MASTER_|GRADSYNC_(NEWCOMER|SECRET|JOB_ID))' out | sort -u | xargs)" \
+        'GRADSYNC_NEWCOMER=on LOCAL_RANK=0 LOCAL_RANK=1 MASTER_ADDR=first MASTER_PORT=7'
+    GRADSYNC_NEWCOMER=on GRADSYNC_SECRET=s expect_status 0 \
+        gradsync run -n 2 --master first --min-world-size 1 --max-world-size 3 -- env
+    expect_equal "$(grep -E '^GRADSYNC_(NEWCOMER|M.._WORLD)' out | sort -u | xargs)" \
+        'GRADSYNC_MAX_WORLD_SIZE=3 GRADSYNC_MIN_WORLD_SIZE=1'
+}
+
+test_the_grace_period_can_be_set() {
+    gradsync run -n 1 --grace 0 -- bash -c 'trap "" TERM; touch ready; sleep 3; touch spared' 2>err &
+    eventually test -e ready
+    kill $!
+    wait $! || true
+    expect_text err 'killing the ranks that did not stop'
+    [[ ! -e spared ]] || fail "the rank outlived its grace period"
+}
+
 test_bad_command_lines_are_refused() {
     refused() { expect_status 2 gradsync "${@:2}" && expect_text err "$1"; }
     refused 'not a command' walk
@@ -209,6 +228,11 @@ test_bad_command_lines_are_refused() {
     refused 'lists 2 nodes' run -n 2,1 --nodes 3 --node-rank 0 --master first true
     refused 'lists more nodes' run -n 2,1 true
     refused 'port of --master' run -n 2 --master first:99999 true
+    refused 'port of --join' run -n 2 --join first:0 true
+    refused 'takes no --master' run -n 2 --join first --master first true
+    refused 'but the launch has 4 ranks' run -n 4 --master first --max-world-size 3 true
+    refused 'needs --master' run -n 2 --max-world-size 3 true
+    refused 'needs GRADSYNC_SECRET' run -n 2 --master first --max-world-size 3 true
     refused 'a job can have' run -n 4096 --nodes 100 --node-rank 0 --master first true
 }
 
