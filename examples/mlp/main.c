@@ -2,7 +2,8 @@
  *
  * Every rank holds the whole model. In each step the ranks divide one batch, the optimizer averages their
  * gradients, and all make the same update, so their weights stay equal bit for bit. If a rank is lost the
- * others go on, and with --rejoin the same command, typed again, brings it back. */
+ * others go on, and with --rejoin the same command, typed again, brings it back. With --max-ranks,
+ * `gradsync run --join` adds new ranks, and a rank that gets SIGTERM leaves after its step. */
 #include <gradsync.h>
 #include <inttypes.h>
 #include <math.h>
@@ -34,7 +35,12 @@ struct trainer {
     gsync_reducer *reducer;
     gsync_optimizer *optimizer;
     double loss, seconds;
+    bool left;
 };
+
+static volatile sig_atomic_t told_to_leave;
+
+static void note_sigterm(int number) { told_to_leave = number; }
 
 static bool leads(const struct trainer *self) { return gsync_rank(self->group) == 0; }
 
@@ -47,10 +53,28 @@ static gsync_status catch_up(struct trainer *self) {
     return gsync_group_catch_up(self->group, state, 3);
 }
 
+static gsync_status start_optimizer(struct trainer *self) {
+    gsync_reducer_config reducer_config = GSYNC_INIT(gsync_reducer_config);
+    reducer_config.strategy = self->options.strategy;
+    reducer_config.compression = self->options.compression;
+    gsync_reducer_destroy(self->reducer); /* of an attempt during which a rank was lost */
+    self->reducer = NULL;
+    gsync_status status = gsync_reducer_create(self->group, &reducer_config, model_size(), &self->reducer);
+    if (status != GSYNC_OK) return status;
+
+    gsync_optimizer_backend backend = GSYNC_INIT(gsync_optimizer_backend);
+    check(gsync_optimizer_backend_from_reducer(self->reducer, &backend));
+    gsync_optimizer_config optimizer_config = GSYNC_INIT(gsync_optimizer_config);
+    optimizer_config.accumulation_steps = self->options.accumulate;
+    return gsync_optimizer_create(&backend, &optimizer_config, &self->optimizer);
+}
+
+/* A rank that has no optimizer yet creates one while the others move theirs. */
 static gsync_status move_to(struct trainer *self, gsync_group *group) {
-    gsync_status status = gsync_optimizer_move(self->optimizer, group, NULL);
     gsync_group_destroy(self->group);
     self->group = group;
+    gsync_status status =
+        self->optimizer ? gsync_optimizer_move(self->optimizer, group, NULL) : start_optimizer(self);
     return status == GSYNC_OK ? catch_up(self) : status;
 }
 
@@ -69,23 +93,11 @@ static void recover(struct trainer *self, gsync_status status) {
     }
 }
 
-static gsync_status admit_returning_ranks(struct trainer *self) {
+static gsync_status change_ranks(struct trainer *self) {
+    if (told_to_leave) return gsync_group_leave(self->group, self->step, &self->left);
     gsync_group *grown = NULL;
     gsync_status status = gsync_group_admit(self->group, self->step, &grown);
     return grown ? move_to(self, grown) : status;
-}
-
-static void start_optimizer(struct trainer *self) {
-    gsync_reducer_config reducer_config = GSYNC_INIT(gsync_reducer_config);
-    reducer_config.strategy = self->options.strategy;
-    reducer_config.compression = self->options.compression;
-    check(gsync_reducer_create(self->group, &reducer_config, model_size(), &self->reducer));
-
-    gsync_optimizer_backend backend = GSYNC_INIT(gsync_optimizer_backend);
-    check(gsync_optimizer_backend_from_reducer(self->reducer, &backend));
-    gsync_optimizer_config optimizer_config = GSYNC_INIT(gsync_optimizer_config);
-    optimizer_config.accumulation_steps = self->options.accumulate;
-    check(gsync_optimizer_create(&backend, &optimizer_config, &self->optimizer));
 }
 
 static void start(struct trainer *self) {
@@ -101,16 +113,19 @@ static void start(struct trainer *self) {
     self->gradients = allocate(model_size(), sizeof(float));
     model_init(self->weights);
 
-    check(self->options.rejoin ? gsync_group_join(NULL, &self->group)
-                               : gsync_group_create(NULL, &self->group));
-    bool rejoined = gsync_group_rejoined(self->group);
-    int ranks = gsync_world_size(self->group);
+    gsync_group_config config = GSYNC_INIT(gsync_group_config);
+    config.max_world_size = self->options.max_ranks;
+    gsync_group *group;
+    check(self->options.rejoin ? gsync_group_join(&config, &group) : gsync_group_create(&config, &group));
+    if (self->options.max_ranks) signal(SIGTERM, note_sigterm);
+    bool rejoined = gsync_group_rejoined(group);
+    int ranks = gsync_world_size(group);
     if (!rejoined && self->options.kill_rank >= ranks)
         die("--kill-rank is %d, but the ranks are 0 to %d", self->options.kill_rank, ranks - 1);
-    start_optimizer(self);
-    recover(self, catch_up(self));
+    recover(self, move_to(self, group));
     if (rejoined)
-        say("step %" PRId64 ": rejoined as rank %d of %d", self->step, gsync_rank(self->group), ranks);
+        say("step %" PRId64 ": %s as rank %d of %d", self->step,
+            self->options.max_ranks ? "joined" : "rejoined", gsync_rank(self->group), ranks);
     else if (leads(self))
         say("training %zu weights on %d ranks for %" PRId64 " steps", model_size(), ranks, self->steps);
 }
@@ -169,7 +184,7 @@ static void train_step(struct trainer *self) {
         recover(self, status);
     if (!result.non_finite) update_weights(self);
     self->step++;
-    if (self->options.rejoin) recover(self, admit_returning_ranks(self));
+    if (self->options.rejoin) recover(self, change_ranks(self));
 }
 
 /* ---- The whole run. */
@@ -207,13 +222,14 @@ static void finish(struct trainer *self) {
 int main(int argc, char **argv) {
     struct trainer trainer = {.options = options_parse(argc, argv)};
     start(&trainer);
-    while (trainer.step < trainer.steps) {
+    while (trainer.step < trainer.steps && !trainer.left) {
         double begin = seconds_now();
         train_step(&trainer);
         trainer.seconds += seconds_now() - begin;
         if (leads(&trainer)) report_step(&trainer);
     }
-    report_result(&trainer);
+    if (trainer.left) say("step %" PRId64 ": rank %d has left", trainer.step, gsync_rank(trainer.group));
+    else report_result(&trainer);
     finish(&trainer);
     return 0;
 }

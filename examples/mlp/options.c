@@ -8,14 +8,19 @@
 static const char USAGE[] =
     "Usage: mlp [--epochs E] [--strategy allreduce|allgather|reduce-scatter] [--accumulate K]\n"
     "           [--compress none|bf16|int8|topk:RATIO] [--kill-rank R] [--rejoin]\n"
-    "           [--evaluate-every STEPS]";
+    "           [--evaluate-every STEPS] [--max-ranks N]";
 
 struct options options_parse(int argc, char **argv) {
     static const struct option KNOWN[] = {
-        {"epochs", required_argument, NULL, 'e'},     {"strategy", required_argument, NULL, 's'},
-        {"accumulate", required_argument, NULL, 'a'}, {"compress", required_argument, NULL, 'c'},
-        {"kill-rank", required_argument, NULL, 'k'},  {"evaluate-every", required_argument, NULL, 'v'},
-        {"rejoin", no_argument, NULL, 'r'},           {0},
+        {"epochs", required_argument, NULL, 'e'},
+        {"strategy", required_argument, NULL, 's'},
+        {"accumulate", required_argument, NULL, 'a'},
+        {"compress", required_argument, NULL, 'c'},
+        {"kill-rank", required_argument, NULL, 'k'},
+        {"evaluate-every", required_argument, NULL, 'v'},
+        {"rejoin", no_argument, NULL, 'r'},
+        {"max-ranks", required_argument, NULL, 'm'},
+        {0},
     };
     struct options options = {.epochs = 8, .accumulate = 1, .kill_rank = -1};
     for (int option; (option = getopt_long(argc, argv, "", KNOWN, NULL)) != -1;) {
@@ -27,9 +32,11 @@ struct options options_parse(int argc, char **argv) {
         case 'k': options.kill_rank = (int)number_option("--kill-rank", optarg, 0, INT_MAX); break;
         case 'v': options.evaluate_every = (int)number_option("--evaluate-every", optarg, 1, INT_MAX); break;
         case 'r': options.rejoin = true; break;
+        case 'm': options.max_ranks = (int)number_option("--max-ranks", optarg, 1, INT_MAX); break;
         default: die("%s", USAGE);
         }
     }
     if (optind < argc) die("%s", USAGE);
+    options.rejoin |= options.max_ranks > 0;
     return options;
 }

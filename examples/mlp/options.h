@@ -10,6 +10,7 @@ struct options {
     int evaluate_every; /* steps; 0 for once an epoch */
     int kill_rank;      /* or -1 */
     bool rejoin;        /* a rank that is started again comes back into the running job */
+    int max_ranks;      /* the job may grow to this many, and a rank leaves it on SIGTERM; or 0 */
     gsync_strategy strategy;
     const char *compression; /* NULL leaves it to GRADSYNC_COMPRESSION */
 };
