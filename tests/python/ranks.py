@@ -69,9 +69,9 @@ class Job:
         self._running[receiver] = rank, process
         return process
 
-    def results(self, killed=()):
+    def results(self, killed=(), seconds=LIMIT_SECONDS):
         """What each rank returned; None for those that were to be killed."""
-        results, deadline = [None] * self.size, time.monotonic() + LIMIT_SECONDS
+        results, deadline = [None] * self.size, time.monotonic() + seconds
         while self._running:
             ready = wait(list(self._running), deadline - time.monotonic())
             assert ready, f"ranks {[rank for rank, _ in self._running.values()]} hang"
@@ -125,7 +125,7 @@ def in_group(size, body, killed=(), **config):
     return run_ranks(size, with_group, killed)
 
 
-def in_own_network(body):
+def in_own_network(body, seconds=LIMIT_SECONDS):
     """Calls body() in a process with a loopback of its own, for tests that cannot choose all their ports."""
     set_interface_flags, up = 0x8914, 1
 
@@ -138,5 +138,7 @@ def in_own_network(body):
             fcntl.ioctl(control, set_interface_flags, struct.pack("16sH22x", b"lo", up))
         return [body()]
 
-    (outcome,) = run_ranks(1, isolated)
+    with Job(1) as job:
+        job.start(isolated, 0)
+        (outcome,) = job.results(seconds=seconds)
     return outcome[0] if outcome else pytest.skip("network namespaces are not allowed here")

@@ -29,14 +29,14 @@ sys.stdout.write(f"{total[0]} {'torch' in sys.modules}\\n")
 needs_uv = pytest.mark.skipif(not (BIN / "uv").exists(), reason="python/env installs uv, which this needs")
 
 
-def run(*command, folder, succeeds=True, **variables):
+def run(*command, folder, succeeds=True, seconds=280, **variables):
     """The command's output. Nothing that it starts outlives the test."""
     with subprocess.Popen(
         command, cwd=folder, env=os.environ | variables, text=True, start_new_session=True,
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     ) as process:  # fmt: skip
         try:
-            output, _ = process.communicate(timeout=280)
+            output, _ = process.communicate(timeout=seconds)
         except BaseException:
             os.killpg(process.pid, signal.SIGTERM)
             raise
@@ -44,9 +44,9 @@ def run(*command, folder, succeeds=True, **variables):
     return output
 
 
-def torchrun(*arguments, folder):
+def torchrun(*arguments, **options):
     place = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-    return run(BIN / "torchrun", "--nproc-per-node", "2", *place, *arguments, folder=folder)
+    return run(BIN / "torchrun", "--nproc-per-node", "2", *place, *arguments, **options)
 
 
 def test_the_package_holds_the_program_and_every_library_beyond_libc(tmp_path):

@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import rpc
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -286,3 +287,15 @@ def test_a_process_group_can_be_assembled_by_hand(tmp_path):
         return total.item(), model.module.weight.grad.item(), group.name()
 
     assert replaced(2, body) == [(3, 0.5, "gloo")] * 2
+
+
+@needs(2, 14)
+def test_rpc_starts_on_our_backend():
+    def body(rank):
+        options = rpc.TensorPipeRpcBackendOptions(_transports=["shm"], _channels=["basic"])
+        rpc.init_rpc(f"worker{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+        total = rpc.rpc_sync(f"worker{1 - rank}", torch.add, (torch.ones(1), rank))
+        rpc.shutdown()
+        return total.item()
+
+    assert replaced(2, body) == [1, 2]

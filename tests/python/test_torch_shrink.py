@@ -2,14 +2,18 @@
 
 import copy
 import os
+import re
+import signal
 import threading
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import SHRINK_ABORT, SHRINK_DEFAULT
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import gradsync
 from gradsync.torch import lost_ranks
@@ -91,6 +95,47 @@ def test_ddp_goes_on_after_ranks_are_killed(name, deaths, tmp_path):
     (expected,) = run_ranks(1, in_one_process)
     for rank in set(range(size)) - deaths.keys():
         assert results[rank] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_manuals_loop_outlives_a_rank():
+    page = (Path(__file__).resolve().parents[2] / "docs/shrinking.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+
+    def body(rank):
+        names = {}
+        register_optimizer_step_pre_hook(lambda *_: die() if (rank, names["step"]) == (1, 4) else None)
+        torch.manual_seed(rank)
+        exec(code, names)
+        return names["step"], names["lost"], names["network"].weight.tolist()
+
+    first, _, last = run_ranks(3, body, killed=[1])
+    assert first == last and first[:2] == (10, [1])
+
+
+def test_a_rank_that_is_stopped_can_be_excluded():
+    formed = FORK.Barrier(3)
+
+    def body(rank):
+        dist.init_process_group("gradsync")
+        formed.wait()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(gradsync.TimedOutError) as caught:
+            dist.monitored_barrier(timeout=timedelta(seconds=1))
+        dist.shrink_group([caught.value.rank], shrink_flags=SHRINK_ABORT)
+        return gathered(rank)
+
+    def survivor(rank):
+        found = body(rank)
+        dist.barrier()
+        if rank == 0:
+            os.kill(stopped.pid, signal.SIGKILL)
+        return found
+
+    with Job(3) as job:
+        stopped = job.start(body, 1)
+        job.start(survivor, 0), job.start(survivor, 2)
+        assert job.results(killed=[1]) == [[0, 2], None, [0, 2]]
 
 
 @pytest.mark.parametrize("flags", [SHRINK_DEFAULT, SHRINK_ABORT])
