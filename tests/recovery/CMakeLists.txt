@@ -1,3 +1,7 @@
 gradsync_test(shrink LABELS threads)
 gradsync_test(rejoin)
 gradsync_test(hosts)
+gradsync_test(catch_up LABELS threads)
+gradsync_test(growth)
+gradsync_test(growth_hosts LABELS release-only)
+gradsync_test(limits LABELS release-only)

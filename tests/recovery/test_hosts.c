@@ -36,6 +36,7 @@ static void live_through_split(struct rank *self) {
         finish_trainer(&trainer, self->rank - split->first);
     } else {
         CHECK_ERROR(status, GSYNC_ERR_PEER, "no majority");
+        CHECK_ERROR(gsync_group_shrink(trainer.group, &(gsync_group *){NULL}), GSYNC_ERR_PEER, "no majority");
         gsync_group_destroy(trainer.group);
     }
 }

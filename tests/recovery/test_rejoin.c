@@ -1,10 +1,10 @@
 #include <limits.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "support/hosts.h"
+#include "group/group.h"
+#include "membership/recovery.h"
 #include "trainer.h"
 
 struct shared_counters {
@@ -12,15 +12,6 @@ struct shared_counters {
 };
 
 static struct trainer trainer;
-
-/* The ranks get a loopback of their own, because the test cannot choose the rejoin listeners' ports. */
-static void run_alone(struct ranks ranks, void (*body)(struct rank *self)) {
-    struct hosts *hosts = hosts_create(1);
-    ranks.config.master_addr = "127.0.0.1";
-    ranks.config.secret = ranks.config.secret ? ranks.config.secret : "";
-    run_ranks_on_hosts(hosts, &ranks.size, ranks, body);
-    hosts_destroy(hosts);
-}
 
 static void train_and_die(struct rank *self) {
     start_trainer(&trainer, &self->config);
@@ -69,41 +60,52 @@ TEST(ranks_may_spell_the_store_file_differently) {
               come_back_by_another_spelling);
 }
 
-static int64_t lifetime_ns;
-
-static void *kill_later(__attribute__((unused)) void *unused) {
-    clock_sleep(lifetime_ns);
-    raise(SIGKILL);
-    return NULL;
-}
-
-static void live_briefly(struct rank *self) {
-    pthread_create(&(pthread_t){0}, NULL, kill_later, NULL);
-    start_trainer(&trainer, &self->config);
-    for (;;) CHECK_OK(train_once(&trainer));
-}
-
 /* Two ranks die over and over: while waiting, being admitted, catching up or training. */
 static void die_at_any_time(struct rank *self) {
     uint64_t seed = *(uint64_t *)self->context + (uint64_t)self->rank;
     if (self->rank % 2 == 0) {
         live_once(self, train_and_die);
-        for (int life = 0; life < 8; life++) {
-            lifetime_ns = (int64_t)random_below(&seed, 250000) * NS_PER_US;
-            live_once(self, live_briefly);
-        }
+        for (int life = 0; life < 8; life++) live_briefly(self, &seed, false);
     }
     start_trainer(&trainer, &self->config);
-    trainer.steady = true;
-    for (uint64_t step = 0; trainer.sum[0] != (uint64_t)self->size || trainer.model.step == step;) {
-        step = trainer.model.step;
-        CHECK_OK(train_once(&trainer));
-    }
+    train_until_steady(&trainer, self->size);
     finish_trainer(&trainer, self->rank);
 }
 
 TEST(ranks_may_die_at_any_point_of_rejoining) {
     run_alone((struct ranks){4, .no_group = true, .context = &(uint64_t){2024}}, die_at_any_time);
+}
+
+/* Rank 0 dies as soon as its new job has formed, which is while the others open the group. */
+static void die_once_the_job_has_formed(struct rank *self) {
+    gsync_group_config config;
+    struct job *job;
+    bool invited;
+    CHECK_OK(group_resolve_config(&self->config, &config));
+    CHECK(job_join(&config, &invited, &job) == GSYNC_OK && invited && job_size(job) == self->size);
+    raise(SIGKILL);
+}
+
+static void come_back_beside_one_that_dies(struct rank *self) {
+    struct shared_counters *counters = self->shared;
+    if (self->rank < 2) {
+        live_once(self, train_and_die);
+        await_count(&counters->shrunk, 1);
+        if (self->rank == 0) return live_once(self, die_once_the_job_has_formed);
+    }
+    start_trainer(&trainer, &self->config);
+    if (self->rank == 2) {
+        train_until_size(&trainer, 1);
+        atomic_store(&counters->shrunk, 1);
+        for (int waiting = 0; waiting < 2; clock_sleep(NS_PER_MS))
+            CHECK_OK(job_find_waiting(group_health(trainer.group), &waiting));
+    }
+    train_until_size(&trainer, 2);
+    finish_trainer(&trainer, self->rank - 1);
+}
+
+TEST(a_returning_rank_waits_on_when_another_dies) {
+    run_alone((struct ranks){3, .no_group = true}, come_back_beside_one_that_dies);
 }
 
 static void come_back_wrong(struct rank *self) {
@@ -222,6 +224,7 @@ int main(void) {
         cmocka_unit_test(several_rejoin_a_lone_survivor),
         cmocka_unit_test(ranks_may_spell_the_store_file_differently),
         cmocka_unit_test(ranks_may_die_at_any_point_of_rejoining),
+        cmocka_unit_test(a_returning_rank_waits_on_when_another_dies),
         cmocka_unit_test(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on),
         cmocka_unit_test(with_no_secret_only_the_same_user_rejoins),
         cmocka_unit_test(survivors_that_are_a_step_apart_do_not_miss_each_other),
