@@ -1,6 +1,7 @@
 #include "bootstrap/endpoint.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 #include "os/fd.h"
 
@@ -96,4 +97,6 @@ gsync_status endpoint_open(const struct bootstrap_config *config, struct deadlin
 void endpoint_close(struct rendezvous_endpoint *endpoint) {
     fd_close(&endpoint->listener);
     store_close(&endpoint->store);
+    free(endpoint->invited);
+    endpoint->invited = NULL;
 }

@@ -12,6 +12,10 @@ struct rendezvous_endpoint {
     bool incomplete; /* the root ended the rendezvous in order to start without some ranks */
     struct job_key key;
     struct store store;
+    /* This may be NULL, and is freed with the endpoint. By rank, it has the connection on which a peer was
+     * invited, or -1. The peer keeps that open during the rendezvous, so its end shows that the peer will not
+     * come. */
+    int *invited;
 };
 
 /* Listens, and publishes the unique id if the method uses a store. Close the endpoint even if this fails. */

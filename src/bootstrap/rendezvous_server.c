@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "bootstrap/rendezvous.h"
 #include "net/acceptor.h"
+#include "net/stream.h"
 #include "os/fd.h"
 
 enum { SPARE_PEERS = 256, REQUEST_BYTES_MAX = 4096, RUNS_SHOWN = 16 };
@@ -23,6 +24,7 @@ struct rendezvous_peer {
 struct rendezvous_server {
     struct rendezvous *rdzv;
     const struct join_request *own;
+    const int *invited; /* see struct rendezvous_endpoint */
     struct acceptor acceptor;
     struct rendezvous_peer *peers;
     struct pollfd *fds;
@@ -196,6 +198,28 @@ static gsync_status serve_once(struct rendezvous_server *server, struct deadline
     return errno ? FAIL_ERRNO("cannot accept all %d ranks", server->own->size) : GSYNC_OK;
 }
 
+/* Counts the invited peers that have ended without joining, and records the first as the error. */
+static int count_lost(struct rendezvous_server *server) {
+    int lost = 0;
+    for (int rank = 0; server->invited && rank < server->own->size; rank++) {
+        char byte;
+        if (server->invited[rank] < 0 || server->rdzv->requests[rank].size) continue;
+        if (stream_peek(server->invited[rank], &byte, 1) < 0 && stream_would_block()) continue;
+        if (lost++ == 0 && server->error.status == GSYNC_OK)
+            error_save(FAIL_RANK(GSYNC_ERR_PEER, rank, "rank %d was lost after it had been invited", rank),
+                       &server->error);
+    }
+    return lost;
+}
+
+/* The ranks of a running job are all on their way, and any that missed the error would dial until its time
+ * limit. */
+static bool should_linger(struct rendezvous_server *server) {
+    bool worth_telling = server->error.status == GSYNC_ERR_MISMATCH ||
+                         (server->error.status == GSYNC_ERR_PEER && server->invited);
+    return worth_telling && server->received + count_lost(server) < server->own->size;
+}
+
 /* As in torchrun's elastic rendezvous, there is a last call: ranks that were started together should not be
  * left out for coming a moment later. */
 static bool may_start_incomplete(struct rendezvous_server *server) {
@@ -211,10 +235,11 @@ static gsync_status await_peers(struct rendezvous_server *server) {
         if (server->incomplete) return fail_missing(server, "gave up");
         gsync_status status = serve_once(server, &server->rdzv->deadline);
         TRY(status == GSYNC_ERR_TIMEOUT ? fail_missing(server, gsync_last_error()) : status);
+        count_lost(server);
     }
     struct deadline linger =
         deadline_in(LINGER_NS + (HANDSHAKE_ROUND_TRIPS + 1) * server->rdzv->round_trip_ns);
-    while (server->error.status == GSYNC_ERR_MISMATCH && server->received < server->own->size)
+    while (should_linger(server))
         if (serve_once(server, &linger) != GSYNC_OK) break;
     return error_restore(&server->error);
 }
@@ -232,8 +257,8 @@ static void hand_over_peers(struct rendezvous_server *server, gsync_status statu
 
 gsync_status rendezvous_serve(struct rendezvous *rdzv, struct rendezvous_endpoint *endpoint,
                               const struct join_request *own) {
-    struct rendezvous_server server = {rdzv, own, .capacity = own->size + SPARE_PEERS, .joined = 1,
-                                       .received = 1};
+    struct rendezvous_server server = {
+        rdzv, own, endpoint->invited, .capacity = own->size + SPARE_PEERS, .joined = 1, .received = 1};
     rdzv->key = endpoint->key;
     rdzv->requests[own->rank] = *own;
     gsync_status status =

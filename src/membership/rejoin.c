@@ -165,6 +165,7 @@ static gsync_status send_invitation(const struct health *health, const uint8_t *
     const struct job *job = health->job;
     struct rejoin_invitation invitation;
     make_invitation(health, leaving, health->rank, plan, launch_rank, &invitation);
+    job->rejoin.endpoint.invited[invitation.rank] = fd;
     TRY(stream_write(fd, &invitation, sizeof invitation, deadline));
     return stream_write(fd, job->rejoin.addresses,
                         (size_t)job->config.launch_size * sizeof *job->rejoin.addresses, deadline);
@@ -172,8 +173,11 @@ static gsync_status send_invitation(const struct health *health, const uint8_t *
 
 static gsync_status send_invitations(const struct health *health, const uint8_t *leaving,
                                      const struct job_plan *plan) {
-    const struct rejoin_state *state = &health->job->rejoin;
+    struct rejoin_state *state = &health->job->rejoin;
     struct deadline deadline = deadline_in(plan->limit_ns);
+    state->endpoint.invited = malloc((size_t)plan->size * sizeof *state->endpoint.invited);
+    if (!state->endpoint.invited) return FAIL_MEMORY("admitting ranks");
+    for (int rank = 0; rank < plan->size; rank++) state->endpoint.invited[rank] = -1;
     for (int launch_rank = 0; launch_rank < job_launch_size(health->job); launch_rank++)
         if (plan->restarted[launch_rank])
             TRY(send_invitation(health, leaving, plan, launch_rank,

@@ -5,6 +5,7 @@
 
 #include "group/group.h"
 #include "membership/recovery.h"
+#include "membership/rejoin_listener.h"
 #include "trainer.h"
 
 struct shared_counters {
@@ -106,6 +107,37 @@ static void come_back_beside_one_that_dies(struct rank *self) {
 
 TEST(a_returning_rank_waits_on_when_another_dies) {
     run_alone((struct ranks){3, .no_group = true}, come_back_beside_one_that_dies);
+}
+
+/* The rank is killed with its invitation unread, so it never comes to the rendezvous. */
+static void die_once_invited(struct rank *self) {
+    gsync_group_config resolved;
+    struct bootstrap_config config;
+    struct rejoin_listener *listener;
+    _Atomic gsync_status invited = GSYNC_OK;
+    CHECK_OK(group_resolve_config(&self->config, &resolved));
+    CHECK_OK(bootstrap_read_elastic(&resolved, &config));
+    CHECK_OK(rejoin_listener_open(&config, NULL, &invited, &listener));
+    while (atomic_load(&invited) == GSYNC_OK) clock_sleep(NS_PER_MS);
+    raise(SIGKILL);
+}
+
+static void invite_one_that_dies(struct rank *self) {
+    if (self->rank == 1) return live_once(self, train_and_die), live_once(self, die_once_invited);
+    start_trainer(&trainer, &self->config);
+    train_until_size(&trainer, 1);
+    struct health *health = group_health(trainer.group);
+    for (int waiting = 0; waiting == 0; clock_sleep(NS_PER_MS)) CHECK_OK(job_find_waiting(health, &waiting));
+    struct job_plan *plan = calloc(1, sizeof *plan + 2);
+    CHECK_OK(job_invite(health, (uint8_t[]){false}, 0, plan));
+    CHECK_ERROR(job_follow_plan(health, (uint8_t[]){false}, 0, plan, &(struct job *){NULL}), GSYNC_ERR_PEER,
+                "rank 1 was lost after it had been invited");
+    free(plan);
+    finish_trainer(&trainer, 0);
+}
+
+TEST(the_death_of_an_invited_rank_ends_the_rendezvous_before_its_time_limit) {
+    run_alone((struct ranks){2, .no_group = true}, invite_one_that_dies);
 }
 
 static void come_back_wrong(struct rank *self) {
@@ -225,6 +257,7 @@ int main(void) {
         cmocka_unit_test(ranks_may_spell_the_store_file_differently),
         cmocka_unit_test(ranks_may_die_at_any_point_of_rejoining),
         cmocka_unit_test(a_returning_rank_waits_on_when_another_dies),
+        cmocka_unit_test(the_death_of_an_invited_rank_ends_the_rendezvous_before_its_time_limit),
         cmocka_unit_test(a_rank_with_other_settings_or_secret_stays_out_and_training_goes_on),
         cmocka_unit_test(with_no_secret_only_the_same_user_rejoins),
         cmocka_unit_test(survivors_that_are_a_step_apart_do_not_miss_each_other),
