@@ -95,7 +95,12 @@ GSYNC_API gsync_status gsync_optimizer_drain(gsync_optimizer *optimizer, const g
  *
  * Then call the sync that failed again. If it had committed on any survivor, *committed (which may be NULL)
  * is true and the sync returns the same result as there, without communicating; otherwise it runs afresh on
- * the new group. Either way every rank applies every step once. */
+ * the new group. Either way every rank applies every step once.
+ *
+ * The same holds for every collective call here: repeat the one that failed, with the same arguments, before
+ * any other collective. A drain, a save or a load that had finished on any survivor returns the same status
+ * as there, without communicating. If this call fails, shrink and call it again. A rank whose
+ * gsync_optimizer_create failed creates its reducer and optimizer again while the others move. */
 GSYNC_API gsync_status gsync_optimizer_move(gsync_optimizer *optimizer, gsync_group *group, bool *committed);
 
 /* Local. As gsync_reducer_save and gsync_reducer_load; a record also holds what this rank has accumulated
@@ -106,7 +111,9 @@ GSYNC_API gsync_status gsync_optimizer_load(gsync_optimizer *optimizer, const vo
 
 /* Collective. The records of all ranks, in one file that only rank 0 opens. Saving replaces the file whole
  * or not at all, follows a link to it and keeps its permissions. A file that cannot be written or read is the
- * same error on all ranks, and changes nothing. */
+ * same error on all ranks, and changes nothing. After the loss of a rank, move and repeat the call; every
+ * rank should pass the path, since any may be rank 0 by then. A save removes the PATH.*.partial that an
+ * earlier one left when its process died. */
 GSYNC_API gsync_status gsync_optimizer_save_file(gsync_optimizer *optimizer, const char *path);
 GSYNC_API gsync_status gsync_optimizer_load_file(gsync_optimizer *optimizer, const char *path);
 

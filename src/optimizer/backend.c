@@ -129,17 +129,22 @@ gsync_status optimizer_connect(gsync_optimizer *optimizer) {
     if (rank < 0 || rank >= ranks)
         return FAIL(GSYNC_ERR_ARGUMENT, "the backend says it is rank %d of %d", rank, ranks);
     struct rank_summary *summaries = calloc((size_t)ranks, sizeof *summaries);
-    if (!summaries) return FAIL_MEMORY("an optimizer");
+    struct optimizer_position *positions = calloc((size_t)ranks, sizeof *positions);
+    if (!summaries || !positions) {
+        free(summaries);
+        free(positions);
+        return FAIL_MEMORY("an optimizer");
+    }
     free(optimizer->summaries);
+    free(optimizer->positions);
     optimizer->summaries = summaries;
+    optimizer->positions = positions;
     optimizer->channel = (struct channel){optimizer, rank, ranks, optimizer_gather, optimizer_broadcast};
     return GSYNC_OK;
 }
 
 static void add_summary(struct rank_summary *total, const struct rank_summary *summary) {
-
-    if (summary->step > total->step) total->pending = 0;
-    if (summary->step >= total->step) total->pending |= summary->pending, total->step = summary->step;
+    if (summary->highest > total->highest) total->highest = summary->highest;
     total->reduced.weight += summary->reduced.weight;
     total->reduced.micro_batches += summary->reduced.micro_batches;
     squares_add(&total->squares, summary->squares);

@@ -49,6 +49,7 @@ gsync_status checkpoint_restore(gsync_optimizer *optimizer, const struct state_s
 static gsync_status load(gsync_optimizer *optimizer, const void *state, size_t bytes) {
     struct state_selection selection;
     TRY(checkpoint_select(optimizer, state, bytes, &selection));
+    outcome_forget(&optimizer->outcome); /* a move must not apply an earlier load over this one */
     return checkpoint_restore(optimizer, &selection);
 }
 

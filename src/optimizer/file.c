@@ -1,6 +1,7 @@
 /* A checkpoint of all ranks in one file, which only rank 0 opens. Records are gathered or scattered one chunk
  * from each rank at a time, so rank 0 allocates little more than the others. Saving writes a temporary file,
- * syncs it and renames it, so a crash leaves either the old checkpoint or the new one. */
+ * syncs it and renames it, so a crash leaves either the old checkpoint or the new one. Both calls end with
+ * the commit that outcome.h describes, so that a call which a failure interrupted can be repeated. */
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -14,6 +15,7 @@
 #include "base/file_limit.h"
 #include "base/types.h"
 #include "optimizer/optimizer.h"
+#include "optimizer/partial.h"
 #include "os/fd.h"
 
 enum { ALL_CHUNKS_BYTES = 8 << 20, LEAST_CHUNK_BYTES = 4096 };
@@ -24,6 +26,8 @@ struct checkpoint_file {
     size_t ranks, chunk_bytes;
     char *mine; /* this rank's records, with room for a whole chunk past them */
     uint64_t bytes;
+    bool refused;                     /* the ranks have agreed on an error */
+    struct state_selection selection; /* loading: of `mine` */
 
     /* Only rank 0 uses the rest. */
     uint64_t *sizes; /* of each rank's records */
@@ -73,11 +77,13 @@ static gsync_status agree_on_status(struct checkpoint_file *file, gsync_status s
     const uint64_t FAILED = UINT64_C(1) << 63;
     struct saved_error error = {0};
     error_save(status, &error);
-    struct rank_summary total = {.step = status == GSYNC_OK ? file->bytes : FAILED | (uint64_t)channel->rank};
+    struct rank_summary total = {.highest =
+                                     status == GSYNC_OK ? file->bytes : FAILED | (uint64_t)channel->rank};
     TRY(optimizer_combine(file->optimizer, &total, NULL));
-    if (longest) *longest = total.step;
-    if (!(total.step & FAILED)) return status;
-    TRY(channel->broadcast(channel->context, &error, sizeof error, (int)(total.step & ~FAILED)));
+    if (longest) *longest = total.highest;
+    if (!(total.highest & FAILED)) return status;
+    TRY(channel->broadcast(channel->context, &error, sizeof error, (int)(total.highest & ~FAILED)));
+    file->refused = true;
     return error_restore(&error);
 }
 
@@ -99,13 +105,11 @@ static gsync_status open_temporary(struct checkpoint_file *file, const char *pat
         return FAIL_ERRNO("cannot write %s", path);
     if (replaces && !S_ISREG(old.st_mode))
         return FAIL(GSYNC_ERR_ARGUMENT, "cannot write %s: it is not a file", path);
-    if (asprintf(&file->temporary, "%s.%016llx.partial", target_of(file, path),
-                 (unsigned long long)process_token()) < 0) {
-        file->temporary = NULL;
-        return FAIL_MEMORY("the saved state");
-    }
+    partial_remove_abandoned(target_of(file, path));
+    file->temporary = partial_name(target_of(file, path));
+    if (!file->temporary) return FAIL_MEMORY("the saved state");
     mode_t mode = replaces ? old.st_mode & 0777 : 0666;
-    file->fd = FD_OPEN(open(file->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+    file->fd = partial_create(file->temporary, mode);
     if (file->fd < 0) return FAIL_ERRNO("cannot write %s", path);
     if (replaces) fchmod(file->fd, mode); /* overrides the umask, where the file system allows it */
     return GSYNC_OK;
@@ -231,24 +235,28 @@ static gsync_status load(struct checkpoint_file *file, gsync_status status, cons
         if (file->is_root) read_chunks(file, offset, bytes);
         TRY(optimizer_scatter(optimizer, file->chunks, chunk_at(file, offset), bytes));
     }
-    struct state_selection selection;
-    TRY(agree_on_status(file, checkpoint_select(optimizer, file->mine, file->bytes, &selection), NULL));
-    return checkpoint_restore(optimizer, &selection);
+    return agree_on_status(file, checkpoint_select(optimizer, file->mine, file->bytes, &file->selection),
+                           NULL);
 }
 
-static gsync_status with_file(gsync_optimizer *optimizer, const char *path,
-                              gsync_status (*action)(struct checkpoint_file *, gsync_status, const char *)) {
+static gsync_status run_file_call(gsync_optimizer *optimizer, const char *path, bool loads) {
+    uint64_t key = outcome_file_key(loads, path);
+    gsync_status status;
+    if (outcome_answers(optimizer, key, &status)) return status;
     struct checkpoint_file file;
-    gsync_status status = file_init(&file, optimizer, path);
-    status = action(&file, status, path);
+    status = file_init(&file, optimizer, path);
+    status = (loads ? load : save)(&file, status, path);
+    char *records = NULL;
+    if (loads && status == GSYNC_OK) records = file.mine, file.mine = NULL;
     file_release(&file);
-    return status;
+    if (status != GSYNC_OK && !file.refused) return status;
+    return outcome_commit(optimizer, key, status, records, &file.selection);
 }
 
 gsync_status gsync_optimizer_save_file(gsync_optimizer *optimizer, const char *path) {
-    LOCKED(optimizer, with_file(optimizer, path, save));
+    LOCKED(optimizer, run_file_call(optimizer, path, false));
 }
 
 gsync_status gsync_optimizer_load_file(gsync_optimizer *optimizer, const char *path) {
-    LOCKED(optimizer, with_file(optimizer, path, load));
+    LOCKED(optimizer, run_file_call(optimizer, path, true));
 }

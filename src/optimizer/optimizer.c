@@ -23,15 +23,16 @@ static bool config_fact(const void *config, size_t index, char text[AGREE_RECORD
     return index == 0;
 }
 
-/* Collective. Compares the configs, and finds the highest step of any rank. Creating and moving both end with
+/* Collective. Compares the configs, and finds how far the furthest rank is. Creating and moving both end with
  * this, so that a new rank can create its optimizer while the others move theirs. */
-static gsync_status agree_on_config(gsync_optimizer *optimizer, struct rank_summary *total) {
+static gsync_status join_ranks(gsync_optimizer *optimizer, bool is_new, struct optimizer_position *furthest) {
     optimizer->layout_agreed = false;
     TRY(optimizer_connect(optimizer));
-    *total = (struct rank_summary){.step = optimizer->step, .pending = optimizer->buffers.pending};
-    memcpy(&total->digest, &optimizer->config.clip_norm, sizeof total->digest);
-    return optimizer_combine(optimizer, total,
-                             &(struct facts){"the optimizers' configs", config_fact, &optimizer->config});
+    struct rank_summary total = {0};
+    memcpy(&total.digest, &optimizer->config.clip_norm, sizeof total.digest);
+    TRY(optimizer_combine(optimizer, &total,
+                          &(struct facts){"the optimizers' configs", config_fact, &optimizer->config}));
+    return outcome_catch_up(optimizer, is_new, furthest);
 }
 
 static gsync_status read_config(const gsync_optimizer_config *given, gsync_optimizer_config *config) {
@@ -60,10 +61,11 @@ static gsync_status set_up(gsync_optimizer *optimizer, const gsync_optimizer_bac
     optimizer->layout = &optimizer->own_layout;
     if (optimizer->backend.reducer) TRY(claim_reducer(optimizer, optimizer->backend.reducer));
     else TRY(backend_create_host(&(struct memory_backend_needs){0}, &optimizer->memory));
-    struct rank_summary total;
-    TRY(agree_on_config(optimizer, &total));
-    optimizer->step = total.step;
-    optimizer->buffers.pending = total.pending;
+    struct optimizer_position furthest;
+    TRY(join_ranks(optimizer, true, &furthest));
+    optimizer->step = furthest.step;
+    optimizer->buffers.pending = furthest.pending;
+    if (optimizer->backend.reducer) reducer_set_steps(optimizer->backend.reducer, furthest.reducer_step);
     return GSYNC_OK;
 }
 
@@ -98,6 +100,8 @@ void gsync_optimizer_destroy(gsync_optimizer *optimizer) {
     if (optimizer->memory) release_memory(optimizer);
     layout_release(&optimizer->own_layout);
     free(optimizer->summaries);
+    free(optimizer->positions);
+    outcome_forget(&optimizer->outcome);
     pthread_mutex_destroy(&optimizer->mutex);
     free(optimizer);
 }
@@ -107,27 +111,31 @@ gsync_status gsync_optimizer_get_config(const gsync_optimizer *optimizer, gsync_
     return sized_write("gsync_optimizer_config", &optimizer->config, sizeof optimizer->config, config);
 }
 
+/* A reducer that moves takes the highest step count of any rank, which is the wrong one if some ranks have
+ * loaded an earlier checkpoint. So it keeps its own until the optimizers have compared their positions. */
+static gsync_status move_reducer(gsync_reducer *reducer, gsync_group *group) {
+    uint64_t steps = reducer_steps(reducer);
+    gsync_status status = reducer_move(reducer, group);
+    reducer_set_steps(reducer, steps);
+    return status;
+}
+
 static gsync_status move(gsync_optimizer *optimizer, gsync_group *group, bool *committed) {
     gsync_reducer *reducer = optimizer->backend.reducer;
     if (!reducer != !group)
         return FAIL(GSYNC_ERR_ARGUMENT,
                     group ? "a backend without a reducer takes no group" : "the group is NULL");
     sync_wait(optimizer);
-    if (reducer) TRY(reducer_move(reducer, group));
-    struct rank_summary total;
-    TRY(agree_on_config(optimizer, &total));
-    if (total.step == optimizer->step + 1 && optimizer->state == SYNC_PREPARED) {
-        /* Another rank committed this step. reducer_move has already taken over that rank's step count, so
-         * the commit must not count the step again. */
-        uint64_t reducer_step = reducer ? reducer_steps(reducer) : 0;
-        sync_commit(optimizer);
-        if (reducer) reducer_set_steps(reducer, reducer_step);
-    } else if (total.step != optimizer->step) {
+    if (reducer) TRY(move_reducer(reducer, group));
+    struct optimizer_position furthest;
+    TRY(join_ranks(optimizer, false, &furthest));
+    if (furthest.step == optimizer->step + 1 && optimizer->state == SYNC_PREPARED)
+        sync_commit(optimizer); /* another rank has committed this step */
+    else if (furthest.step != optimizer->step)
         return FAIL(GSYNC_ERR_MISMATCH, "this optimizer is at step %" PRIu64 ", but another at step %" PRIu64,
-                    optimizer->step, total.step);
-    } else if (optimizer->state != SYNC_COMMITTED) {
-        sync_abort(optimizer);
-    }
+                    optimizer->step, furthest.step);
+    else if (optimizer->state != SYNC_COMMITTED) sync_abort(optimizer);
+    if (reducer) reducer_set_steps(reducer, furthest.reducer_step);
     if (committed) *committed = optimizer->state == SYNC_COMMITTED;
     return GSYNC_OK;
 }
@@ -196,6 +204,7 @@ static gsync_status accumulate(gsync_optimizer *optimizer, const gsync_tensor *g
         return FAIL(GSYNC_ERR_STATE, "the sync that failed may have committed on another rank: call "
                                      "gsync_optimizer_move, or repeat the sync, before accumulating more");
     TRY(optimizer_adopt(optimizer, gradients, count));
+    outcome_note_accumulation(&optimizer->outcome);
     if (weight > 0) TRY(add_gradients(optimizer, gradients, count, weight));
     optimizer->buffers.sums[BUFFER_COLLECTING].totals.weight += weight;
     optimizer->buffers.sums[BUFFER_COLLECTING].totals.micro_batches++;

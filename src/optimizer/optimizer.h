@@ -9,14 +9,15 @@
  * No rank leaves a barrier before all have entered it. So if any rank has committed, every other rank is
  * prepared: it holds the same result and can commit alone. After a failure, gsync_optimizer_move compares the
  * survivors' step counts. If one is ahead the others commit too, and otherwise all abort and run the sync
- * again. Beyond the reduction, a sync costs a small gather, a small broadcast and the barrier. */
+ * again. Beyond the reduction, a sync costs a small gather, a small broadcast and the barrier.
+ * The other collective calls commit in the same way; see outcome.h. */
 #ifndef OPTIMIZER_OPTIMIZER_H
 #define OPTIMIZER_OPTIMIZER_H
 
 #include <gradsync/optimizer.h>
 
 #include "optimizer/norm.h"
-#include "reducer/checkpoint/format.h"
+#include "optimizer/outcome.h"
 #include "reducer/client.h"
 
 /* A sync goes through these in order, and returns to IDLE. An abort returns there from any state before
@@ -37,13 +38,12 @@ struct prepared_sync {
 
 /* What each rank contributes to optimizer_combine, and the total that all ranks get back. */
 struct rank_summary {
-    uint64_t digest; /* of what must be equal on all ranks; the first member */
-    uint64_t step;   /* the total has the highest */
+    uint64_t digest;  /* of what must be equal on all ranks; the first member */
+    uint64_t highest; /* any number, of which the total has the maximum */
     struct batch_totals reduced;
     struct sum_of_squares squares; /* of this rank's share of the result */
     double next_weight;            /* asynchronous: of the step about to start */
-    uint32_t pending;              /* the total has that of the ranks at the highest step */
-    uint32_t differs;              /* only in the total: the digests differ */
+    uint64_t differs;              /* only in the total: the digests differ */
 };
 
 struct gsync_optimizer {
@@ -52,7 +52,8 @@ struct gsync_optimizer {
     gsync_optimizer_config config;
     gsync_optimizer_backend backend;
     struct channel channel;
-    struct rank_summary *summaries; /* one for each rank */
+    struct rank_summary *summaries;       /* one for each rank */
+    struct optimizer_position *positions; /* likewise */
 
     /* The memory backend and the layout are the reducer's, if there is one. */
     struct memory_backend *memory;
@@ -65,6 +66,7 @@ struct gsync_optimizer {
     uint64_t step;
     enum commit_state state;
     struct prepared_sync prepared;
+    struct call_outcome outcome;
 };
 
 /* Runs `call` with the mutex held, and returns its status. */

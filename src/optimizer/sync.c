@@ -203,7 +203,10 @@ static gsync_status prepare(gsync_optimizer *optimizer, const gsync_tensor *grad
     }
     TRY(optimizer_combine(optimizer, &total, &(struct facts){"the optimizers' calls", call_fact, optimizer}));
     if (!drains && total.next_weight == 0)
-        return FAIL(GSYNC_ERR_STATE, "there is nothing to sync: no rank has accumulated any weight");
+        return outcome_commit(
+            optimizer, CALL_KEY_SYNC,
+            FAIL(GSYNC_ERR_STATE, "there is nothing to sync: no rank has accumulated any weight"), NULL,
+            NULL);
     set_prepared(optimizer, &total);
     TRY(check_narrowing(optimizer, gradients, count));
     optimizer->state = SYNC_PREPARED;
@@ -230,6 +233,8 @@ void sync_commit(gsync_optimizer *optimizer) {
                             optimizer->asynchronous ? BUFFER_IN_FLIGHT : BUFFER_COLLECTING);
     optimizer->step++;
     optimizer->state = SYNC_COMMITTED;
+    optimizer->outcome.interrupted = CALL_KEY_NONE;
+    outcome_forget(&optimizer->outcome);
 }
 
 static gsync_status write_out(gsync_optimizer *optimizer, const gsync_tensor *gradients, size_t count) {
@@ -251,7 +256,9 @@ static gsync_status run_to_commit(gsync_optimizer *optimizer, const gsync_tensor
     if (optimizer->state != SYNC_PREPARED) {
         if (drains && !optimizer->buffers.pending)
             return FAIL(GSYNC_ERR_STATE, "there is no step in flight to drain");
-        gsync_status status = prepare(optimizer, gradients, count, drains);
+        gsync_status status;
+        if (outcome_answers(optimizer, drains ? CALL_KEY_DRAIN : CALL_KEY_SYNC, &status)) return status;
+        status = prepare(optimizer, gradients, count, drains);
         if (status != GSYNC_OK) sync_abort(optimizer);
         TRY(status);
     }
