@@ -1,5 +1,6 @@
 #include "transport/connections.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -65,7 +66,21 @@ static gsync_status find_link(const struct connection_table *connections, int pe
     return GSYNC_OK;
 }
 
+/* The kernel says EFAULT where a copy of our own would crash. Blaming the peer for it would make a program
+ * shrink the group and repeat the call for ever. */
+static gsync_status fail_bad_buffer(struct health *health, const struct frame_transfer *transfer) {
+    const struct iovec *payload = &transfer->parts[transfer->next ? transfer->next : transfer->count > 1];
+    return health_fail(health,
+                       FAIL(GSYNC_ERR_ARGUMENT,
+                            "%s: the buffer that rank %d %s, near %p: check its address and its count",
+                            call_name(transfer->call), health->rank,
+                            transfer->direction == OUTGOING ? "sends from cannot be read"
+                                                            : "receives into cannot be written",
+                            payload->iov_base));
+}
+
 static gsync_status fail_broken(struct health *health, const struct frame_transfer *transfer, int peer) {
+    if (transfer->cause == EFAULT) return fail_bad_buffer(health, transfer);
     if (transfer->cause != LINK_SEE_LAST_ERROR)
         return health_broken(health, transfer->call, peer, transfer->cause);
     char who[RANK_TEXT_MAX];
