@@ -173,8 +173,17 @@ GSYNC_API gsync_status gsync_reducer_compress(gsync_reducer *reducer, const void
                                               gsync_dtype dtype, size_t capacity, void *out_values,
                                               int32_t *out_indices, size_t *k);
 
+/* Local, between steps. Multiplies this rank's residuals, which are in the units of the gradients. When the
+ * loss scale changes, every rank calls it with the new scale over the old. */
+GSYNC_API gsync_status gsync_reducer_scale_residuals(gsync_reducer *reducer, double factor);
+
+/* Local, between steps. Puts this rank's residuals back as they were before the last step, for a trainer that
+ * skips that step because of an overflow that the reducer has not seen. Every rank calls it. It does nothing
+ * if they are back already, or were scaled or loaded since. Not with async_updates. */
+GSYNC_API gsync_status gsync_reducer_revert_residuals(gsync_reducer *reducer);
+
 /* ---- Saved state: the step count, this rank's residuals and an asynchronous result not yet returned.
- * The format is versioned and checksummed. Both calls are local, and made between steps. */
+ * The format is versioned and checksummed. These calls are local, and made between steps. */
 
 /* Sets *bytes to the size of this rank's record, and writes it unless `state` is NULL. */
 GSYNC_API gsync_status gsync_reducer_save(gsync_reducer *reducer, void *state, size_t capacity,
@@ -184,6 +193,10 @@ GSYNC_API gsync_status gsync_reducer_save(gsync_reducer *reducer, void *state, s
  * ranks s with s % N == r, and needs at least one record: its own is enough at the same N, and all of them
  * always are. A record that is damaged or does not fit changes nothing. */
 GSYNC_API gsync_status gsync_reducer_load(gsync_reducer *reducer, const void *state, size_t bytes);
+
+/* The same, but takes the sum of all the records in `state`, whichever ranks saved them. With it, the
+ * survivors of a failure each load their own record, under a new rank and without the dead rank's. */
+GSYNC_API gsync_status gsync_reducer_load_own(gsync_reducer *reducer, const void *state, size_t bytes);
 
 /* Collective over `group`, the result of a shrink or a join; a rank that has no reducer yet calls
  * gsync_reducer_create instead. Keeps the config, tensors, views, residuals and statistics. A step that was

@@ -223,6 +223,14 @@ class Reducer(Handle):
         )
         return selected, indices
 
+    def scale_residuals(self, factor: float) -> None:
+        """Local, between steps. Multiplies the residuals, as when the loss scale changes by `factor`."""
+        self._call_exclusive(lib.gsync_reducer_scale_residuals, factor)
+
+    def revert_residuals(self) -> None:
+        """Local, between steps. Undoes what the last step did to the residuals, if the trainer skips it."""
+        self._call_exclusive(lib.gsync_reducer_revert_residuals)
+
     def save(self) -> bytes:
         """Local, between steps. This rank's record: its step count, residuals and any result in flight."""
         return _saved.save(self, lib.gsync_reducer_save)
@@ -230,6 +238,10 @@ class Reducer(Handle):
     def load(self, records: bytes | Iterable[bytes]) -> None:
         """Local. Takes this rank's record, or those of all ranks if the world size has changed."""
         _saved.load(self, lib.gsync_reducer_load, records)
+
+    def load_own(self, records: bytes | Iterable[bytes]) -> None:
+        """Local. Takes the sum of these records, whichever ranks saved them: a survivor's own, for one."""
+        _saved.load(self, lib.gsync_reducer_load_own, records)
 
     def move(self, group: Group) -> None:
         """Collective over `group`, the result of a shrink or a join. A step under way is dropped."""

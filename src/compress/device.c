@@ -23,6 +23,7 @@ struct device_residual {
     gsync_memory committed, next;    /* a step writes to `next`, which starts as a copy of `kept` */
     struct device_selection staging; /* compressed data on its way to or from the host */
     bool is_open, is_zero; /* whether this step has made that copy, and whether `kept` is all zeros */
+    bool can_revert;       /* `next` still holds what the last commit replaced */
 
     /* Pinned host memory. */
     char *encoded, *upload;
@@ -61,15 +62,24 @@ static gsync_status flush(struct residual *base, const struct compression_operan
                   ARGUMENTS(&left, &operand->gradient, &operand->dtype, &operand->result));
 }
 
+static void swap_copies(struct device_residual *residual) {
+    gsync_memory old = residual->committed;
+    residual->committed = residual->next;
+    residual->next = old;
+    residual->is_zero = false;
+}
+
 static void end_step(struct residual *base, bool commit) {
     struct device_residual *residual = self_of(base);
-    if (residual->is_open && commit) {
-        gsync_memory old = residual->committed;
-        residual->committed = residual->next;
-        residual->next = old;
-        residual->is_zero = false;
-    }
+    residual->can_revert = residual->is_open && commit;
+    if (residual->can_revert) swap_copies(residual);
     residual->is_open = false;
+}
+
+static void revert(struct residual *base) {
+    struct device_residual *residual = self_of(base);
+    if (residual->can_revert) swap_copies(residual);
+    residual->can_revert = false;
 }
 
 static gsync_status read_values(struct residual *base, size_t first, size_t count, void *values) {
@@ -81,6 +91,7 @@ static gsync_status read_values(struct residual *base, size_t first, size_t coun
 static gsync_status clear(struct residual *base) {
     struct device_residual *residual = self_of(base);
     residual->is_zero = true;
+    residual->can_revert = false;
     return gsync_device_zero(residual->device, residual->queue, residual->committed,
                              residual->count * sizeof(float));
 }
@@ -88,7 +99,7 @@ static gsync_status clear(struct residual *base) {
 static gsync_status add(struct residual *base, size_t first, size_t count, const void *values) {
     struct device_residual *residual = self_of(base);
     gsync_memory committed = float_at(residual->committed, first);
-    residual->is_zero = false;
+    residual->is_zero = residual->can_revert = false;
     TRY(device_write_now(residual->device, residual->queue, residual->next, values, count * sizeof(float)));
     return LAUNCH(residual, "restore", count, ARGUMENTS(&committed, &residual->next));
 }
@@ -207,8 +218,11 @@ gsync_status residual_create_device(gsync_device *device, gsync_queue *queue, si
                                     size_t bucket_count, struct residual **residual) {
     struct device_residual *made = malloc(sizeof *made);
     if (!made) return FAIL_MEMORY("a reducer");
-    *made = (struct device_residual){
-        {open_operand, flush, end_step, read_values, clear, add, destroy}, device, queue, .count = count};
+    *made =
+        (struct device_residual){{open_operand, flush, end_step, revert, read_values, clear, add, destroy},
+                                 device,
+                                 queue,
+                                 .count = count};
     *residual = &made->calls;
     TRY(gsync_device_alloc(device, count * sizeof(float), &made->committed));
     TRY(gsync_device_alloc(device, count * sizeof(float), &made->next));

@@ -34,6 +34,7 @@ struct host_residual {
     struct page_range fresh;     /* written since the last commit */
     uint64_t *opened;            /* by page: the last step that wrote to `next` */
     uint64_t step;
+    uint64_t step_after_commit; /* while `step` equals this, `next` holds what the last commit replaced */
 };
 
 static size_t bytes_of_copy(const struct host_residual *residual) {
@@ -141,18 +142,28 @@ static gsync_status flush(struct residual *base, const struct compression_operan
 }
 
 static void swap_copies(struct host_residual *residual) {
-    for (size_t page = residual->differing.first; page < residual->differing.end; page++)
-        carry_over(residual, page);
-    residual->differing = residual->fresh;
-    residual->fresh = (struct page_range){0};
     struct residual_copy old = residual->committed;
     residual->committed = residual->next;
     residual->next = old;
 }
 
+static void commit_step(struct host_residual *residual) {
+    for (size_t page = residual->differing.first; page < residual->differing.end; page++)
+        carry_over(residual, page);
+    residual->differing = residual->fresh;
+    residual->fresh = (struct page_range){0};
+    swap_copies(residual);
+    residual->step_after_commit = residual->step + 1;
+}
+
 static void end_step(struct residual *base, bool commit) {
-    if (commit) swap_copies(host_of(base));
+    if (commit) commit_step(host_of(base));
     host_of(base)->step++;
+}
+
+static void revert(struct residual *base) {
+    struct host_residual *residual = host_of(base);
+    if (residual->step++ == residual->step_after_commit) swap_copies(residual);
 }
 
 static gsync_status read_values(struct residual *base, size_t first, size_t count, void *values) {
@@ -196,9 +207,10 @@ static gsync_status add(struct residual *base, size_t first, size_t count, const
 gsync_status residual_create_host(size_t count, struct residual **residual) {
     struct host_residual *made = count <= SIZE_MAX / 2 / sizeof(float) ? malloc(sizeof *made) : NULL;
     if (made) {
-        *made = (struct host_residual){{open_operand, flush, end_step, read_values, clear, add, destroy},
-                                       divide_up(count, PAGE_FLOATS),
-                                       .step = 1};
+        *made =
+            (struct host_residual){{open_operand, flush, end_step, revert, read_values, clear, add, destroy},
+                                   divide_up(count, PAGE_FLOATS),
+                                   .step = 1};
         *residual = &made->calls;
         made->opened = calloc(made->page_count + 1, sizeof *made->opened);
         if (made->opened && copy_create(made, &made->committed) && copy_create(made, &made->next))

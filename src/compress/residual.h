@@ -25,6 +25,8 @@ struct residual {
                           bool *flushed);
     /* Commits or discards what the step wrote, which may be nothing. */
     void (*end_step)(struct residual *residual, bool commit);
+    /* Undoes a commit, if nothing has happened to the residual since. Otherwise it does nothing. */
+    void (*revert)(struct residual *residual);
 
     /* These serve checkpoints, between steps. Loading is a clear and then an add for each record. `values` is
      * host memory and needs no alignment. */

@@ -59,6 +59,8 @@ static void check_steps(struct rank *self, gsync_device *device, const struct co
         CHECK_OK(residual->open(residual, &operand));
         CHECK_OK(engine_allreduce(host.engine, row, &operand, self->size, &result));
         residual->end_step(residual, result.finite);
+        if (step == 1) host.residual->revert(host.residual), residual->revert(residual);
+        if (step == 1) residual->revert(residual);
         CHECK(holds(device, NULL, memory, host.values, sizeof held));
         CHECK_OK(residual->read(residual, 0, COUNT, held));
         CHECK(memcmp((const char *)held, (const char *)syncer_residual(&host), sizeof held) == 0);

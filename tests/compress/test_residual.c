@@ -57,11 +57,14 @@ TEST(any_mix_of_steps_matches_a_plain_array) {
             if (action == 0) sync_range(residual, first, count, &seed);
             if (action == 1) flush_range(residual, first, count);
         }
-        if (random_below(&seed, 3)) residual->end_step(residual, true), memcpy(kept, next, sizeof kept);
-        else residual->end_step(residual, false);
+        size_t outcome = random_below(&seed, 4);
+        residual->end_step(residual, outcome > 0);
+        if (outcome > 1) memcpy(kept, next, sizeof kept);
+        else residual->revert(residual), residual->revert(residual);
         if (random_below(&seed, 20) == 0) residual->clear(residual), memset(kept, 0, sizeof kept);
         if (random_below(&seed, 10) == 0) {
             assert_ok(residual->add(residual, 1000, 3000, next));
+            residual->revert(residual);
             for (size_t i = 0; i < 3000; i++) kept[1000 + i] += next[i];
         }
         assert_memory_equal(values_of(residual, COUNT), kept, sizeof kept);

@@ -237,6 +237,68 @@ TEST(the_reducers_own_compress_call_selects_at_its_ratio) {
     run_ranks((struct ranks){.size = 1}, compress_locally);
 }
 
+static void sync_step(gsync_reducer *reducer, float *values, int rank, int step, float scale) {
+    for (size_t i = 0; i < COUNT; i++) values[i] = scale * gradient(rank, step, i);
+    CHECK_OK(gsync_reducer_sync(reducer, values, COUNT, GSYNC_F32));
+}
+
+/* Powers of two scale exactly, so a reducer that sees neither the scales nor the skipped steps is the
+ * reference. */
+static void scale_and_skip(struct rank *self) {
+    static const float SCALES[] = {1024, 1024, 256, 256, 65536, 2};
+    static float expected[COUNT], values[COUNT];
+    for (int c = 0; c < COMPRESSION_COUNT; c++) {
+        gsync_reducer *plain = reducer_for(self, CONFIG(.compression = COMPRESSIONS[c]), COUNT),
+                      *scaled = reducer_for(self, CONFIG(.compression = COMPRESSIONS[c]), COUNT);
+        for (int step = 0; step < 6; step++) {
+            CHECK_OK(gsync_reducer_scale_residuals(scaled, SCALES[step] / (step ? SCALES[step - 1] : 1)));
+            if (step % 2) sync_step(scaled, values, self->rank, 100 + step, SCALES[step]);
+            CHECK_OK(gsync_reducer_revert_residuals(scaled));
+            sync_step(scaled, values, self->rank, step, SCALES[step]);
+            sync_step(plain, expected, self->rank, step, 1);
+            for (size_t i = 0; i < COUNT; i++) CHECK(values[i] == SCALES[step] * expected[i]);
+        }
+        CHECK_ERROR(gsync_reducer_scale_residuals(scaled, NAN), GSYNC_ERR_ARGUMENT, "finite");
+        gsync_reducer_destroy(plain);
+        gsync_reducer_destroy(scaled);
+    }
+    gsync_reducer *late = reducer_for(self, CONFIG(.compression = "int8", .async_updates = true), COUNT);
+    CHECK_ERROR(gsync_reducer_revert_residuals(late), GSYNC_ERR_STATE, "async_updates");
+    gsync_reducer_destroy(late);
+}
+
+TEST(residuals_follow_a_loss_scale_and_a_skipped_step_leaves_no_trace) {
+    run_ranks((struct ranks){.size = 2}, scale_and_skip);
+}
+
+/* Steps of zero gradients send all that was loaded. The residual ends just before a record's checksum. */
+static void load_alone(struct rank *self) {
+    static float values[COUNT], held[COUNT], saved[2 * COUNT];
+    gsync_reducer *reducer = reducer_for(self, CONFIG(.compression = "topk:0.05"), COUNT);
+    size_t bytes;
+    sync_step(reducer, values, self->rank, 0, 1);
+    CHECK_OK(gsync_reducer_save(reducer, saved, sizeof saved, &bytes));
+    memcpy(held, (char *)saved + bytes - sizeof(uint64_t) - sizeof held, sizeof held);
+    gsync_reducer_destroy(reducer);
+
+    struct rank alone = *self;
+    CHECK_OK(gsync_group_split(self->group, self->rank, 0, &alone.group));
+    reducer = reducer_for(&alone, CONFIG(.compression = "topk:0.05"), COUNT);
+    CHECK_ERROR(gsync_reducer_load(reducer, saved, bytes), GSYNC_ERR_ARGUMENT, "needs the record");
+    CHECK_ERROR(gsync_reducer_load_own(reducer, saved, bytes - 1), GSYNC_ERR_CORRUPT, "damaged");
+    CHECK_OK(gsync_reducer_load_own(reducer, saved, bytes));
+    CHECK(stats_of(reducer).steps == 1);
+    for (int step = 0; step < 30; step++) {
+        sync_step(reducer, values, 0, 0, 0);
+        for (size_t i = 0; i < COUNT; i++) held[i] -= values[i];
+    }
+    for (size_t i = 0; i < COUNT; i++) CHECK(held[i] == 0);
+    gsync_reducer_destroy(reducer);
+    gsync_group_destroy(alone.group);
+}
+
+TEST(a_survivor_loads_its_own_record_under_a_new_rank) { run_ranks((struct ranks){.size = 2}, load_alone); }
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_is_not_sent_now_is_sent_later),
@@ -246,6 +308,8 @@ int main(void) {
         cmocka_unit_test(all_ranks_see_an_overflow_and_the_next_step_is_as_if_it_had_not_been),
         cmocka_unit_test(an_overflow_in_a_dense_tensor_undoes_the_residuals_too),
         cmocka_unit_test(a_reducer_resumes_from_its_saved_state_with_the_same_bits),
+        cmocka_unit_test(residuals_follow_a_loss_scale_and_a_skipped_step_leaves_no_trace),
+        cmocka_unit_test(a_survivor_loads_its_own_record_under_a_new_rank),
         cmocka_unit_test(the_reducers_own_compress_call_selects_at_its_ratio),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._errors import StateError
 from .._group import Group
 from .._request import poll
+from ._plain_ddp import warn_of_ignored_compression
 from ._rendezvous import rendezvous, timeout_seconds
 from ._tensor_collectives import TensorCollectives
 from ._work import Action, CudaWork
@@ -37,6 +38,7 @@ class Communicator:
         self._work_queue = WorkQueue(self.abort)
         self.sequence_number = 0  # collectives submitted so far
         _open[self] = None
+        warn_of_ignored_compression()
 
     def submit(
         self, opts: Any, outputs: list[Tensor], device_of: Tensor | None, action: Action

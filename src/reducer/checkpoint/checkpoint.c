@@ -43,11 +43,9 @@ static gsync_status adopt_flat(gsync_reducer *reducer, const struct state_select
     return layout_flat(&reducer->flat.layout, tensor.shape.count, tensor.shape.dtype);
 }
 
-gsync_status gsync_reducer_load(gsync_reducer *reducer, const void *state, size_t bytes) {
-    TRY(check_between_steps(reducer));
+static gsync_status load(gsync_reducer *reducer, const void *state, size_t bytes, int rank) {
     struct state_selection selection;
-    TRY(state_select(state, bytes, STATE_OF_REDUCER, gsync_rank(reducer->group),
-                     gsync_world_size(reducer->group), &selection));
+    TRY(state_select(state, bytes, STATE_OF_REDUCER, rank, gsync_world_size(reducer->group), &selection));
     bool flat = selection.header.flags & STATE_IS_FLAT;
     enum reducer_use use = !selection.shapes ? reducer->use : flat ? USE_FLAT : USE_LIST;
     TRY(reducer_check_use(reducer, use));
@@ -65,4 +63,14 @@ gsync_status gsync_reducer_load(gsync_reducer *reducer, const void *state, size_
     reducer_set_steps(reducer, selection.header.reducer_step);
     return state_restore(&selection,
                          &(struct state_contents){&set->layout, reducer->backend, &reducer->async});
+}
+
+gsync_status gsync_reducer_load(gsync_reducer *reducer, const void *state, size_t bytes) {
+    TRY(check_between_steps(reducer));
+    return load(reducer, state, bytes, gsync_rank(reducer->group));
+}
+
+gsync_status gsync_reducer_load_own(gsync_reducer *reducer, const void *state, size_t bytes) {
+    TRY(check_between_steps(reducer));
+    return load(reducer, state, bytes, NO_RANK);
 }

@@ -203,7 +203,8 @@ static gsync_status verify_record(const char *data, size_t bytes, enum state_kin
 }
 
 static bool is_selected(const struct state_selection *selection, const struct state_header *header) {
-    return header->rank % (uint32_t)selection->ranks == (uint32_t)selection->rank;
+    return selection->rank == NO_RANK ||
+           header->rank % (uint32_t)selection->ranks == (uint32_t)selection->rank;
 }
 
 /* Checks that a record belongs with the earlier ones, and merges it into the selection's header. A record may
@@ -245,6 +246,7 @@ static gsync_status select_records(struct state_selection *selection, enum state
                         record.header.rank);
         seen[record.header.rank] = true;
     }
+    if (selection->rank == NO_RANK) return GSYNC_OK;
     for (int rank = selection->rank; rank < (int)selection->header.ranks; rank += selection->ranks)
         if (!seen[rank])
             return FAIL(GSYNC_ERR_ARGUMENT, "rank %d of %d needs the record that rank %d of %u saved",

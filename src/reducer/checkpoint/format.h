@@ -50,6 +50,7 @@ struct state_selection {
     const char *shapes;
 };
 
+/* A `rank` of NO_RANK selects all the records that there are, and misses none. */
 gsync_status state_select(const void *state, size_t bytes, enum state_kind kind, int rank, int ranks,
                           struct state_selection *selection);
 
