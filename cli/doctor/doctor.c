@@ -37,6 +37,7 @@ static bool test_job(int rank) {
     fflush(stdout);
     gsync_group_config config = GSYNC_INIT(gsync_group_config);
     if (!setting_is_set(SETTING_TIMEOUT_MS)) config.timeout_ms = TIMEOUT_MS;
+    unsetenv("GRADSYNC_TRACE_FILE"); /* This job would overwrite the trace of the last one. */
     gsync_group *group = NULL;
     gsync_status status = gsync_group_create(&config, &group);
     if (status == GSYNC_OK) status = rank_checks_run(group);

@@ -10,8 +10,8 @@
 #include "compress/compression.h"
 #include "exchange/path.h"
 #include "group/group.h"
+#include "group/profile/trace.h"
 #include "os/fd.h"
-#include "reducer/trace.h"
 #include "transport/mpi/library.h"
 
 /* The library finds out whether it can create a file by doing so, which doctor must not. */

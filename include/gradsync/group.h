@@ -125,10 +125,37 @@ typedef struct gsync_group_stats {
     gsync_algorithm algorithm; /* of the last collective that moved data */
     gsync_transport transport; /* SHM if every peer shares memory, else what reaches the others */
     int hosts;
+
+    /* This rank's time in collectives. It waits while a peer has not arrived or not begun to send, and the
+     * rest is transfer: copying, summing and time on the link. In shared memory, waits under a microsecond
+     * and the transfers of calls under 64 KiB are left out, since reading the clock would slow those calls.
+     */
+    double wait_seconds, transfer_seconds;
+
+    /* The peer that this rank has waited on for longest, or -1. It may only be passing on another rank's
+     * delay, as in a ring: gsync_group_find_straggler names the cause. */
+    int most_awaited_rank;
+    double most_awaited_seconds;
 } gsync_group_stats;
 
 /* Local. Any thread may call it. */
 GSYNC_API gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *stats);
+
+/* The rank that the others wait for. If there is none, `rank` is -1 and the other fields are zero. */
+typedef struct gsync_straggler {
+    size_t size;
+    int rank;
+    uint64_t calls;      /* the latest collectives, over which the next two were measured */
+    double wait_seconds; /* how much longer the other ranks typically spent in them */
+    /* That over the others' time between the calls: 0.1 means 10% slower. Overlapped calls each wait out the
+     * same delay, so with them this and wait_seconds exceed what the program lost. */
+    double slowdown;
+} gsync_straggler;
+
+/* Collective. All ranks get the same answer. A rank is named if it has lately been more than 2.5% slower than
+ * the others between collectives, too consistently for chance. That takes at least about 15 training steps,
+ * and under 50 for a rank that is 10% slower. The call resets nothing, so it can be made at any interval. */
+GSYNC_API gsync_status gsync_group_find_straggler(gsync_group *group, gsync_straggler *straggler);
 
 /* The names that GRADSYNC_ALGORITHM and GRADSYNC_TRANSPORT take. Never NULL. */
 GSYNC_API const char *gsync_algorithm_name(gsync_algorithm algorithm);

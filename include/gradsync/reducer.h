@@ -226,6 +226,10 @@ typedef struct gsync_reducer_stats {
 
 GSYNC_API gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats *stats);
 
+/* Collective, between steps. gsync_group_find_straggler for the reducer's own collectives, which the caller's
+ * group does not see. It waits for an asynchronous step in flight, but refuses an optimizer's. */
+GSYNC_API gsync_status gsync_reducer_find_straggler(gsync_reducer *reducer, gsync_straggler *straggler);
+
 /* One JSON object with the same names, ending in a zero byte. */
 #define GSYNC_MAX_STATS_JSON_BYTES 2048
 GSYNC_API gsync_status gsync_reducer_get_stats_json(gsync_reducer *reducer, char *json, size_t capacity);

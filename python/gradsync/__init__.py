@@ -19,7 +19,7 @@ from ._errors import (
     TimedOutError,
     UnsupportedError,
 )
-from ._group import Group, GroupStats
+from ._group import Group, GroupStats, Straggler
 from ._native import lib as _lib
 from ._operation import DeviceArray, Kernel, Reduced, Replicated, Split
 from ._optimizer import Optimizer, SyncResult
@@ -62,6 +62,7 @@ __all__ = [
     "Split",
     "StateError",
     "Store",
+    "Straggler",
     "SyncResult",
     "TimedOutError",
     "UnsupportedError",

@@ -20,7 +20,7 @@ from ._native import ffi, lib
 from ._recovery import Recovery
 from ._request import Request
 from ._store import Store, describe_store
-from ._structs import Struct, c_string, milliseconds
+from ._structs import Struct, c_string, milliseconds, read
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,11 +71,33 @@ class GroupConfig(Tuning, total=False):
 
 @dataclass(frozen=True)
 class GroupStats:
+    """Measured on this rank. gsync_group_stats describes the fields."""
+
     calls: int
     sent_bytes: int
     algorithm: str
     transport: str
     hosts: int
+    wait_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    most_awaited_rank: int = -1
+    most_awaited_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Straggler:
+    """The rank that the others wait for, as measured over the latest `calls` collectives."""
+
+    rank: int
+    calls: int
+    wait_seconds: float  # how much longer the other ranks typically spent in them
+    slowdown: float  # 0.1 means 10% slower than the others, but overlapped calls overstate it
+
+
+def find_straggler(owner: Handle, function: Callable[..., int]) -> Straggler | None:
+    found = Struct("gsync_straggler")
+    owner._call_exclusive(function, found.pointer)
+    return read(Straggler, found.pointer) if found.pointer.rank >= 0 else None
 
 
 def _config_struct(config: Mapping[str, Any], known: Any) -> Struct:
@@ -199,6 +221,10 @@ class Group(Recovery, Collectives[None]):
 
     def stats(self) -> GroupStats:
         return self._read(GroupStats, "gsync_group_stats", lib.gsync_group_get_stats)
+
+    def find_straggler(self) -> Straggler | None:
+        """Collective. The rank that the others have lately been waiting for, if any. All ranks agree."""
+        return find_straggler(self, lib.gsync_group_find_straggler)
 
 
 class Nonblocking(Collectives[Request[None]]):

@@ -13,7 +13,7 @@ from ._calls import CData
 from ._compress import selection
 from ._errors import UnsupportedError
 from ._exchange import Exchange
-from ._group import Group
+from ._group import Group, Straggler, find_straggler
 from ._handle import Handle
 from ._native import ffi, lib
 from ._structs import Struct, milliseconds
@@ -250,3 +250,7 @@ class Reducer(Handle):
 
     def stats(self) -> ReducerStats:
         return self._read(ReducerStats, "gsync_reducer_stats", lib.gsync_reducer_get_stats)
+
+    def find_straggler(self) -> Straggler | None:
+        """Collective, between steps. As Group.find_straggler, for the reducer's own collectives."""
+        return find_straggler(self, lib.gsync_reducer_find_straggler)

@@ -37,6 +37,7 @@ bool backoff_spin(struct backoff *backoff) {
         (backoff->wait_policy == WAIT_DEDICATED || backoff->waited >= BACKGROUND_YIELD_NS))
         return false;
     sched_yield();
+    backoff->waited = clock_ns() - backoff->began; /* another thread may have run for a whole time slice */
     return true;
 }
 

@@ -44,7 +44,7 @@ static const struct setting SETTINGS[SETTING_COUNT] = {
     TEXT(COMPRESSION, "none", "How reducers compress: none, bf16, int8, topk:RATIO or auto"),
     CHOICE(DEVICE_PATH, "auto", DEVICE_PATHS, "What moves data between CUDA devices"),
     CHOICE(ISA, "auto", INSTRUCTION_SETS, "The instruction set of the CPU kernels"),
-    TEXT(TRACE_FILE, "", "Reducers write a timeline to this file"),
+    TEXT(TRACE_FILE, "", "Collectives and reducers write a timeline to this file"),
     CHOICE(LOG, "off", LOG_LEVELS, "What the library says on standard error"),
     FLAG(REPLACE_GLOO, "off", "In PyTorch, every Gloo group runs on gradsync"),
     FLAG(PATCH_TORCH, "on", "Wrap PyTorch's futures while a process group lives, to order their callbacks"),

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "collective/schedule/select.h"
 
 gsync_status communicator_check_algorithm(const struct communicator *comm, gsync_algorithm algorithm) {
@@ -12,8 +13,8 @@ gsync_status communicator_check_algorithm(const struct communicator *comm, gsync
 
 gsync_status communicator_create(struct health *health, const gsync_group_config *config,
                                  struct communicator *comm) {
-    comm->waited_ns = calloc(health->size, sizeof *comm->waited_ns);
-    if (!comm->waited_ns) return FAIL_MEMORY("a group");
+    comm->timing = timing_create(health->size, clock_ns());
+    if (!comm->timing) return FAIL_MEMORY("a group");
     TRY(transport_context_create(health, config, shm_area_bytes(health->size), &comm->base));
     TRY(shm_collectives_create(comm));
     TRY(communicator_check_algorithm(comm, config->algorithm));
@@ -32,7 +33,7 @@ void communicator_destroy(struct communicator *comm) {
     for (int kind = 0; kind < TREE_KINDS; kind++) reduction_tree_destroy(&comm->trees[kind]);
     shm_collectives_destroy(&comm->shm);
     transport_context_destroy(&comm->base);
-    free(comm->waited_ns);
+    free(comm->timing);
 }
 
 static void note_algorithm(struct communicator *comm, const struct collective_args *args,

@@ -5,6 +5,7 @@
 
 #include "collective/executor.h"
 #include "collective/shm/shm.h"
+#include "collective/timing.h"
 #include "transport/transport.h"
 
 /* `base` and `shm` are embedded, so the small-message path reaches all its state from one pointer. */
@@ -18,7 +19,7 @@ struct communicator {
     /* Only the thread that runs collectives writes these statistics. */
     _Atomic gsync_algorithm last_algorithm;
     _Atomic uint64_t sent_bytes;
-    _Atomic uint64_t *waited_ns; /* by rank */
+    struct timing *timing;
 };
 
 /* All ranks call this, with a zeroed communicator. It must be destroyed even if this fails. */
@@ -33,11 +34,5 @@ gsync_status communicator_run(struct communicator *comm, const struct collective
 
 /* Runs GSYNC_AVG of narrow integers as all-reduces of 64-bit ones, block by block, with 1 MiB of scratch. */
 gsync_status mean_run(struct communicator *comm, const struct collective_args *args);
-
-/* Adds to a counter that has one writer, and so needs no atomic read-modify-write. */
-static inline void counter_add(_Atomic uint64_t *counter, uint64_t amount) {
-    atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + amount,
-                          memory_order_relaxed);
-}
 
 #endif

@@ -148,16 +148,29 @@ static gsync_status advance_messages(struct executor *executor, bool *moved, int
     return GSYNC_OK;
 }
 
+/* Returns a peer whose message has not begun to arrive, or NO_RANK. Only then does idle time count as
+ * waiting. A pause in the middle of a message is the link's, and counts as moving data. */
+static int find_silent_peer(const struct executor *executor) {
+    for (size_t i = executor->message_count; i-- > 0;) {
+        const struct peer_message *message = &executor->messages[i];
+        if (message->direction == INCOMING && !message->done && message->transfer.next == 0)
+            return message->peer;
+    }
+    return NO_RANK;
+}
+
 static gsync_status finish_messages(struct executor *executor) {
     struct connection_table *connections = &executor->connections;
     struct watchdog watchdog = {0};
-    for (int awaited = NO_RANK;;) {
+    for (;;) {
         bool moved = false;
-        int was_awaited = awaited;
+        int awaited;
+        int silent = connections->backoff.waited ? find_silent_peer(executor) : NO_RANK;
         TRY(advance_messages(executor, &moved, &awaited));
         if (moved || awaited == NO_RANK) {
-            if (was_awaited != NO_RANK)
-                counter_add(&executor->comm->waited_ns[was_awaited], connections->backoff.waited);
+            if (silent != NO_RANK)
+                timing_add_wait(executor->comm->timing, executor->args->signature.number, silent,
+                                &connections->backoff);
             connections_progressed(connections);
             watchdog = (struct watchdog){0};
             if (awaited == NO_RANK) return GSYNC_OK;

@@ -42,6 +42,7 @@ static inline bool fast_path_allreduce(gsync_group *group, const void *send, voi
     struct collective_args args = {signature, CALL_ALLREDUCE, dtype, op, 0, count, send, recv, NULL, NULL};
     if (!fast_path_begin(group, bytes, &args.signature)) return false;
     atomic_store_explicit(&group->comm.last_algorithm, GSYNC_ALGORITHM_DIRECT, memory_order_relaxed);
+    group->comm.timing->output = recv;
     *status = shm_small_allreduce(&group->comm, &args);
     fast_path_end(group, &args.signature, *status);
     return true;

@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "base/settings.h"
-#include "base/sized.h"
+#include "group/profile/trace.h"
 #include "group/state.h"
 #include "memory/arena.h"
 
@@ -21,7 +21,9 @@ static gsync_status init_group(gsync_group *group, gsync_group_config config) {
     group->final_error = calloc(1, sizeof *group->final_error);
     if (!group->starts || !group->final_error) return FAIL_MEMORY("a group");
     group->recv_starts = group->starts + group->health->size + 1;
-    return communicator_create(group->health, &config, &group->comm);
+    TRY(communicator_create(group->health, &config, &group->comm));
+    timeline_start(group);
+    return GSYNC_OK;
 }
 
 gsync_status group_open(struct job *job, uint64_t id, const int *members, int size,
@@ -93,6 +95,7 @@ void gsync_group_destroy(gsync_group *group) {
     progress_stop(&group->collectives);
     progress_stop(&group->p2p);
     messages_destroy(group->messages);
+    trace_close(group->trace);
     communicator_destroy(&group->comm);
     free(group->starts);
 
@@ -159,18 +162,6 @@ void gsync_free(gsync_group *group, void *buffer) {
     if (buffer) arena_free(buffer);
 }
 
-gsync_status gsync_group_get_stats(const gsync_group *group, gsync_group_stats *stats) {
-    TRY(group_check(group));
-    const struct transport_context *base = &group->comm.base;
-    gsync_group_stats ours = {.calls = atomic_load(&group->health->finished),
-                              .sent_bytes =
-                                  atomic_load(&group->comm.sent_bytes) + atomic_load(&group->message_bytes),
-                              .algorithm = atomic_load(&group->comm.last_algorithm),
-                              .transport = base->config.transport ? base->config.transport : base->slowest,
-                              .hosts = base->topology.hosts};
-    return sized_write("gsync_group_stats", &ours, sizeof ours, stats);
-}
-
 struct health *group_health(const gsync_group *group) {
     return group->health;
 }
@@ -187,8 +178,4 @@ int group_sum_tree(const gsync_group *group, const int **order, const int **host
     *order = topology_of(group)->order;
     *host_starts = topology_of(group)->starts;
     return topology_of(group)->hosts;
-}
-
-int64_t group_waited_ns(const gsync_group *group, int rank) {
-    return (int64_t)atomic_load(&group->comm.waited_ns[rank]);
 }

@@ -36,7 +36,8 @@ gsync_status group_prepare_requests(gsync_group *group, int count);
  * host first, and then over the hosts. */
 int group_sum_tree(const gsync_group *group, const int **order, const int **host_starts);
 
-/* Returns the nanoseconds that this rank has waited for `rank` in collectives. Any thread may call it. */
-int64_t group_waited_ns(const gsync_group *group, int rank);
+/* Tells the search for a straggler that a training step begins, which it must otherwise infer. No collective
+ * may be running. */
+void group_begin_step(gsync_group *group);
 
 #endif

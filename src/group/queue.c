@@ -1,7 +1,10 @@
 /* Runs a group's collectives in the order in which they were called. */
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "group/state.h"
+
+enum { TIMED_BYTES = 64 << 10 };
 
 static void add_up(const size_t *counts, int size, size_t *starts) {
     starts[0] = 0;
@@ -43,17 +46,46 @@ static gsync_status lay_out_parts(gsync_group *group, struct collective_call *ca
     return GSYNC_OK;
 }
 
-/* The caller holds the progress lock. */
-static gsync_status execute(gsync_group *group, struct collective_call *call) {
+static gsync_status move_data(gsync_group *group, struct collective_call *call) {
     struct collective_args *args = &call->args;
-    args->signature.number = group_start_call(group);
     if (call->uneven) TRY(lay_out_parts(group, call));
     TRY(communicator_run(&group->comm, args));
     if (call->front)
         memmove(call->front, args->recv,
                 args_part(args, group->comm.base.size, group->comm.base.rank).count *
                     dtype_size(args->dtype));
-    group_finish_call(group, args->signature.number);
+    return GSYNC_OK;
+}
+
+static gsync_status move_data_timed(gsync_group *group, struct collective_call *call) {
+    struct communicator *comm = &group->comm;
+    uint64_t sent_before = atomic_load(&comm->sent_bytes);
+    int64_t began = clock_ns();
+    timing_begin_call(comm->timing, began);
+    gsync_status status = move_data(group, call);
+    int64_t ended = clock_ns(), waited = timing_end_call(comm->timing, call->args.signature.number, ended);
+    if (group->trace)
+        timeline_add(group, &call->args.signature,
+                     &(struct timed_call){began, ended, waited, atomic_load(&comm->sent_bytes) - sent_before,
+                                          status != GSYNC_OK});
+    return status;
+}
+
+/* In shared memory, two clock reads would add more than a percent or two to a call below TIMED_BYTES. No rank
+ * knows the whole size of an uneven all-to-all. */
+static bool is_timed(const gsync_group *group, const struct collective_call *call) {
+    const struct collective_args *args = &call->args;
+    if (!group->comm.shm.area || group->trace || args->kind == CALL_ALLTOALLV) return true;
+    size_t count = call->uneven ? args->signature.count : args_whole_count(args, group->comm.base.size);
+    return count * dtype_size(args->dtype) >= TIMED_BYTES;
+}
+
+/* The caller holds the progress lock. */
+static gsync_status execute(gsync_group *group, struct collective_call *call) {
+    call->args.signature.number = group_start_call(group);
+    group->comm.timing->output = call->args.recv;
+    TRY(is_timed(group, call) ? move_data_timed(group, call) : move_data(group, call));
+    group_finish_call(group, call->args.signature.number);
     return GSYNC_OK;
 }
 
@@ -62,7 +94,10 @@ void queue_progress(gsync_group *group) {
     gsync_request *request = requests_take(&group->queued);
     pthread_mutex_unlock(&group->lock);
     gsync_status status = group_check_healthy(group);
-    request_finish(request, status == GSYNC_OK ? execute(group, &request->call) : status);
+    group->comm.timing->is_queued = true;
+    if (status == GSYNC_OK) status = execute(group, &request->call);
+    group->comm.timing->is_queued = false;
+    request_finish(request, status);
 }
 
 static gsync_status keep_counts(gsync_request *request) {

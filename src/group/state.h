@@ -14,6 +14,7 @@ struct gsync_group {
     struct progress_engine collectives;
     _Atomic gsync_algorithm algorithm; /* of calls made from now on */
     size_t *starts, *recv_starts;      /* of the running call: size + 1 each */
+    struct trace *trace;               /* NULL unless GRADSYNC_TRACE_FILE is set */
 
     struct progress_engine p2p;
     _Atomic(struct p2p_state *) messages; /* created by the first message */
@@ -67,6 +68,16 @@ static inline void group_finish_call(gsync_group *group, uint64_t number) {
 gsync_status queue_run(gsync_group *group, struct collective_call *call);
 gsync_status queue_start(gsync_group *group, const struct collective_call *call, gsync_request **request);
 void queue_progress(gsync_group *group);
+
+struct timed_call {
+    int64_t began, ended, waited_ns;
+    uint64_t sent_bytes;
+    bool failed;
+};
+
+/* The first sets group->trace if a trace is asked for. The second needs that, and the progress lock. */
+void timeline_start(gsync_group *group);
+void timeline_add(gsync_group *group, const struct call_signature *call, const struct timed_call *measured);
 
 gsync_status messages_create(gsync_group *group, struct p2p_state **messages);
 void messages_wake(gsync_group *group); /* wakes the holder of the progress lock */

@@ -73,6 +73,7 @@ static gsync_status agree_on_step(gsync_reducer *reducer) {
 
 gsync_status step_prepare(gsync_reducer *reducer) {
     TRY(gsync_group_status(reducer->group));
+    if (reducer->step.base == 0) group_begin_step(reducer->group);
     for (int device = 0; device < reducer->backend->devices; device++)
         TRY(backend_wait_event(reducer->backend, device, &reducer->progress.written[device]));
     TRY(agree_on_step(reducer));

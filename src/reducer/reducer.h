@@ -7,10 +7,10 @@
 #ifndef REDUCER_REDUCER_H
 #define REDUCER_REDUCER_H
 
+#include "group/profile/trace.h"
 #include "reducer/client.h"
 #include "reducer/config.h"
 #include "reducer/stats.h"
-#include "reducer/trace.h"
 #include "reducer/tuner.h"
 
 /* One tensor on one device. */

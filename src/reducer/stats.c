@@ -2,11 +2,11 @@
 #include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/sized.h"
 #include "base/types.h"
-#include "group/group.h"
 #include "reducer/reducer.h"
 
 static double seconds(int64_t ns) { return (double)ns / NS_PER_S; }
@@ -42,16 +42,6 @@ static void summarise(struct reducer_counters *counters, gsync_reducer_stats *st
     stats->latency_p99_seconds = counters->latencies_s[divide_up(kept * 99, 100) - 1];
 }
 
-static void find_slowest(const gsync_group *group, gsync_reducer_stats *stats) {
-    stats->slowest_rank = NO_RANK;
-    for (int rank = 0; rank < gsync_world_size(group); rank++) {
-        double waited = rank == gsync_rank(group) ? 0 : seconds(group_waited_ns(group, rank));
-        if (waited <= stats->slowest_wait_seconds) continue;
-        stats->slowest_rank = rank;
-        stats->slowest_wait_seconds = waited;
-    }
-}
-
 gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats *stats) {
     TRY(reducer_check(reducer));
 
@@ -60,13 +50,24 @@ gsync_status gsync_reducer_get_stats(gsync_reducer *reducer, gsync_reducer_stats
     gsync_reducer_stats ours = counters.totals;
     ours.size = sizeof ours;
     ours.steps = reducer->steps;
-    find_slowest(reducer->group, &ours);
+    gsync_group_stats group = GSYNC_INIT(gsync_group_stats);
+    gsync_status status = gsync_group_get_stats(reducer->group, &group);
     pthread_mutex_unlock(&reducer->mutex);
+    ours.slowest_rank = status == GSYNC_OK ? group.most_awaited_rank : NO_RANK;
+    ours.slowest_wait_seconds = group.most_awaited_seconds;
 
     summarise(&counters, &ours);
     struct compression in_use = {counters.compressor, .parameter = reducer->settings.compression.parameter};
     compression_format(&in_use, ours.compression);
     return sized_write("gsync_reducer_stats", &ours, sizeof ours, stats);
+}
+
+gsync_status gsync_reducer_find_straggler(gsync_reducer *reducer, gsync_straggler *straggler) {
+    TRY(reducer_check_idle(reducer));
+    if (reducer->use != USE_OPTIMIZER) TRY(async_wait(reducer));
+    if (!step_is_idle(reducer))
+        return FAIL(GSYNC_ERR_STATE, "the optimizer has a step in flight: call gsync_optimizer_drain first");
+    return gsync_group_find_straggler(reducer->group, straggler);
 }
 
 static int format_json(const gsync_reducer_stats *stats, char text[GSYNC_MAX_STATS_JSON_BYTES]) {

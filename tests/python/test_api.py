@@ -30,6 +30,7 @@ def test_nothing_is_public_but_what_is_listed(package, others):
         (gradsync.MemoryStats, "gsync_memory_stats", set()),
         (gradsync.OperationResult, "gsync_operation_result", {"device_count"}),
         (gradsync.ReducerStats, "gsync_reducer_stats", set()),
+        (gradsync.Straggler, "gsync_straggler", set()),
         (gradsync.SyncResult, "gsync_sync_result", set()),
     ],
 )

@@ -19,7 +19,7 @@ static gsync_status await(struct communicator *comm, const struct call_signature
         event_count_cancel(event_count);
         backoff.waited = clock_ns() - backoff.began;
     }
-    if (backoff.waited) counter_add(&comm->waited_ns[peer], backoff.waited);
+    if (backoff.waited) timing_add_wait(comm->timing, signature->number, peer, &backoff);
     return GSYNC_OK;
 }
 

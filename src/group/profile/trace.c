@@ -1,4 +1,4 @@
-#include "reducer/trace.h"
+#include "group/profile/trace.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -30,7 +30,11 @@ struct trace {
     char buffer[BUFFER_BYTES];
 };
 
-static atomic_int traces_begun;
+/* A process numbers the tracks of its reducers from 1, and those of its groups from here. */
+enum { FIRST_GROUP_TRACK = 1000000 };
+
+static atomic_int reducers_begun, groups_begun;
+static atomic_bool has_claimed;
 
 gsync_status trace_open(struct trace **trace) {
     char path[SETTING_TEXT_MAX];
@@ -108,15 +112,28 @@ static void name_track(struct trace *trace, const char *kind, int track, const c
            kind, trace->process, trace->first_track + track, name);
 }
 
+/* A process that has written to the file never empties it, even for another job. */
+static void begin(struct trace *trace, uint64_t job, int process, const char *name, bool continuing) {
+    claim_file(trace->fd, job, continuing || atomic_load(&has_claimed));
+    atomic_store(&has_claimed, true);
+    trace->process = process;
+    name_track(trace, "process", 0, name);
+}
+
 void trace_begin(struct trace *trace, uint64_t job, int process, const char *name, bool continuing) {
     if (!trace) return;
-    int earlier = atomic_fetch_add(&traces_begun, 1);
-    claim_file(trace->fd, job, continuing || earlier > 0);
-    trace->process = process;
-    trace->first_track = 1 + earlier * TRACKS;
-    name_track(trace, "process", 0, name);
+    trace->first_track = 1 + atomic_fetch_add(&reducers_begun, 1) * TRACKS;
+    begin(trace, job, process, name, continuing);
     name_track(trace, "thread", TRACK_CALLER, "caller");
     name_track(trace, "thread", TRACK_BUCKETS, "buckets");
+    flush(trace);
+}
+
+void trace_begin_group(struct trace *trace, uint64_t job, int process, const char *name, const char *track,
+                       bool continuing) {
+    trace->first_track = FIRST_GROUP_TRACK + atomic_fetch_add(&groups_begun, 1);
+    begin(trace, job, process, name, continuing);
+    name_track(trace, "thread", TRACK_CALLER, track);
     flush(trace);
 }
 

@@ -1,7 +1,8 @@
-/* The timeline that GRADSYNC_TRACE_FILE asks for, in the JSON format that Perfetto and Chrome open. All ranks
- * and reducers of a job that name one file share it, and it is complete JSON after every write. */
-#ifndef REDUCER_TRACE_H
-#define REDUCER_TRACE_H
+/* The timeline that GRADSYNC_TRACE_FILE asks for, in the JSON format that Perfetto and Chrome open. All
+ * ranks, groups and reducers of a job that name one file share it, and it is complete JSON after every write.
+ */
+#ifndef GROUP_PROFILE_TRACE_H
+#define GROUP_PROFILE_TRACE_H
 
 #include <gradsync/core.h>
 
@@ -16,8 +17,12 @@ enum trace_track { TRACK_CALLER, TRACK_BUCKETS };
 gsync_status trace_open(struct trace **trace);
 void trace_close(struct trace *trace);
 
-/* Names this rank's tracks. It empties a file that a job other than `job` wrote, unless `continuing`. */
+/* Names a reducer's tracks. It empties a file that a job other than `job` wrote, unless `continuing`. */
 void trace_begin(struct trace *trace, uint64_t job, int process, const char *name, bool continuing);
+
+/* The same for a group, which has TRACK_CALLER alone, under the name `track`. */
+void trace_begin_group(struct trace *trace, uint64_t job, int process, const char *name, const char *track,
+                       bool continuing);
 
 /* Times come from clock_ns. `arguments` formats the members of a JSON object, without the braces. */
 PRINTF_LIKE(6, 7)
