@@ -80,7 +80,7 @@ static void order_caller_after(const gsync_exchange *exchange, gsync_queue *cons
         all_wait &=
             device_reaches(device, source) && gsync_queue_wait_event(device, queues[d], event) == GSYNC_OK;
     }
-    if (!all_wait) exchange_let_end(event);
+    if (!all_wait) exchange_drain_event(event);
     gsync_event_destroy(event);
 }
 

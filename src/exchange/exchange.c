@@ -26,7 +26,7 @@ const char *gsync_device_path_name(gsync_device_path path) {
                                                    : "unknown";
 }
 
-const struct exchange_recipe *exchange_recipe(const gsync_exchange *exchange) { return &exchange->recipe; }
+const struct exchange_args *exchange_args(const gsync_exchange *exchange) { return &exchange->args; }
 
 gsync_device_path exchange_path(const gsync_exchange *exchange) { return exchange->last_path; }
 
@@ -76,7 +76,7 @@ gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device,
     return status;
 }
 
-void exchange_let_end(gsync_event *event) {
+void exchange_drain_event(gsync_event *event) {
     struct saved_error earlier;
     error_save(GSYNC_ERR_STATE, &earlier);
     struct deadline deadline = deadline_in(EXCHANGE_DRAIN_NS);
@@ -94,7 +94,7 @@ gsync_status gsync_exchange_synchronize(gsync_exchange *exchange) {
 
 static gsync_status check_same_config(const gsync_exchange *exchange) {
     static const char *const NAMES[] = {"device_count", "path", "chunk_bytes"};
-    size_t first[] = {exchange->devices, exchange->recipe.config.path, exchange->recipe.config.chunk_bytes},
+    size_t first[] = {exchange->devices, exchange->args.config.path, exchange->args.config.chunk_bytes},
            theirs[3];
     struct disagreement found;
     TRY(agree_on_record(exchange->group, first, sizeof first, &found));
@@ -129,18 +129,17 @@ static void close_exchange(gsync_exchange *exchange) {
     free(exchange);
 }
 
-gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *group,
-                           gsync_exchange **exchange) {
+gsync_status exchange_open(const struct exchange_args *args, gsync_group *group, gsync_exchange **exchange) {
     gsync_exchange *made = calloc(1, sizeof *made);
     if (!made) return exchange_fail(&(gsync_exchange){.group = group}, FAIL_MEMORY("an exchange"));
-    made->recipe = *recipe;
+    made->args = *args;
     made->group = group;
     made->rank = group ? gsync_rank(group) : 0;
     made->ranks = group ? gsync_world_size(group) : 1;
-    made->devices = recipe->count;
-    size_t chunk = recipe->config.chunk_bytes ? recipe->config.chunk_bytes
-                   : made->ranks > 1          ? CHUNK_BETWEEN_RANKS
-                                              : CHUNK_SINGLE_RANK;
+    made->devices = args->count;
+    size_t chunk = args->config.chunk_bytes ? args->config.chunk_bytes
+                   : made->ranks > 1        ? CHUNK_BETWEEN_RANKS
+                                            : CHUNK_SINGLE_RANK;
     made->chunk_bytes = round_up(max_size(chunk, made->ranks * sizeof(uint64_t)), sizeof(uint64_t));
     struct saved_error error;
     error_save(open_paths(made), &error);
@@ -150,20 +149,20 @@ gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *gr
 }
 
 static gsync_status read_config(gsync_device *const *devices, int count, const gsync_exchange_config *config,
-                                struct exchange_recipe *recipe) {
+                                struct exchange_args *args) {
     int64_t path;
-    TRY(sized_read("gsync_exchange_config", config, &recipe->config, sizeof recipe->config));
-    TRY(setting_resolve(SETTING_DEVICE_PATH, "config.path", recipe->config.path, &path));
-    recipe->config.path = (gsync_device_path)path;
-    if (recipe->config.chunk_bytes > CHUNK_MAX)
-        return FAIL(GSYNC_ERR_ARGUMENT, "chunk_bytes is %zu: expected at most %d", recipe->config.chunk_bytes,
+    TRY(sized_read("gsync_exchange_config", config, &args->config, sizeof args->config));
+    TRY(setting_resolve(SETTING_DEVICE_PATH, "config.path", args->config.path, &path));
+    args->config.path = (gsync_device_path)path;
+    if (args->config.chunk_bytes > CHUNK_MAX)
+        return FAIL(GSYNC_ERR_ARGUMENT, "chunk_bytes is %zu: expected at most %d", args->config.chunk_bytes,
                     CHUNK_MAX);
     if (count < 1 || count > EXCHANGE_DEVICES_MAX)
         return FAIL(GSYNC_ERR_ARGUMENT, "device_count is %d: expected 1 to %d", count, EXCHANGE_DEVICES_MAX);
-    recipe->count = count;
+    args->count = count;
     for (int d = 0; d < count; d++) {
         if (!devices || !devices[d]) return FAIL(GSYNC_ERR_ARGUMENT, "device %d of the exchange is NULL", d);
-        recipe->devices[d] = devices[d];
+        args->devices[d] = devices[d];
     }
     return GSYNC_OK;
 }
@@ -171,19 +170,19 @@ static gsync_status read_config(gsync_device *const *devices, int count, const g
 gsync_status gsync_exchange_create(gsync_group *group, gsync_device *const *devices, int device_count,
                                    const gsync_exchange_config *config, gsync_exchange **exchange) {
     REQUIRE(exchange);
-    struct exchange_recipe recipe = {0};
+    struct exchange_args args = {0};
     gsync_group *own = NULL;
-    TRY(read_config(devices, device_count, config, &recipe));
+    TRY(read_config(devices, device_count, config, &args));
     if (group) TRY(gsync_group_duplicate(group, NULL, &own));
     struct saved_error error;
-    error_save(exchange_open(&recipe, own, exchange), &error);
+    error_save(exchange_open(&args, own, exchange), &error);
     if (error.status == GSYNC_OK) (*exchange)->owns_group = true;
     else gsync_group_destroy(own);
     return error_restore(&error);
 }
 
 void gsync_exchange_destroy(gsync_exchange *exchange) {
-    if (exchange && !device_is_inherited(exchange->recipe.devices[0])) close_exchange(exchange);
+    if (exchange && !device_is_inherited(exchange->args.devices[0])) close_exchange(exchange);
 }
 
 gsync_status gsync_exchange_get_stats(const gsync_exchange *exchange, gsync_exchange_stats *stats) {

@@ -9,18 +9,17 @@ enum { EXCHANGE_DEVICES_MAX = 64 };
 
 /* The arguments that an exchange was created with. A reducer keeps them to open an exchange of its own,
  * and to open it again on a new group after a failure. */
-struct exchange_recipe {
+struct exchange_args {
     gsync_exchange_config config;
     int count;
     gsync_device *devices[EXCHANGE_DEVICES_MAX];
 };
 
-const struct exchange_recipe *exchange_recipe(const gsync_exchange *exchange);
+const struct exchange_args *exchange_args(const gsync_exchange *exchange);
 
 /* Collective. Unlike gsync_exchange_create, this does not duplicate `group`, which must outlive the
  * exchange. */
-gsync_status exchange_open(const struct exchange_recipe *recipe, gsync_group *group,
-                           gsync_exchange **exchange);
+gsync_status exchange_open(const struct exchange_args *args, gsync_group *group, gsync_exchange **exchange);
 
 /* The first returns the path that the statistics report. Compressed data moves between ranks without a
  * call of the exchange, so the reducer uses the second to record that it took our own path. */
@@ -36,7 +35,7 @@ gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device,
 
 /* After a failure, waits briefly for the event, because the work before it may still write to memory that
  * the caller is about to get back. The thread's last error is preserved. */
-void exchange_let_end(gsync_event *event);
+void exchange_drain_event(gsync_event *event);
 
 /* These are the first and last steps of a hierarchical all-reduce whose step between ranks is compressed.
  * Neither communicates with other ranks. The first reduces the local devices' buffers into `total` on

@@ -56,7 +56,7 @@ gsync_status local_devices_open(gsync_exchange *exchange) {
         encode_sum_tree(trees + devices, devices, order, starts, hosts, ends);
     }
     for (int d = 0; d < devices && status == GSYNC_OK; d++) {
-        exchange->local[d].device = exchange->recipe.devices[d];
+        exchange->local[d].device = exchange->args.devices[d];
         status = open_local_device(&exchange->local[d], trees, entries * sizeof *trees);
     }
     free(trees);

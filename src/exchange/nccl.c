@@ -49,7 +49,7 @@ struct nccl_report {
 static gsync_status load(void) { return library_load(&library); }
 
 static void report(const gsync_exchange *exchange, void *bytes) {
-    const gsync_device_info *info = device_info(exchange->recipe.devices[0]);
+    const gsync_device_info *info = device_info(exchange->args.devices[0]);
     struct nccl_report *ours = bytes;
     memcpy(ours->uuid, info->uuid, UUID_BYTES);
     ours->one_gpu = info->backend == GSYNC_DEVICE_CUDA && exchange->devices == 1;

@@ -31,7 +31,7 @@ static gsync_status check_usable(gsync_exchange *exchange, const struct device_p
 
 /* The paths after the fallback speed up traffic between ranks, so a single rank takes one only by name. */
 gsync_status device_paths_choose(gsync_exchange *exchange, const struct device_path **chosen) {
-    gsync_device_path wanted = exchange->recipe.config.path;
+    gsync_device_path wanted = exchange->args.config.path;
     bool automatic = wanted == GSYNC_DEVICE_PATH_AUTO, satisfied = automatic;
     for (const struct device_path *const *row = DEVICE_PATHS; *row; row++) {
         if (row != DEVICE_PATHS && (*row)->kind != wanted && !(automatic && exchange->ranks > 1)) continue;

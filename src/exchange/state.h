@@ -22,7 +22,7 @@ struct open_path {
 };
 
 struct gsync_exchange {
-    struct exchange_recipe recipe;
+    struct exchange_args args;
     gsync_group *group; /* NULL for a process on its own */
     bool owns_group;
     int rank, ranks, devices, path_count;

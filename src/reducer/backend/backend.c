@@ -136,7 +136,7 @@ gsync_status backend_synchronize(struct memory_backend *backend) {
         TRY(queue_mark(backend->on[d].device, backend->on[d].queues[STREAM_REDUCER], &event));
         if (status == GSYNC_OK)
             status = exchange ? exchange_wait(exchange, event) : gsync_event_synchronize(event);
-        if (status != GSYNC_OK) exchange_let_end(event);
+        if (status != GSYNC_OK) exchange_drain_event(event);
         gsync_event_destroy(event);
     }
     TRY(status);

@@ -9,7 +9,7 @@
 
 struct device_memory_backend {
     struct memory_backend backend;
-    struct exchange_recipe recipe;
+    struct exchange_args args;
     gsync_queue *own[EXCHANGE_DEVICES_MAX]; /* the reducer's streams, as the array that the exchange takes */
     gsync_memory squares_scratch, local_sum;
     struct device_selection selection;
@@ -42,7 +42,7 @@ static gsync_status attach(struct memory_backend *backend) {
     struct device_memory_backend *self = self_of(backend);
     self->rank = gsync_rank(backend->group);
     self->ranks = gsync_world_size(backend->group);
-    TRY(exchange_open(&self->recipe, backend->group, &backend->exchange));
+    TRY(exchange_open(&self->args, backend->group, &backend->exchange));
     size_t bytes = backend->needs.gather_bytes * self->ranks * backend->devices;
     for (int d = 0; d < backend->devices && bytes; d++)
         TRY(gsync_device_alloc(backend->on[d].device, bytes, &self->gathered[d]));
@@ -186,21 +186,21 @@ gsync_status backend_create_device(const gsync_exchange *exchange, const struct 
                                    struct memory_backend **backend) {
     struct device_memory_backend *self = malloc(sizeof *self);
     if (!self) return FAIL_MEMORY("a reducer");
-    const struct exchange_recipe *recipe = exchange_recipe(exchange);
+    const struct exchange_args *args = exchange_args(exchange);
     *self = (struct device_memory_backend){
-        {&DEVICE_CALLS, *needs, recipe->count, .lock = PTHREAD_MUTEX_INITIALIZER}, .recipe = *recipe};
+        {&DEVICE_CALLS, *needs, args->count, .lock = PTHREAD_MUTEX_INITIALIZER}, .args = *args};
     *backend = &self->backend;
-    for (int d = 0; d < recipe->count; d++) {
-        self->backend.on[d].device = recipe->devices[d];
-        TRY(gsync_queue_create(recipe->devices[d], &self->own[d]));
+    for (int d = 0; d < args->count; d++) {
+        self->backend.on[d].device = args->devices[d];
+        TRY(gsync_queue_create(args->devices[d], &self->own[d]));
         self->backend.on[d].queues[STREAM_REDUCER] = self->own[d];
-        TRY(vector_prepare(recipe->devices[d]));
+        TRY(vector_prepare(args->devices[d]));
     }
-    gsync_device *first = recipe->devices[0];
+    gsync_device *first = args->devices[0];
     TRY(gsync_device_alloc(first, VECTOR_SCRATCH_BYTES, &self->squares_scratch));
     if (needs->topk_count) TRY(device_selection_create(first, needs->k, &self->selection));
     if (needs->residual_count == 0) return GSYNC_OK;
-    if (recipe->count > 1)
+    if (args->count > 1)
         TRY(gsync_device_alloc(first, needs->bucket_count * sizeof(double), &self->local_sum));
     return residual_create_device(first, self->own[0], needs->residual_count, needs->bucket_count,
                                   &self->backend.residual);
