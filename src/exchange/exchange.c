@@ -28,9 +28,9 @@ const char *gsync_device_path_name(gsync_device_path path) {
 
 const struct exchange_args *exchange_args(const gsync_exchange *exchange) { return &exchange->args; }
 
-gsync_device_path exchange_path(const gsync_exchange *exchange) { return exchange->last_path; }
+gsync_device_path exchange_path(const gsync_exchange *exchange) { return exchange->last_path->kind; }
 
-void exchange_note_own_path(gsync_exchange *exchange) { exchange->last_path = GSYNC_DEVICE_PATH_OWN; }
+void exchange_note_own_path(gsync_exchange *exchange) { exchange->last_path = exchange->paths[0].path; }
 
 gsync_status exchange_fail(gsync_exchange *exchange, gsync_status status) {
     return status != GSYNC_OK && exchange->group ? health_fail(group_health(exchange->group), status)
@@ -90,6 +90,10 @@ gsync_status gsync_exchange_synchronize(gsync_exchange *exchange) {
     REQUIRE(exchange);
     TRY(exchange_wait(exchange, exchange->last));
     return exchange_status(exchange);
+}
+
+gsync_status exchange_check_completed(gsync_exchange *exchange) {
+    return exchange->last_path->completes_when_aborted ? gsync_exchange_synchronize(exchange) : GSYNC_OK;
 }
 
 static gsync_status check_same_config(const gsync_exchange *exchange) {
@@ -174,11 +178,10 @@ gsync_status gsync_exchange_create(gsync_group *group, gsync_device *const *devi
     gsync_group *own = NULL;
     TRY(read_config(devices, device_count, config, &args));
     if (group) TRY(gsync_group_duplicate(group, NULL, &own));
-    struct saved_error error;
-    error_save(exchange_open(&args, own, exchange), &error);
-    if (error.status == GSYNC_OK) (*exchange)->owns_group = true;
-    else gsync_group_destroy(own);
-    return error_restore(&error);
+    gsync_status status = exchange_open(&args, own, exchange);
+    if (status == GSYNC_OK) (*exchange)->owns_group = true;
+    else gsync_group_destroy(own); /* which keeps this thread's last error */
+    return status;
 }
 
 void gsync_exchange_destroy(gsync_exchange *exchange) {
@@ -187,9 +190,7 @@ void gsync_exchange_destroy(gsync_exchange *exchange) {
 
 gsync_status gsync_exchange_get_stats(const gsync_exchange *exchange, gsync_exchange_stats *stats) {
     REQUIRE(exchange);
-    gsync_exchange_stats now = {
-        .size = sizeof now, .path = exchange->last_path, .calls = exchange->call_count};
-    for (int i = 0; i < exchange->path_count; i++)
-        exchange->paths[i].path->add_stats(exchange->paths[i].state, &now);
+    gsync_exchange_stats now = {sizeof now,           exchange_path(exchange), exchange->call_count,
+                                exchange->peer_bytes, exchange->staged_bytes,  exchange->nccl_bytes};
     return sized_write("gsync_exchange_stats", &now, sizeof now, stats);
 }

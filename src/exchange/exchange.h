@@ -33,6 +33,10 @@ gsync_status exchange_wait(gsync_exchange *exchange, gsync_event *event);
  * this before queuing one that might be held up behind the user's kernels. */
 gsync_status exchange_wait_queue(gsync_exchange *exchange, gsync_device *device, gsync_queue *queue);
 
+/* For a caller that has waited for its own queues, checks that the last call really succeeded. On a path
+ * whose aborted work ends as if it had succeeded, only the exchange knows. */
+gsync_status exchange_check_completed(gsync_exchange *exchange);
+
 /* After a failure, waits briefly for the event, because the work before it may still write to memory that
  * the caller is about to get back. The thread's last error is preserved. */
 void exchange_drain_event(gsync_event *event);

@@ -29,7 +29,6 @@ enum nccl_monitor_state { NCCL_MONITORING, NCCL_CLOSING, NCCL_CLOSED };
 
 struct nccl_path {
     gsync_exchange *exchange;
-    _Atomic uint64_t bytes;
     pthread_mutex_t lock;
     pthread_cond_t wake;
     ncclComm_t communicator; /* NULL once the monitor is closing it */
@@ -281,14 +280,10 @@ static gsync_status run_nccl(gsync_exchange *exchange, void *state, const struct
     pthread_mutex_unlock(&nccl->lock);
     device_leave(device);
     TRY(complete_call(exchange, nccl, code));
-    nccl->bytes += call->call.count * dtype_size(call->call.dtype) *
-                   (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
+    exchange->nccl_bytes += call->call.count * dtype_size(call->call.dtype) *
+                            (call->call.kind == CALL_REDUCE_SCATTER ? exchange->ranks : 1);
     TRY(queue_mark(device, ours, &exchange->last));
     return gsync_queue_wait_event(device, call->queues[0], exchange->last);
-}
-
-static void add_stats(const void *state, gsync_exchange_stats *stats) {
-    stats->nccl_bytes += ((const struct nccl_path *)state)->bytes;
 }
 
 const struct device_path NCCL_PATH = {.name = "nccl",
@@ -301,4 +296,4 @@ const struct device_path NCCL_PATH = {.name = "nccl",
                                       .close = close_nccl,
                                       .can_run = can_run,
                                       .run = run_nccl,
-                                      .add_stats = add_stats};
+                                      .completes_when_aborted = true};

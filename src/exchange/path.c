@@ -49,13 +49,13 @@ gsync_status device_path_open(gsync_exchange *exchange, const struct device_path
     open->path = path;
     gsync_status status = path->open(exchange, &open->state);
     if (open->state) exchange->path_count++;
-    exchange->last_path = path->kind;
+    exchange->last_path = path;
     return status;
 }
 
 gsync_status device_path_run(gsync_exchange *exchange, const struct device_call *call) {
     const struct open_path *open = &exchange->paths[exchange->path_count - 1];
     while (open->path->can_run && !open->path->can_run(&call->call)) open--;
-    exchange->last_path = open->path->kind;
+    exchange->last_path = open->path;
     return open->path->run(exchange, open->state, call);
 }

@@ -43,11 +43,14 @@ struct device_path {
     bool (*can_run)(const struct call_signature *call);
 
     /* Queues the call on the exchange's own queues, after the work that is on the caller's. It then records
-     * `exchange->last` after this call and all earlier ones, and makes the caller's queues wait for that. */
+     * `exchange->last` after this call and all earlier ones, and makes the caller's queues wait for that.
+     * It adds the bytes that it moves to the exchange's statistics. */
     gsync_status (*run)(gsync_exchange *exchange, void *state, const struct device_call *call);
 
-    /* Adds the bytes that the path has moved. Any thread may call this while a collective runs. */
-    void (*add_stats)(const void *state, gsync_exchange_stats *stats);
+    /* Set if the queued work of an aborted call ends as if it had succeeded, so that its events prove
+     * nothing.
+     */
+    bool completes_when_aborted;
 };
 
 /* The rows go from the least preferred to the most, and NULL ends them. The first is the fallback, which

@@ -35,7 +35,6 @@ struct staged_buffers {
 struct staged_path {
     struct staged_buffers buffers[EXCHANGE_DEVICES_MAX];
     gsync_event *slot_events[STAGED_SLOTS]; /* the last use of each slot */
-    _Atomic uint64_t peer_bytes, staged_bytes;
 };
 
 struct staged_chunk {
@@ -110,7 +109,7 @@ static gsync_memory element_at(gsync_memory memory, size_t index, gsync_dtype dt
 static gsync_status copy_from_peer(gsync_exchange *exchange, const struct exchange_device *local,
                                    gsync_queue *queue, gsync_memory to, int source, gsync_memory from,
                                    size_t bytes) {
-    staged_of(exchange)->peer_bytes += bytes;
+    exchange->peer_bytes += bytes;
     return gsync_device_copy(local->device, queue, to, exchange->local[source].device, from, bytes);
 }
 
@@ -219,7 +218,7 @@ static gsync_status copy_out(gsync_exchange *exchange, const struct device_call 
         }
         char *to = chunk.staging + bytes * (call->kind == CALL_ALLGATHER ? exchange->rank : piece);
         TRY(gsync_device_read(local->device, local->outbound, to, from, bytes));
-        staged_of(exchange)->staged_bytes += bytes;
+        exchange->staged_bytes += bytes;
     }
     return queue_mark(local->device, local->outbound, chunk.event);
 }
@@ -347,18 +346,11 @@ static gsync_status run_staged(gsync_exchange *exchange, void *state, const stru
     return release_caller(exchange, job->queues);
 }
 
-static void add_stats(const void *state, gsync_exchange_stats *stats) {
-    const struct staged_path *path = state;
-    stats->peer_bytes += path->peer_bytes;
-    stats->staged_bytes += path->staged_bytes;
-}
-
 const struct device_path STAGED_PATH = {.name = "staged",
                                         .kind = GSYNC_DEVICE_PATH_OWN,
                                         .open = open_staged,
                                         .close = close_staged,
-                                        .run = run_staged,
-                                        .add_stats = add_stats};
+                                        .run = run_staged};
 
 gsync_status exchange_sum_locally(gsync_exchange *exchange, const gsync_memory *buffers, size_t count,
                                   gsync_dtype dtype, gsync_memory total, gsync_queue *const *queues) {

@@ -32,8 +32,8 @@ struct gsync_exchange {
     gsync_event *last;                        /* completes when all calls so far have */
 
     /* Any thread may read the statistics. */
-    _Atomic gsync_device_path last_path;
-    _Atomic uint64_t call_count;
+    const struct device_path *_Atomic last_path;
+    _Atomic uint64_t call_count, peer_bytes, staged_bytes, nccl_bytes;
 };
 
 /* Returns the group's status, or GSYNC_OK if there is no group. */
@@ -59,7 +59,7 @@ struct tree_reduction {
     uint32_t own, inputs, in_type, out_type, op, divisor;
 };
 
-gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct tree_reduction *reduction,
+gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct tree_reduction *how,
                             size_t count);
 
 /* A sum tree is encoded in postfix order, for a stack machine. Each entry is a leaf. Its upper bits are

@@ -12,16 +12,15 @@ gsync_status vector_prepare(gsync_device *device) {
     return device_builtin(device, &VECTOR_KERNELS, &(gsync_program *){NULL});
 }
 
-gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct tree_reduction *reduction,
+gsync_status vector_combine(gsync_device *device, gsync_queue *queue, const struct tree_reduction *how,
                             size_t count) {
-    const struct tree_reduction *c = reduction;
-    TRY(device_check_dtype(device, c->in_type));
+    TRY(device_check_dtype(device, how->in_type));
     return builtin_launch(
         device, queue, &VECTOR_KERNELS,
         (gsync_launch){.kernel = "combine",
                        .count = count,
-                       ARGUMENTS(&c->out, &c->mine, &c->others, &c->tree, &c->stride, &c->own, &c->inputs,
-                                 &c->in_type, &c->out_type, &c->op, &c->divisor)});
+                       ARGUMENTS(&how->out, &how->mine, &how->others, &how->tree, &how->stride, &how->own,
+                                 &how->inputs, &how->in_type, &how->out_type, &how->op, &how->divisor)});
 }
 
 static gsync_memory start_of(struct vector vector) {

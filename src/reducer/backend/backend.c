@@ -140,11 +140,7 @@ gsync_status backend_synchronize(struct memory_backend *backend) {
         gsync_event_destroy(event);
     }
     TRY(status);
-    /* An aborted NCCL ends its kernels as if they had succeeded, so only the exchange knows whether they did.
-     */
-    return exchange && exchange_path(exchange) == GSYNC_DEVICE_PATH_NCCL
-               ? gsync_exchange_synchronize(exchange)
-               : GSYNC_OK;
+    return exchange ? exchange_check_completed(exchange) : GSYNC_OK;
 }
 
 gsync_status backend_flush_residual(struct memory_backend *backend, struct bucket_collective *args) {

@@ -22,7 +22,7 @@ static struct device_memory_backend *self_of(struct memory_backend *backend) {
 }
 
 /* After a failure our queues may still hold kernels that read the exchange's memory. Those may be queued
- * behind NCCL, and only the exchange's own wait can abort NCCL. */
+ * behind a path's collective, which only the exchange's own wait can abort. */
 static void detach(struct memory_backend *backend) {
     struct device_memory_backend *self = self_of(backend);
     if (backend->exchange) gsync_exchange_synchronize(backend->exchange);
