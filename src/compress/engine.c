@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/types.h"
-
 #include "compress/protocol.h"
 #include "compress/tuner.h"
 #include "group/agree.h"
@@ -15,11 +15,24 @@
 
 enum { CHUNK_COUNT_MAX = 1 << 22, DEFAULT_INTERVAL = 1000, SYNC_TEXT_MAX = 256 };
 
+/* A less precise candidate of "auto" must take under this share of the time, so that noise costs no
+ * precision.
+ */
+static const double CLEAR_WIN = 0.85;
+
 struct compression_engine {
     struct engine_config config;
-    struct compression_tuner tuner;
     struct compressed_sync common; /* the fields that all syncs share */
+
+    /* For "auto", buckets whose size in bytes has the same highest bit share a tuner. */
+    const struct compressor *candidates[TUNER_CANDIDATES_MAX]; /* the first is NULL, for dense */
+    struct autotuner tuners[64];
+    struct autotuner *timing; /* the one that the current bucket is a trial of, or NULL */
+    size_t trial_count;
+    int64_t trial_start;
 };
+
+_Static_assert(COMPRESSORS_MAX + 1 <= TUNER_CANDIDATES_MAX, "dense and every compressor may be candidates");
 
 /* Chunks grow with the number of ranks, so that each message stays large enough to be worth its latency. */
 static size_t largest_chunk(const struct compression_engine *engine,
@@ -79,7 +92,10 @@ gsync_status engine_create(gsync_group *group, const struct engine_config *confi
     *made =
         (struct compression_engine){*config, .common = {group, gsync_rank(group), gsync_world_size(group)}};
     made->common.parameter = config->compression.parameter;
-    compression_tuner_init(&made->tuner, group, config->interval > 0 ? config->interval : DEFAULT_INTERVAL);
+    struct autotuner tuner = {1, config->interval > 0 ? config->interval : DEFAULT_INTERVAL, GSYNC_MAX,
+                              .margin = CLEAR_WIN};
+    FOR_EACH_COMPRESSOR(row) if (row->automatic) made->candidates[tuner.candidate_count++] = row;
+    for (size_t i = 0; i < COUNT_OF(made->tuners); i++) made->tuners[i] = tuner;
     /* In shared memory a dense all-reduce makes fewer passes over the data than any compressor, so "auto" has
      * nothing to measure. */
     if (stats.transport == GSYNC_TRANSPORT_SHM || gsync_world_size(group) == 1)
@@ -104,23 +120,39 @@ static bool shrinks(const struct compression_engine *engine, const struct compre
     return compressed_size(&sync) < count * dtype_size(dtype);
 }
 
+static gsync_status tune(struct compression_engine *engine, size_t count, gsync_dtype dtype,
+                         const struct compressor **compressor) {
+    struct autotuner *tuner = &engine->tuners[63 - __builtin_clzll(count * dtype_size(dtype))];
+    int candidate;
+    TRY(autotuner_next(tuner, engine->common.group, &candidate));
+    if (candidate && !shrinks(engine, engine->candidates[candidate], count, dtype)) candidate = 0;
+    *compressor = engine->candidates[candidate];
+    if (!tuner->trial) return GSYNC_OK;
+    tuner->trial = &tuner->costs[candidate];  /* dense may have replaced the tuner's candidate */
+    TRY(gsync_barrier(engine->common.group)); /* keeps the wait for late ranks out of the measured time */
+    engine->timing = tuner;
+    engine->trial_count = count;
+    engine->trial_start = clock_ns();
+    return GSYNC_OK;
+}
+
 gsync_status engine_choose(struct compression_engine *engine, size_t count, gsync_dtype dtype,
                            const struct compressor **compressor) {
     float_mode callers = float_mode_enter();
-    bool usable[COMPRESSORS_MAX];
     *compressor = NULL;
-    FOR_EACH_COMPRESSOR(row) {
-        usable[row - COMPRESSORS] = shrinks(engine, row, count, dtype);
-        if (usable[row - COMPRESSORS]) *compressor = row;
-    }
+    engine->timing = NULL;
+    FOR_EACH_COMPRESSOR(row) if (shrinks(engine, row, count, dtype)) *compressor = row;
     bool tunes = *compressor && engine->config.compression.automatic;
-    gsync_status status =
-        tunes ? compression_tuner_choose(&engine->tuner, count, dtype, usable, compressor) : GSYNC_OK;
+    gsync_status status = tunes ? tune(engine, count, dtype, compressor) : GSYNC_OK;
     float_mode_leave(callers);
     return status;
 }
 
-void engine_bucket_done(struct compression_engine *engine) { compression_tuner_done(&engine->tuner); }
+void engine_bucket_done(struct compression_engine *engine) {
+    if (!engine->timing) return;
+    autotuner_record(engine->timing,
+                     (double)(clock_ns() - engine->trial_start) / (double)engine->trial_count);
+}
 
 /* Compressed messages are padded bytes, so the group's own check of a call cannot tell two different syncs
  * apart. */

@@ -1,38 +1,32 @@
-/* The autotuner of compression "auto". Every `interval` buckets of one size, the next few try dense and then
- * each compressor that allows it, three buckets each. One all-reduce then pools the times, and all ranks take
- * the fastest. */
+/* An autotuner chooses the fastest of a few candidates by timing them on real work. Each candidate in turn
+ * gets TUNER_REPEATS trials, one all-reduce pools the ranks' times, and the winner serves the next `interval`
+ * turns. Then the trials begin again. Compression "auto" and the reducer's config.adaptive both use it.
+ *
+ * A candidate's trials are consecutive and only its best one counts, because the first also pays for opening
+ * connections, faulting in buffers or flushing a residual. */
 #ifndef COMPRESS_TUNER_H
 #define COMPRESS_TUNER_H
 
-#include <gradsync/group.h>
+#include <gradsync/collectives.h>
 
-#include "compress/compression.h"
+enum { TUNER_REPEATS = 3, TUNER_CANDIDATES_MAX = 9 };
 
-enum { TUNER_REPEATS = 3 };
+struct autotuner {
+    /* The user sets these, alike on all ranks, and zeroes the rest. */
+    int candidate_count, interval;
+    gsync_op pooling; /* how the ranks' costs combine */
+    double margin;    /* a later candidate wins only if it costs under this share of an earlier one */
 
-/* The buckets whose size in bytes has the same highest bit. */
-struct bucket_size_class {
-    int64_t buckets;                  /* since the trials began */
-    int choice;                       /* among the candidates */
-    double best[COMPRESSORS_MAX + 1]; /* nanoseconds an element, for each candidate */
+    int64_t turn; /* since the trials began */
+    int winner;
+    double *trial;                      /* the cost that this turn measures, or NULL */
+    double costs[TUNER_CANDIDATES_MAX]; /* the least of each candidate's trials */
 };
 
-struct compression_tuner {
-    gsync_group *group;
-    int interval, candidate_count;
-    const struct compressor *candidates[COMPRESSORS_MAX + 1]; /* the first is NULL, for dense */
-    struct bucket_size_class classes[64];
-    double *trial; /* the entry of `best` that the current bucket is timed for, or NULL */
-    size_t trial_count;
-    int64_t trial_start;
-};
+/* Collective. Begins a turn, and gives the index of the candidate that serves it. */
+gsync_status autotuner_next(struct autotuner *tuner, gsync_group *group, int *candidate);
 
-void compression_tuner_init(struct compression_tuner *tuner, gsync_group *group, int interval);
-
-/* Collective. `count` is not 0, and `usable` says for each row of the table whether it would shrink the
- * bucket. */
-gsync_status compression_tuner_choose(struct compression_tuner *tuner, size_t count, gsync_dtype dtype,
-                                      const bool *usable, const struct compressor **compressor);
-void compression_tuner_done(struct compression_tuner *tuner);
+/* Records what the turn has cost, if it was a trial. */
+void autotuner_record(struct autotuner *tuner, double cost);
 
 #endif

@@ -1,18 +1,13 @@
-/* The autotuner of config.adaptive, which chooses the all-reduce algorithm. Every `interval` steps, each
- * candidate carries three real steps, and one small all-reduce then pools the times. All candidates give the
- * same bits, so the choice changes no result. */
+/* The autotuner of config.adaptive, which chooses the all-reduce algorithm. Its turns are whole steps. All
+ * candidates give the same bits, so the choice changes no result. */
 #ifndef REDUCER_TUNER_H
 #define REDUCER_TUNER_H
 
-#include <gradsync/group.h>
-
-enum { CANDIDATES_MAX = 6 };
+#include "compress/tuner.h"
 
 struct algorithm_tuner {
-    gsync_algorithm candidates[CANDIDATES_MAX];
-    double cost[CANDIDATES_MAX]; /* the least nanoseconds a byte seen in this trial */
-    int candidate_count, interval;
-    int64_t step; /* since the trial began */
+    struct autotuner trials; /* its costs are nanoseconds a byte */
+    gsync_algorithm candidates[TUNER_CANDIDATES_MAX];
     int64_t step_ns;
     size_t step_bytes;
 };
