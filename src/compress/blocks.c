@@ -32,17 +32,17 @@ static gsync_status compress(const struct compression_chunk *chunk) {
 static gsync_status reduce(const struct compression_chunk *chunk) {
     const struct compressed_sync *sync = chunk->sync;
     size_t shard = shard_count(sync, chunk->count), first = sync->rank * shard;
-    enum block_format format = sync->compressor->block.format;
+    const struct block_kernels *kernels = block_kernels(sync->compressor->block.format);
     float *errors = sync->scratch;
     for (size_t at = 0; at < shard; at += TILE_COUNT) {
         size_t blocks = min_size(TILE_COUNT, shard - at) / BLOCK_COUNT,
                offset = encoded_bytes(sync->compressor, at);
         _Alignas(CACHE_LINE) float sum[TILE_COUNT];
         for (int rank = 0; rank < sync->ranks; rank++)
-            kernel_decode(format, message_of(chunk, chunk->received, rank) + offset, blocks, rank > 0, sum);
+            kernels->decode(message_of(chunk, chunk->received, rank) + offset, blocks, rank > 0, sum);
         divide_floats(sum, blocks * BLOCK_COUNT, sync->divisor);
-        kernel_encode(format, sum, blocks, (float)sync->divisor,
-                      message_of(chunk, chunk->messages, sync->rank) + offset, errors + at);
+        kernels->encode(sum, blocks, (float)sync->divisor,
+                        message_of(chunk, chunk->messages, sync->rank) + offset, errors + at);
     }
     if (first >= chunk->count) return GSYNC_OK;
     return sync->operand->calls->keep_dense(sync->operand, chunk->first + first,
@@ -51,8 +51,8 @@ static gsync_status reduce(const struct compression_chunk *chunk) {
 
 static gsync_status decompress(const struct compression_chunk *chunk, float *largest) {
     const struct compressed_sync *sync = chunk->sync;
-    *largest =
-        kernel_largest(sync->compressor->block.format, chunk->messages, divide_up(chunk->count, BLOCK_COUNT));
+    *largest = block_kernels(sync->compressor->block.format)
+                   ->largest(chunk->messages, divide_up(chunk->count, BLOCK_COUNT));
     return sync->operand->calls->decode(sync->operand, sync->compressor, chunk->first, chunk->count,
                                         chunk->messages);
 }

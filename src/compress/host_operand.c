@@ -50,8 +50,9 @@ static gsync_status encode(const struct compression_operand *operand, const stru
         correct(operand, first + at, length, tile);
         memset(tile + length, 0, (padded - length) * sizeof *tile);
         float *errors = floats_at(operand->new_residual, first + at);
-        kernel_encode(compressor->block.format, tile, padded / BLOCK_COUNT, 1,
-                      (char *)blocks + encoded_bytes(compressor, at), length == padded ? errors : tile);
+        block_kernels(compressor->block.format)
+            ->encode(tile, padded / BLOCK_COUNT, 1, (char *)blocks + encoded_bytes(compressor, at),
+                     length == padded ? errors : tile);
         if (length != padded) memcpy(errors, tile, length * sizeof *tile);
     }
     return GSYNC_OK;
@@ -66,15 +67,14 @@ static gsync_status keep_dense(const struct compression_operand *operand, size_t
 
 static gsync_status decode(const struct compression_operand *operand, const struct compressor *compressor,
                            size_t first, size_t count, const void *blocks) {
+    const struct block_kernels *kernels = block_kernels(compressor->block.format);
     size_t at = operand->dtype == GSYNC_F32 ? count - count % BLOCK_COUNT : 0;
-    if (at > 0)
-        kernel_decode(compressor->block.format, blocks, at / BLOCK_COUNT, false,
-                      (float *)result_at(operand, first));
+    if (at > 0) kernels->decode(blocks, at / BLOCK_COUNT, false, (float *)result_at(operand, first));
     for (; at < count; at += TILE_COUNT) {
         size_t length = min_size(TILE_COUNT, count - at);
         _Alignas(CACHE_LINE) float tile[TILE_COUNT];
-        kernel_decode(compressor->block.format, (const char *)blocks + encoded_bytes(compressor, at),
-                      divide_up(length, BLOCK_COUNT), false, tile);
+        kernels->decode((const char *)blocks + encoded_bytes(compressor, at), divide_up(length, BLOCK_COUNT),
+                        false, tile);
         kernel_convert(tile, GSYNC_F32, length, result_at(operand, first + at), operand->dtype);
     }
     return GSYNC_OK;

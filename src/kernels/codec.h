@@ -28,14 +28,18 @@ struct int8_block {
 
 #define INT8_LEAST_TOP 0x1p-100F
 
-/* Also writes errors[i] = (values[i] - its decoded value) * weight. `errors` may be `values`. */
-void kernel_encode(enum block_format format, const float *values, size_t block_count, float weight,
-                   void *blocks, float *errors);
+struct block_kernels {
+    /* Also writes errors[i] = (values[i] - its decoded value) * weight. `errors` may be `values`. */
+    void (*encode)(const float *values, size_t block_count, float weight, void *blocks, float *errors);
 
-/* With `add`, adds to `values` instead of replacing them. */
-void kernel_decode(enum block_format format, const void *blocks, size_t block_count, bool add, float *values);
+    /* With `add`, adds to `values` instead of replacing them. */
+    void (*decode)(const void *blocks, size_t block_count, bool add, float *values);
 
-/* The largest magnitude that the blocks decode to; not finite if any element is not. */
-float kernel_largest(enum block_format format, const void *blocks, size_t block_count);
+    /* Returns the largest magnitude that the blocks decode to, which is not finite if any element is not. */
+    float (*largest)(const void *blocks, size_t block_count);
+};
+
+/* Returns the format's kernels for the instruction set in use. */
+const struct block_kernels *block_kernels(enum block_format format);
 
 #endif

@@ -62,3 +62,5 @@ gsync_status kernels_init(void) {
 }
 
 const char *kernels_isa_name(void) { return isa_current()->name; }
+
+const struct block_kernels *block_kernels(enum block_format format) { return &isa_current()->blocks[format]; }

@@ -32,12 +32,7 @@ struct isa {
     size_t (*reduce_and_copy[GSYNC_BF16 + 1])(const struct reduction *reduction,
                                               const struct copy_pair *copies, size_t first, size_t end);
 
-    /* The kernels of codec.h, for each block format. */
-    struct {
-        void (*encode)(const float *values, size_t block_count, float weight, void *blocks, float *errors);
-        void (*decode)(const void *blocks, size_t block_count, bool add, float *values);
-        float (*largest)(const void *blocks, size_t block_count);
-    } blocks[BLOCK_FORMATS];
+    struct block_kernels blocks[BLOCK_FORMATS];
 
     /* Sets a bit of `marks` for each 16-bit or 32-bit word that is at least `least` without its top bit.
      * Reads MARK_COUNT words for each of the `mark_count`. */

@@ -22,8 +22,8 @@ static void fill(uint64_t seed) {
 }
 
 static void round_trip(enum block_format format, float weight) {
-    kernel_encode(format, values, BLOCKS, weight, &blocks, errors);
-    kernel_decode(format, &blocks, BLOCKS, false, decoded);
+    block_kernels(format)->encode(values, BLOCKS, weight, &blocks, errors);
+    block_kernels(format)->decode(&blocks, BLOCKS, false, decoded);
 }
 
 static void check_errors_and_largest(enum block_format format, float weight) {
@@ -32,7 +32,7 @@ static void check_errors_and_largest(enum block_format format, float weight) {
         assert_true(errors[i] == (values[i] - decoded[i]) * weight);
         largest = fmaxf(largest, fabsf(decoded[i]));
     }
-    assert_true(kernel_largest(format, &blocks, BLOCKS) == largest);
+    assert_true(block_kernels(format)->largest(&blocks, BLOCKS) == largest);
 }
 
 TEST(bf16_rounds_to_nearest_even) {
@@ -68,10 +68,10 @@ TEST(decoding_can_add_and_errors_can_replace_the_values) {
     for (enum block_format format = 0; format < BLOCK_FORMATS; format++) {
         fill(3);
         round_trip(format, 1);
-        kernel_encode(format, values, BLOCKS, 1, &blocks, values);
+        block_kernels(format)->encode(values, BLOCKS, 1, &blocks, values);
         assert_memory_equal(values, errors, sizeof values);
         memcpy(sums, errors, sizeof sums);
-        kernel_decode(format, &blocks, BLOCKS, true, sums);
+        block_kernels(format)->decode(&blocks, BLOCKS, true, sums);
         for (size_t i = 0; i < COUNT; i++) assert_true(sums[i] == errors[i] + decoded[i]);
     }
 }
@@ -86,7 +86,7 @@ TEST(infinities_and_nans_survive_at_any_place_in_a_block) {
         put_bits(values, GSYNC_F32, place, SPECIAL[round % COUNT_OF(SPECIAL)]);
         round_trip(format, 1);
         assert_true(isnan(values[place]) ? isnan(decoded[place]) : decoded[place] == values[place]);
-        assert_false(isfinite(kernel_largest(format, &blocks, BLOCKS)));
+        assert_false(isfinite(block_kernels(format)->largest(&blocks, BLOCKS)));
         for (size_t i = 0; i < COUNT; i++)
             if (i / BLOCK_COUNT != place / BLOCK_COUNT) assert_true(isfinite(decoded[i]));
     }
