@@ -24,9 +24,8 @@ static struct arena {
     size_t references;
     uint64_t end;
     void *allocations; /* a tree of tsearch, by address */
-    size_t count;
 } arena;
-static _Atomic size_t allocated; /* a copy of arena.count, to read without the lock */
+static _Atomic bool in_use; /* whether there are allocations, to read without the lock */
 static _Atomic uint64_t detachments;
 
 static void lock_arena(void) {
@@ -34,7 +33,7 @@ static void lock_arena(void) {
 }
 
 static void unlock_arena(void) {
-    atomic_store_explicit(&allocated, arena.count, memory_order_relaxed);
+    atomic_store_explicit(&in_use, arena.allocations != NULL, memory_order_relaxed);
     process_unlock(&lock);
 }
 
@@ -84,12 +83,9 @@ static gsync_status check_fits(size_t bytes) {
 static gsync_status record(struct arena_allocation allocation) {
     struct arena_allocation *kept = malloc(sizeof *kept);
     if (kept) *kept = allocation;
-    if (!kept || !tsearch(kept, &arena.allocations, by_address)) {
-        free(kept);
-        return FAIL_MEMORY("the list of shared buffers");
-    }
-    arena.count++;
-    return GSYNC_OK;
+    if (kept && tsearch(kept, &arena.allocations, by_address)) return GSYNC_OK;
+    free(kept);
+    return FAIL_MEMORY("the list of shared buffers");
 }
 
 static gsync_status allocate_locked(size_t length, void **buffer) {
@@ -127,7 +123,6 @@ void arena_free(void *buffer) {
         freed = *found;
         tdelete(found, &arena.allocations, by_address);
         free(found);
-        arena.count--;
     }
     struct shared_file *file = arena.file;
     unlock_arena();
@@ -139,7 +134,7 @@ void arena_free(void *buffer) {
 
 struct arena_location arena_locate(const void *buffer, size_t bytes) {
     struct arena_location location = {0};
-    if (bytes == 0 || atomic_load_explicit(&allocated, memory_order_relaxed) == 0) return location;
+    if (bytes == 0 || !atomic_load_explicit(&in_use, memory_order_relaxed)) return location;
     lock_arena();
     const struct arena_allocation *owner = find_allocation(buffer, bytes);
     if (owner && !owner->detached)

@@ -4,24 +4,20 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "os/system.h"
+
+enum { ENTRY_PATH_MAX = 64 };
+
 /* "self" is right even where /proc belongs to another pid namespace than getpid does. */
-static FILE *open_entry(int pid, const char *entry) {
-    char path[64];
-    if (pid == PROCESS_SELF) snprintf(path, sizeof path, "/proc/self/%s", entry);
-    else snprintf(path, sizeof path, "/proc/%d/%s", pid, entry);
-    return fopen(path, "re");
+static const char *entry_path(int pid, const char *entry, char path[ENTRY_PATH_MAX]) {
+    if (pid == PROCESS_SELF) snprintf(path, ENTRY_PATH_MAX, "/proc/self/%s", entry);
+    else snprintf(path, ENTRY_PATH_MAX, "/proc/%d/%s", pid, entry);
+    return path;
 }
 
 int process_parent(int pid) {
-    static const char KEY[] = "PPid:";
-    FILE *status = open_entry(pid, "status");
-    if (!status) return 0;
-    char line[256];
-    long parent = 0;
-    while (!parent && fgets(line, sizeof line, status))
-        if (strncmp(line, KEY, strlen(KEY)) == 0) parent = strtol(line + strlen(KEY), NULL, 10);
-    fclose(status);
-    return (int)parent;
+    char path[ENTRY_PATH_MAX];
+    return (int)system_read_number(entry_path(pid, "status", path), "PPid:");
 }
 
 static bool holds_variable(FILE *environment, const char *name, const char *value) {
@@ -36,7 +32,8 @@ static bool holds_variable(FILE *environment, const char *name, const char *valu
 }
 
 bool process_started_with(int pid, const char *const *names, size_t count) {
-    FILE *environment = open_entry(pid, "environ");
+    char path[ENTRY_PATH_MAX];
+    FILE *environment = fopen(entry_path(pid, "environ", path), "re");
     if (!environment) return false;
     bool same = true;
     for (size_t i = 0; i < count && same; i++) {

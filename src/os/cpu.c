@@ -11,33 +11,24 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "os/system.h"
 
-/* Reads up to two numbers from a file. What is missing or not a number ("max") becomes 0. */
-static void read_numbers(const char *mount, const char *group, const char *file, double numbers[2]) {
-    char path[2 * PATH_MAX], line[128] = "";
-    snprintf(path, sizeof path, "%s%s/%s", mount, group, file);
-    FILE *stream = fopen(path, "re");
-    if (stream) {
-        if (!fgets(line, sizeof line, stream)) line[0] = '\0';
-        fclose(stream);
-    }
-    char *rest;
-    numbers[0] = (double)strtoll(line, &rest, 10);
-    numbers[1] = (double)strtoll(rest, NULL, 10);
+/* Returns the number at `index` in the first line of a file. What is missing or not a number ("max") is 0. */
+static double read_number(const char *mount, const char *controller, const char *group, const char *file,
+                          int index) {
+    char path[2 * PATH_MAX], line[SYSTEM_TEXT_MAX], *rest;
+    snprintf(path, sizeof path, "%s%s%s/%s", mount, controller, group, file);
+    if (!system_read_field(path, "", line)) return 0;
+    long long first = strtoll(line, &rest, 10);
+    return (double)(index == 0 ? first : strtoll(rest, NULL, 10));
 }
 
+/* Version 2 of control groups has the quota and the period in one file, and version 1 has a file for each. */
 static double quota_of(const char *mount, const char *group, bool unified) {
-    double quota[2], period[2];
-    if (unified) {
-        read_numbers(mount, group, "cpu.max", quota);
-    } else {
-        char controller[PATH_MAX];
-        snprintf(controller, sizeof controller, "%s/cpu", mount);
-        read_numbers(controller, group, "cpu.cfs_quota_us", quota);
-        read_numbers(controller, group, "cpu.cfs_period_us", period);
-        quota[1] = period[0];
-    }
-    return quota[0] > 0 && quota[1] > 0 ? quota[0] / quota[1] : INFINITY;
+    const char *controller = unified ? "" : "/cpu";
+    double quota = read_number(mount, controller, group, unified ? "cpu.max" : "cpu.cfs_quota_us", 0);
+    double period = read_number(mount, controller, group, unified ? "cpu.max" : "cpu.cfs_period_us", unified);
+    return quota > 0 && period > 0 ? quota / period : INFINITY;
 }
 
 /* A quota on any ancestor binds too. Inside a container only the root may exist. */

@@ -5,11 +5,11 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "base/array.h"
 #include "base/clock.h"
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -44,13 +44,9 @@ static void register_fork_handlers(void) {
 }
 
 static bool make_room(size_t fd) {
-    if (fd < capacity) return true;
-    size_t wanted = 2 * fd + 64;
-    bool *grown = realloc(tracked, wanted * sizeof *grown);
-    if (!grown) return false;
-    memset(grown + capacity, 0, (wanted - capacity) * sizeof *grown);
-    tracked = grown;
-    capacity = wanted;
+    size_t before = capacity;
+    if (!ARRAY_RESERVE(tracked, capacity, fd + 1)) return false;
+    memset(tracked + before, 0, (capacity - before) * sizeof *tracked);
     return true;
 }
 

@@ -28,30 +28,27 @@ static void lock_files(void) {
     if (process_lock(&lock)) files = NULL;
 }
 
+/* Takes a reference to the file's entry, and adds one with `fd` if there is none. Returns NULL if memory ran
+ * out. */
+static struct shared_file *find_or_add(int fd, const struct stat *about) {
+    lock_files();
+    struct shared_file *file = files;
+    while (file && (file->inode != about->st_ino || file->device != about->st_dev)) file = file->next;
+    if (!file && (file = malloc(sizeof *file))) {
+        *file = (struct shared_file){files, about->st_dev, about->st_ino, .fd = fd};
+        files = file;
+    }
+    if (file) file->references++;
+    process_unlock(&lock);
+    return file;
+}
+
 gsync_status shared_file_adopt(int fd, struct shared_file **file) {
     struct stat about;
-    struct shared_file *fresh = calloc(1, sizeof *fresh);
-    if (!fresh || fstat(fd, &about) != 0) {
-        gsync_status status = FAIL_ERRNO("cannot take over shared memory");
-        free(fresh);
-        fd_close(&fd);
-        return status;
-    }
-    lock_files();
-    struct shared_file *known = files;
-    while (known && (known->inode != about.st_ino || known->device != about.st_dev)) known = known->next;
-    if (known) {
-        known->references++;
-    } else {
-        *fresh = (struct shared_file){files, about.st_dev, about.st_ino, fd, .references = 1};
-        files = fresh;
-    }
-    process_unlock(&lock);
-    if (known) {
-        free(fresh);
-        fd_close(&fd);
-    }
-    *file = known ? known : fresh;
+    struct shared_file *found = fstat(fd, &about) == 0 ? find_or_add(fd, &about) : NULL;
+    if (!found || found->fd != fd) fd_close(&fd);
+    if (!found) return FAIL_ERRNO("cannot take over shared memory");
+    *file = found;
     return GSYNC_OK;
 }
 

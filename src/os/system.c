@@ -6,9 +6,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-/* Finds the first line of `path` that starts with `key`. The value is what follows its colon, if it has one.
- */
-static bool read_field(const char *path, const char *key, char value[SYSTEM_TEXT_MAX]) {
+bool system_read_field(const char *path, const char *key, char value[SYSTEM_TEXT_MAX]) {
     FILE *file = fopen(path, "re");
     if (!file) return false;
     bool found = false;
@@ -21,24 +19,27 @@ static bool read_field(const char *path, const char *key, char value[SYSTEM_TEXT
     return true;
 }
 
-static uint64_t read_number(const char *path, const char *key) {
+uint64_t system_read_number(const char *path, const char *key) {
     char value[SYSTEM_TEXT_MAX];
-    return read_field(path, key, value) ? strtoull(value, NULL, 10) : 0;
+    return system_read_field(path, key, value) ? strtoull(value, NULL, 10) : 0;
 }
 
 bool system_boot_id(char text[SYSTEM_TEXT_MAX]) {
-    return read_field("/proc/sys/kernel/random/boot_id", "", text);
+    return system_read_field("/proc/sys/kernel/random/boot_id", "", text);
 }
 
-bool system_cpu_model(char text[SYSTEM_TEXT_MAX]) { return read_field("/proc/cpuinfo", "model name", text); }
+bool system_cpu_model(char text[SYSTEM_TEXT_MAX]) {
+    return system_read_field("/proc/cpuinfo", "model name", text);
+}
 
 int system_cpu_mhz(void) {
-    int highest = (int)(read_number("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq", "") / 1000);
-    return highest ? highest : (int)read_number("/proc/cpuinfo", "cpu MHz");
+    int highest =
+        (int)(system_read_number("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq", "") / 1000);
+    return highest ? highest : (int)system_read_number("/proc/cpuinfo", "cpu MHz");
 }
 
 uint64_t system_memory_available(void) {
-    uint64_t bytes = read_number("/proc/meminfo", "MemAvailable") * 1024;
+    uint64_t bytes = system_read_number("/proc/meminfo", "MemAvailable") * 1024;
     return bytes ? bytes : (uint64_t)sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
 }
 

@@ -7,6 +7,12 @@
 
 enum { SYSTEM_TEXT_MAX = 256 };
 
+/* These read a file of /proc or /sys, for the other files of this folder. They find its first line that
+ * starts with `key`, and the value is what follows that line's colon, or the whole line if it has none. If
+ * there is no such line, they return false and 0. */
+bool system_read_field(const char *path, const char *key, char value[SYSTEM_TEXT_MAX]);
+uint64_t system_read_number(const char *path, const char *key);
+
 /* Both return false if the kernel does not say. The boot id is the same in all containers of a host. */
 bool system_boot_id(char text[SYSTEM_TEXT_MAX]);
 bool system_cpu_model(char text[SYSTEM_TEXT_MAX]);
