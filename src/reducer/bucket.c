@@ -221,15 +221,15 @@ static gsync_status run_slice(gsync_reducer *reducer, const struct bucket_slice 
 
     int devices = backend->devices;
     for (int device = 0; device < devices; device++) {
-        bool in_buffer = step->kind == STEP_REDUCE_BUFFER;
-        staged[device] = !in_buffer && !is_contiguous(reducer, slice, device, &to[device]);
-        if (in_buffer) {
+        if (step->kind == STEP_REDUCE_BUFFER) {
             from[device] = memory_at(step->from->on[device], slice->bucket->offset + skip);
             to[device] = memory_at(step->to->on[device], slice->bucket->offset + skip);
-        } else {
-            from[device] = to[device] =
-                staged[device] ? reducer->staging.on[device] : memory_at(to[device], skip);
+            staged[device] = false;
+            continue;
         }
+        gsync_memory start;
+        staged[device] = !is_contiguous(reducer, slice, device, &start);
+        from[device] = to[device] = staged[device] ? reducer->staging.on[device] : memory_at(start, skip);
         if (staged[device]) TRY(copy_staged(reducer, slice, in, device, false));
     }
     size_t position = step->base + slice->bucket->position + slice->range.start;

@@ -22,7 +22,7 @@ static gsync_status run(gsync_reducer *reducer, struct reducer_step step) {
 }
 
 static gsync_status check_ready(gsync_reducer *reducer, enum reducer_use use) {
-    TRY(reducer_check(reducer));
+    TRY(reducer_check(reducer)); /* the analyzer cannot see that the next call checks this too */
     TRY(reducer_check_idle(reducer));
     return reducer_check_use(reducer, use);
 }
@@ -40,9 +40,8 @@ static gsync_status bind_flat(gsync_reducer *reducer, const gsync_memory *buffer
         return FAIL(GSYNC_ERR_ARGUMENT,
                     "%zu elements from %zu on are more than the reducer's max_count of %zu", count, first,
                     layout->limits.count);
-    struct tensor_view view;
     for (int device = 0; device < reducer->backend->devices; device++)
-        TRY(view_flat(buffers[device], count, dtype, reducer->backend, device, &view));
+        TRY(check_flat_buffer(buffers[device], count, dtype, reducer->backend, device));
     const struct shape *before = &layout->tensors[0].shape;
     if (reducer->settings.config.async_updates && layout->bound &&
         (before->count != count || before->dtype != dtype))
@@ -278,11 +277,11 @@ gsync_status gsync_reducer_compress(gsync_reducer *reducer, const void *values, 
         if (capacity < selected)
             return FAIL(GSYNC_ERR_ARGUMENT, "%zu values are selected, but there is room for %zu", selected,
                         capacity);
-        struct tensor_view view;
-        TRY(view_flat((gsync_memory){(void *)values, 0}, count, dtype, reducer->backend, 0, &view));
+        gsync_memory memory = {(void *)values, 0};
+        TRY(check_flat_buffer(memory, count, dtype, reducer->backend, 0));
         if (count)
-            TRY(reducer->backend->calls->topk(reducer->backend, view.memory, count, dtype, selected,
-                                              out_values, out_indices));
+            TRY(reducer->backend->calls->topk(reducer->backend, memory, count, dtype, selected, out_values,
+                                              out_indices));
     }
     *k = selected;
     return GSYNC_OK;

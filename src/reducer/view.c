@@ -114,16 +114,14 @@ gsync_status view_read(const gsync_tensor *tensor, size_t index, const struct sh
     return status == GSYNC_OK ? GSYNC_OK : FAIL(status, "tensor %zu: %s", index, gsync_last_error());
 }
 
-gsync_status view_flat(gsync_memory memory, size_t count, gsync_dtype dtype, struct memory_backend *backend,
-                       int device, struct tensor_view *view) {
+gsync_status check_flat_buffer(gsync_memory memory, size_t count, gsync_dtype dtype,
+                               struct memory_backend *backend, int device) {
     TRY(check_gradient_type(dtype));
-    if (count && !memory.handle) return FAIL(GSYNC_ERR_ARGUMENT, "the buffer of %zu elements is NULL", count);
-    view->memory = count ? memory : (gsync_memory){0};
-    view->dtype = dtype;
-    view->dimensions = 0;
     if (count == 0) return GSYNC_OK;
+    if (!memory.handle) return FAIL(GSYNC_ERR_ARGUMENT, "the buffer of %zu elements is NULL", count);
+    struct tensor_view view = {.memory = memory, .dtype = dtype};
     int64_t reach[2] = {0, (int64_t)count - 1};
-    gsync_status status = check_memory(view, reach, backend_dlpack_device(backend, device), backend, device);
+    gsync_status status = check_memory(&view, reach, backend_dlpack_device(backend, device), backend, device);
     return status == GSYNC_OK ? GSYNC_OK : FAIL(status, "the buffer: %s", gsync_last_error());
 }
 

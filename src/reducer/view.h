@@ -41,9 +41,9 @@ const char *shape_describe(const struct shape *shape, char text[SHAPE_TEXT_MAX])
 gsync_status view_read(const gsync_tensor *tensor, size_t index, const struct shape *shape,
                        struct memory_backend *backend, int device, struct tensor_view *view);
 
-/* The same for a flat buffer, which must have data unless it is empty. */
-gsync_status view_flat(gsync_memory memory, size_t count, gsync_dtype dtype, struct memory_backend *backend,
-                       int device, struct tensor_view *view);
+/* Makes the same checks of the caller's flat buffer, which must have data unless it is empty. */
+gsync_status check_flat_buffer(gsync_memory memory, size_t count, gsync_dtype dtype,
+                               struct memory_backend *backend, int device);
 
 static inline struct vector view_vector(const struct tensor_view *view, size_t first) {
     const int64_t *strides = view->dimensions ? view->strides : NULL;

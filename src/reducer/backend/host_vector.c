@@ -86,10 +86,9 @@ DEFINE_APPLY(apply_f64, double)
 static const void *load(struct vector from, size_t index, size_t count, gsync_dtype work,
                         union vector_block *block) {
     union vector_block packed;
-    const void *elements =
-        from.strides ? (from.dtype == work ? block : &packed) : (void *)element(from, index);
-    if (from.strides) walk(from, index, count, (char *)elements, false);
-    if (from.dtype == work) return from.strides ? block : (void *)element(from, index);
+    char *elements = !from.strides ? element(from, index) : (char *)(from.dtype == work ? block : &packed);
+    if (from.strides) walk(from, index, count, elements, false);
+    if (from.dtype == work) return elements;
     kernel_convert(elements, from.dtype, count, block, work);
     return block;
 }
