@@ -51,8 +51,8 @@ static gsync_status reduce(const struct compression_chunk *chunk) {
 
 static gsync_status decompress(const struct compression_chunk *chunk, float *largest) {
     const struct compressed_sync *sync = chunk->sync;
-    *largest = block_kernels(sync->compressor->block.format)
-                   ->largest(chunk->messages, divide_up(chunk->count, BLOCK_COUNT));
+    size_t blocks = divide_up(chunk->count, BLOCK_COUNT);
+    *largest = block_kernels(sync->compressor->block.format)->largest(chunk->messages, blocks);
     return sync->operand->calls->decode(sync->operand, sync->compressor, chunk->first, chunk->count,
                                         chunk->messages);
 }

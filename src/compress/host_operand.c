@@ -44,15 +44,15 @@ static void correct(const struct compression_operand *operand, size_t first, siz
 
 static gsync_status encode(const struct compression_operand *operand, const struct compressor *compressor,
                            size_t first, size_t count, void *blocks) {
+    const struct block_kernels *kernels = block_kernels(compressor->block.format);
     for (size_t at = 0; at < count; at += TILE_COUNT) {
         size_t length = min_size(TILE_COUNT, count - at), padded = round_up(length, BLOCK_COUNT);
         _Alignas(CACHE_LINE) float tile[TILE_COUNT];
         correct(operand, first + at, length, tile);
         memset(tile + length, 0, (padded - length) * sizeof *tile);
         float *errors = floats_at(operand->new_residual, first + at);
-        block_kernels(compressor->block.format)
-            ->encode(tile, padded / BLOCK_COUNT, 1, (char *)blocks + encoded_bytes(compressor, at),
-                     length == padded ? errors : tile);
+        kernels->encode(tile, padded / BLOCK_COUNT, 1, (char *)blocks + encoded_bytes(compressor, at),
+                        length == padded ? errors : tile);
         if (length != padded) memcpy(errors, tile, length * sizeof *tile);
     }
     return GSYNC_OK;

@@ -124,22 +124,3 @@ gsync_status builtin_lower(gsync_task *task) {
     if (task->operands[0].kind == GSYNC_ARGUMENT_SPLIT) return lower_map(task, dtype);
     return lower_reduction(task, dtype, wide ? GSYNC_F64 : GSYNC_F32);
 }
-
-/* Reduces the blocks' partial results pairwise, divides for a mean, and rounds once to the result's type. */
-void builtin_finish_reduction(const gsync_task *task, void *values, void *total) {
-    const struct task_operand *blocks = &task->operands[0];
-    for (size_t half = REDUCTION_BLOCKS / 2; half > 0; half /= 2) {
-        const void *halves[] = {values, (char *)values + half * dtype_size(blocks->dtype)};
-        kernel_reduce(&(struct reduction){.dtype = blocks->dtype,
-                                          .op = blocks->op,
-                                          .input_count = 2,
-                                          .output_count = 1,
-                                          .inputs = halves,
-                                          .outputs = &values},
-                      half);
-    }
-    double result;
-    kernel_convert(values, blocks->dtype, 1, &result, GSYNC_F64);
-    if (task->total.op == GSYNC_AVG) result /= (double)(task->workload.count * task->operands[1].count);
-    kernel_convert(&result, GSYNC_F64, 1, total, task->total.dtype);
-}

@@ -138,7 +138,6 @@ void compiled_source_clear(struct compiled_source *source);
 
 /* Checks the operands of a built-in operation, and rewrites them for its kernel. */
 gsync_status builtin_lower(gsync_task *task);
-void builtin_finish_reduction(const gsync_task *task, void *values, void *total);
 extern const struct builtin COORDINATOR_KERNELS;
 enum { REDUCTION_BLOCKS = 1024 };
 

@@ -115,20 +115,34 @@ static gsync_status prepare_operand(const gsync_task *task, int index, struct ta
     return GSYNC_OK;
 }
 
-static gsync_status combine(const gsync_task *task, const struct task_operand *operand) {
-    const void *copies[GSYNC_MAX_DEVICES];
-    for (int d = 0; d < task->coordinator->count; d++)
-        copies[d] = operand->partials + d * operand_bytes(operand);
-    void *result = operand->partials;
+/* Reduces the first `arrays` arrays of `count` elements in the operand's partial results into the first. */
+static void reduce_partials(const struct task_operand *operand, int arrays, size_t count) {
+    const void *inputs[GSYNC_MAX_DEVICES];
+    for (int i = 0; i < arrays; i++) inputs[i] = operand->partials + i * count * dtype_size(operand->dtype);
     kernel_reduce(&(struct reduction){.dtype = operand->dtype,
                                       .op = operand->op,
-                                      .input_count = task->coordinator->count,
+                                      .input_count = arrays,
                                       .output_count = 1,
-                                      .inputs = copies,
-                                      .outputs = &result},
-                  operand->count);
+                                      .inputs = inputs,
+                                      .outputs = (void *[]){operand->partials}},
+                  count);
+}
+
+/* A built-in reduction leaves one value for each block. This reduces those pairwise, divides for a mean, and
+ * rounds once to the result's type. */
+static void finish_builtin_reduction(const gsync_task *task, const struct task_operand *blocks) {
+    for (size_t half = REDUCTION_BLOCKS / 2; half > 0; half /= 2) reduce_partials(blocks, 2, half);
+    double result;
+    kernel_convert(blocks->partials, blocks->dtype, 1, &result, GSYNC_F64);
+    if (task->total.op == GSYNC_AVG) result /= (double)(task->workload.count * task->operands[1].count);
+    kernel_convert(&result, GSYNC_F64, 1, blocks->partials, task->total.dtype);
+}
+
+static gsync_status combine(const gsync_task *task, const struct task_operand *operand) {
+    const void *result = operand->partials;
+    reduce_partials(operand, task->coordinator->count, operand->count);
     if (task->total.count) {
-        builtin_finish_reduction(task, result, result);
+        finish_builtin_reduction(task, operand);
         operand = &task->total;
     }
     if (operand->array) return array_transfer(operand->array, NULL, result);
@@ -185,6 +199,12 @@ static gsync_status write_result(const gsync_operation_result *ours, gsync_opera
     return theirs ? sized_write("gsync_operation_result", ours, sizeof *ours, theirs) : GSYNC_OK;
 }
 
+static gsync_status end_task(gsync_task *task, gsync_status status, gsync_operation_result *result) {
+    if (status == GSYNC_OK) status = write_result(&task->result, result);
+    task_destroy(task);
+    return status;
+}
+
 gsync_status gsync_coordinator_execute(gsync_coordinator *coordinator, const gsync_operation *operation,
                                        gsync_operation_result *result) {
     if (result && result->size < sizeof result->size)
@@ -192,10 +212,7 @@ gsync_status gsync_coordinator_execute(gsync_coordinator *coordinator, const gsy
     gsync_task *task;
     TRY(task_create(coordinator, operation, &task));
     job_queue_drain(coordinator->dispatcher);
-    gsync_status status = run(task);
-    if (status == GSYNC_OK) status = write_result(&task->result, result);
-    task_destroy(task);
-    return status;
+    return end_task(task, run(task), result);
 }
 
 gsync_status gsync_coordinator_start(gsync_coordinator *coordinator, const gsync_operation *operation,
@@ -225,8 +242,5 @@ gsync_status gsync_task_wait(gsync_task *task, gsync_operation_result *result) {
     pthread_mutex_lock(&coordinator->task_lock);
     LIST_REMOVE(task, link);
     pthread_mutex_unlock(&coordinator->task_lock);
-    gsync_status status = error_restore(&task->error);
-    if (status == GSYNC_OK) status = write_result(&task->result, result);
-    task_destroy(task);
-    return status;
+    return end_task(task, error_restore(&task->error), result);
 }

@@ -29,22 +29,16 @@ const struct isa *isa_best(void) {
 #endif
 }
 
-/* Intel's first cores with AVX-512 lower their clock while they use it. There it pays only for kernels
- * that are not bound by memory, such as those for 16-bit floats. */
-static bool slows_the_clock(const struct isa *isa) {
-#if defined(__x86_64__)
-    return isa == &isa_avx512 && (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake"));
-#else
-    (void)isa;
-    return false;
-#endif
-}
-
 /* The choice is made when the library loads, so that no kernel call has to check whether it has been made. */
 __attribute__((constructor)) static void use_best(void) {
     const struct isa *best = isa_best();
     isa_use(best);
-    if (slows_the_clock(best)) isa_for_plain_types = best->narrower;
+#if defined(__x86_64__)
+    /* Intel's first cores with AVX-512 lower their clock while they use it. There it pays only for kernels
+     * that are not bound by memory, such as those for 16-bit floats. */
+    if (best == &isa_avx512 && (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake")))
+        isa_for_plain_types = best->narrower;
+#endif
 }
 
 gsync_status kernels_init(void) {
