@@ -15,9 +15,11 @@ static const struct path_case {
     const char *name;
     size_t counter;      /* the statistic that counts its bytes between ranks */
     const char *refusal; /* why host devices cannot use it, or NULL if they can */
+    gsync_status
+        after_abort; /* what the check of a call whose work has ended says once the group is aborted */
 } CASES[] = {
-    {"staged", offsetof(gsync_exchange_stats, staged_bytes), NULL},
-    {"nccl", offsetof(gsync_exchange_stats, nccl_bytes), "exactly one CUDA device"},
+    {"staged", offsetof(gsync_exchange_stats, staged_bytes), NULL, GSYNC_OK},
+    {"nccl", offsetof(gsync_exchange_stats, nccl_bytes), "exactly one CUDA device", GSYNC_ERR_ABORTED},
 };
 
 static int rank_count = RANKS_MAX;
@@ -151,6 +153,24 @@ TEST(a_death_fails_the_next_call_and_the_path_still_closes) {
     on_every_path(lose_the_last_rank, 1U << (rank_count - 1));
 }
 
+static void abort_after_a_call(struct rank *self) {
+    const struct path_case *row = self->context;
+    struct node node = open_on_path(self);
+    gsync_memory memory = upload(node.devices[0], (int32_t[COUNT]){0}, COUNT * sizeof(int32_t));
+    CHECK_OK(call(&node, CALL_ALLREDUCE, self->size, memory, memory));
+    CHECK_OK(gsync_queue_synchronize(node.devices[0], node.queues[0]));
+    CHECK_OK(exchange_check_completed(node.exchange));
+    meet_outside(self);
+    gsync_group_abort(node.exchange->group, NULL);
+    CHECK(exchange_check_completed(node.exchange) == row->after_abort);
+    gsync_device_free(node.devices[0], memory.handle);
+    close_node(&node);
+}
+
+TEST(ended_work_is_doubted_only_on_a_path_that_an_abort_can_cut_short) {
+    on_every_path(abort_after_a_call, 0);
+}
+
 static void count_gpus_for_every_path(struct rank *self) {
     *(int *)self->shared = gsync_device_backend_count(backend);
     for (const struct device_path *const *row = DEVICE_PATHS; *row; row++)
@@ -173,6 +193,7 @@ int main(void) {
         cmocka_unit_test(every_collective_runs_and_is_counted),
         cmocka_unit_test(a_call_that_a_path_does_not_support_falls_back),
         cmocka_unit_test(a_death_fails_the_next_call_and_the_path_still_closes),
+        cmocka_unit_test(ended_work_is_doubted_only_on_a_path_that_an_abort_can_cut_short),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
