@@ -69,8 +69,7 @@ typedef struct gsync_group_config {
 
     /* For gsync_group_join; see recovery.h. The two sizes of the launch's rank 0 hold for the whole job. */
     int min_world_size; /* GRADSYNC_MIN_WORLD_SIZE: start once this many ranks have come; world_size */
-    int max_world_size; /* GRADSYNC_MAX_WORLD_SIZE: admit newcomers up to this many ranks, and let ranks leave
-                         */
+    int max_world_size; /* GRADSYNC_MAX_WORLD_SIZE: grow up to this many ranks, and let ranks leave */
     bool newcomer;      /* GRADSYNC_NEWCOMER: be a new rank of the job at master_addr and master_port */
 } gsync_group_config;
 

@@ -37,12 +37,14 @@ GSYNC_API gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **sur
  * it waits until the survivors call gsync_group_admit, and gets the same group as they do. It waits on if
  * another rank is lost meanwhile. Three fields of `config` make the job elastic:
  *
- *   min_world_size  The job starts once this many ranks have come, rank 0 among them, and no more are coming.
- * Late ranks are admitted like restarted ones. Above world_size, the job waits for newcomers. max_world_size
- * The job admits newcomers until it has this many ranks, and ranks may call gsync_group_leave. One rank of
- * each host listens on a further port for them. newcomer        This process is not of the launch, so rank
- * and world_size are not read. It needs the job's secret and master_port, and in master_addr a host with a
- * live rank. It gets a new launch rank.
+ *   min_world_size  The job starts once this many ranks have come, rank 0 among them, and no more are
+ *                   coming. Late ranks are admitted like restarted ones. Above world_size, the job waits
+ *                   for newcomers.
+ *   max_world_size  The job admits newcomers until it has this many ranks, and ranks may call
+ *                   gsync_group_leave. One rank of each host listens on a further port for newcomers.
+ *   newcomer        This process is not of the launch, so rank and world_size are not read. It needs the
+ *                   job's secret and master_port, and in master_addr a host with a live rank. It gets a
+ *                   new launch rank.
  *
  * Give each job a job_id of its own, unless its launcher does. Jobs that share a host, a secret and a
  * master_port and have no id cannot be told apart, so one may take in the other's rank unnoticed. A newcomer
@@ -57,9 +59,9 @@ GSYNC_API gsync_status gsync_group_join(const gsync_group_config *config, gsync_
  *
  * `step` numbers this place in the training, and grows. A failure can leave survivors a step apart, so
  * after a shrink the call does nothing for the steps that any of them had reached. Nor does it for the step
- * at which it gave the group. So it is right both to repeat a call that failed, and to go on without. `group`
- * must hold the whole job, less the ranks that were lost: a part from gsync_group_split is refused.
- */
+ * at which it gave the group. So it is right both to repeat a call that failed, and to go on without.
+ *
+ * `group` must hold the whole job, less lost ranks: a part from gsync_group_split is refused. */
 GSYNC_API gsync_status gsync_group_admit(gsync_group *group, uint64_t step, gsync_group **grown);
 
 /* Collective. A rank that wants to leave its job calls this in place of gsync_group_admit, and the others get

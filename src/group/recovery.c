@@ -12,8 +12,7 @@
 /* Opening the survivors' group is retried for as long as more ranks are lost, and this often if none is. */
 enum { RETRIES_MAX = 3 };
 
-/* A job that waits for its least size admits the ranks together, once no further one has come for this long.
- */
+/* A job that waits for its least size admits the ranks together, once none has come for this long. */
 static const int64_t SETTLE_NS = 300 * NS_PER_MS;
 
 static gsync_status check_arguments(const char *function, const gsync_group *group, const void *result) {

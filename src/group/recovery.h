@@ -8,8 +8,7 @@
  * shrink returns `status` and this thread's last error, as this call does. */
 gsync_status recovery_abandon(gsync_group *group, gsync_status status);
 
-/* More sources would not fill a receiver's link any better, and each costs a connection for every receiver.
- */
+/* More sources would not fill a receiver's link any better, and each costs it a connection. */
 enum { TRANSFER_SOURCES_MAX = 16 };
 
 /* Copies the trainer's state from ranks that hold the same bytes to the ranks that lack it. */

@@ -168,8 +168,7 @@ static int find_piece(const struct state_fetch *fetch, bool any) {
 }
 
 /* This is MPI_Waitany. The group's thread moves the messages meanwhile. The watchdog times only a message
- * that a thread waits for, so if nothing arrives for long, this returns any piece for the caller to wait for.
- */
+ * that a thread waits for, so if nothing arrives for long, this returns any piece to wait for. */
 static int await_piece(const struct state_fetch *fetch) {
     gsync_group *group = fetch->transfer->group;
     struct deadline idle = deadline_in(group_health(group)->timeout_ns / 4);

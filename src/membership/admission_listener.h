@@ -4,8 +4,8 @@
  *
  *   - The group's rank 0 keeps the connections of newcomers until it invites them.
  *   - Any other rank answers with a redirect, which holds rank 0's address, and closes the connection.
- *   - If launch rank 0 is gone, the master's host may have no rank left. So a newcomer on that host listens
- * on a second derived port, and rank 0 probes it. The probe only shows the newcomer where to dial.
+ *   - If launch rank 0 is gone, the master's host may have no rank left. So a newcomer on that host
+ *     listens on a second derived port, and rank 0 probes it. The probe only shows it where to dial.
  *
  * MASTER_PORT itself stays free, for a restarted rank 0 and for the program's other groups. Each listener
  * runs a thread of its own, because handshakes must go on while a training step runs. */

@@ -3,8 +3,7 @@
  * invitation from a running job cancels the rendezvous. A newcomer only waits for an invitation.
  *
  * A job that starts without some ranks uses the same means. Rank 0 ends the rendezvous and forms a job of
- * one, and then admits the others as if they had been restarted. The late ranks are admitted in the same way.
- */
+ * one, and then admits the others as if they had been restarted. It admits the late ranks likewise. */
 #include "base/log.h"
 #include "membership/newcomer.h"
 #include "membership/rejoin_invitation.h"

@@ -44,8 +44,7 @@ TEST(the_state_is_lost_if_rank_0_dies_while_it_sends_the_first_copy) { run_first
 
 TEST(the_first_copy_is_made_again_if_a_receiver_dies) { run_first_copy(1); }
 
-/* Rank 0 takes the catch-up as done, while rank 1 repeats it, as it would had its own call failed at the end.
- */
+/* Rank 0 takes the catch-up as done, while rank 1 repeats it, as it would if its own call had failed. */
 static void repeat_on_one_survivor(struct rank *self) {
     int value = self->rank + 5;
     gsync_region region = {&value, sizeof value};

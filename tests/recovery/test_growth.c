@@ -62,8 +62,7 @@ TEST(a_job_outlives_its_launch_and_never_repeats_a_launch_rank) {
         replace_every_rank);
 }
 
-/* Process 1 is restarted while the only other rank is a newcomer, which has never seen the launch's settings.
- */
+/* Process 1 is restarted while the only other rank is a newcomer, which never had the launch's config. */
 static void train_with_newcomer_and_die(struct rank *self) {
     start_trainer(&trainer, &self->config);
     train_until_size(&trainer, 3);
