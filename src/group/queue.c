@@ -46,7 +46,7 @@ static gsync_status lay_out_parts(gsync_group *group, struct collective_call *ca
     return GSYNC_OK;
 }
 
-static gsync_status move_data(gsync_group *group, struct collective_call *call) {
+static inline gsync_status move_data(gsync_group *group, struct collective_call *call) {
     struct collective_args *args = &call->args;
     if (call->uneven) TRY(lay_out_parts(group, call));
     TRY(communicator_run(&group->comm, args));
@@ -57,7 +57,9 @@ static gsync_status move_data(gsync_group *group, struct collective_call *call) 
     return GSYNC_OK;
 }
 
-static gsync_status move_data_timed(gsync_group *group, struct collective_call *call) {
+/* This stays out of line, so that a small call does not pay for its stack frame. */
+__attribute__((noinline)) static gsync_status move_data_timed(gsync_group *group,
+                                                              struct collective_call *call) {
     struct communicator *comm = &group->comm;
     uint64_t sent_before = atomic_load(&comm->sent_bytes);
     int64_t began = clock_ns();
@@ -76,6 +78,8 @@ static gsync_status move_data_timed(gsync_group *group, struct collective_call *
 static bool is_timed(const gsync_group *group, const struct collective_call *call) {
     const struct collective_args *args = &call->args;
     if (!group->comm.shm.area || group->trace || args->kind == CALL_ALLTOALLV) return true;
+    /* A small call is settled by this cheap upper bound. */
+    if (args->signature.count * group->comm.base.size < TIMED_BYTES / sizeof(double)) return false;
     size_t count = call->uneven ? args->signature.count : args_whole_count(args, group->comm.base.size);
     return count * dtype_size(args->dtype) >= TIMED_BYTES;
 }

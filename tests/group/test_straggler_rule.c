@@ -49,8 +49,8 @@ static void record_call(struct simulation *job, const int64_t *arrivals, int64_t
 /* As in DDP, the buckets become ready evenly over the last two thirds of the work. */
 static void simulate_overlapped_step(struct simulation *job) {
     static const char BUCKETS[1000];
-    int64_t start = job->now, arrivals[RANKS_MOST];
-    double work[RANKS_MOST];
+    int64_t start = job->now, arrivals[RANKS_MOST] = {0};
+    double work[RANKS_MOST] = {0};
     for (int rank = 0; rank < job->ranks; rank++) work[rank] = work_ns(job, rank);
     for (int bucket = 1; bucket <= job->calls_per_step; bucket++) {
         int64_t last = 0;
@@ -66,7 +66,7 @@ static void simulate_overlapped_step(struct simulation *job) {
 }
 
 static void simulate_call(struct simulation *job, bool works) {
-    int64_t arrivals[RANKS_MOST], last = 0;
+    int64_t arrivals[RANKS_MOST] = {0}, last = 0;
     for (int rank = 0; rank < job->ranks; rank++) {
         arrivals[rank] = job->now + (works ? (int64_t)work_ns(job, rank) : 0);
         if (arrivals[rank] > last) last = arrivals[rank];
