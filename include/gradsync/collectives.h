@@ -113,4 +113,12 @@ GSYNC_API gsync_status gsync_isend(gsync_group *group, const void *buffer, size_
 GSYNC_API gsync_status gsync_irecv(gsync_group *group, void *buffer, size_t count, gsync_dtype dtype,
                                    int source, int tag, int *sender, gsync_request **request);
 
+/* As gsync_irecv, but like MPI_Irecv it also takes a message of fewer than `capacity` elements. That fills
+ * the start of the buffer and leaves the rest as it was. `count`, which may be NULL, is set to the message's
+ * count, and belongs to the library as `sender` does. A longer message, or one of another type, still fails
+ * the group with GSYNC_ERR_MISMATCH. */
+GSYNC_API gsync_status gsync_irecv_up_to(gsync_group *group, void *buffer, size_t capacity, gsync_dtype dtype,
+                                         int source, int tag, int *sender, size_t *count,
+                                         gsync_request **request);
+
 #endif

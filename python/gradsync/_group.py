@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _FUNCTIONS = {
     name.removeprefix("gsync_"): getattr(lib, name) for name in dir(lib) if name.startswith("gsync_")
 }
-_POINT_TO_POINT = ("send", "recv")  # thread-safe, unlike the collectives
+_POINT_TO_POINT = ("send", "recv", "recv_up_to")  # thread-safe, unlike the collectives
 
 
 class MpiCommunicator(Protocol):
@@ -239,6 +239,13 @@ class Nonblocking(Collectives[Request[None]]):
     def recv(self, array: Data, source: int | None = None, tag: int = 0) -> Request[int]:
         data, sender, arguments = _recv_arguments(array, source, tag)
         return self._start("recv", None, data, arguments, lambda: int(sender[0]))
+
+    def recv_up_to(self, array: Data, source: int | None = None, tag: int = 0) -> Request[tuple[int, int]]:
+        """Also takes a message that is shorter than the array. The result is its sender and its length."""
+        (data, sender, arguments), count = _recv_arguments(array, source, tag), ffi.new("size_t *")
+        return self._start(
+            "recv_up_to", None, data, (*arguments, count), lambda: (sender[0], count[0] // data.element.lanes)
+        )
 
     def _start(
         self,

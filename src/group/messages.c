@@ -60,6 +60,7 @@ static void finish(struct p2p_state *messages, gsync_request *request, gsync_sta
     const struct p2p_message *message = &request->message;
     peer_of(messages, message->peer)->open--;
     if (status == GSYNC_OK && message->sender) *message->sender = message->peer;
+    if (status == GSYNC_OK && message->count) *message->count = message->signature.count;
     if (message->signature.kind == CALL_SEND) atomic_fetch_sub(&messages->group->open_sends, 1);
     messages->finished = true;
     request_finish(request, status);
@@ -79,14 +80,18 @@ static gsync_status match_rts(struct p2p_state *messages, gsync_request *request
     receive->peer = source;
     receive->id = rts->digest;
     requests_push(&peer->to_send, request);
+    if (receive->takes_shorter && rts->count < receive->signature.count &&
+        rts->dtype == receive->signature.dtype)
+        receive->signature.count = rts->count;
     if (rts->count == receive->signature.count && rts->dtype == receive->signature.dtype) return GSYNC_OK;
     struct health *health = messages->group->health;
     char sender[RANK_TEXT_MAX], receiver[RANK_TEXT_MAX];
-    return FAIL_RANK(
-        GSYNC_ERR_MISMATCH, source, "recv with tag %d: %s sent %llu x %s, but %s expects %llu x %s",
-        rts->root, health_describe(health, source, sender), (unsigned long long)rts->count,
-        gsync_dtype_name(rts->dtype), health_describe(health, health->rank, receiver),
-        (unsigned long long)receive->signature.count, gsync_dtype_name(receive->signature.dtype));
+    return FAIL_RANK(GSYNC_ERR_MISMATCH, source,
+                     "recv with tag %d: %s sent %llu x %s, but %s expects %s%llu x %s", rts->root,
+                     health_describe(health, source, sender), (unsigned long long)rts->count,
+                     gsync_dtype_name(rts->dtype), health_describe(health, health->rank, receiver),
+                     receive->takes_shorter ? "at most " : "", (unsigned long long)receive->signature.count,
+                     gsync_dtype_name(receive->signature.dtype));
 }
 
 /* Returns the source of the oldest unexpected RTS with that tag, so that a busy sender starves no other. */

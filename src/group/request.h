@@ -26,7 +26,9 @@ struct p2p_message {
     char *buffer;
     int peer;
     int *sender;
-    uint64_t id; /* pairs an RTS with its CTS */
+    size_t *count;      /* receives the message's count; may be NULL */
+    bool takes_shorter; /* the signature's count is only a capacity until a message has matched */
+    uint64_t id;        /* pairs an RTS with its CTS */
     bool cleared;
     struct match_entry entry; /* while it waits for the other side */
 };

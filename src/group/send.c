@@ -67,3 +67,14 @@ gsync_status gsync_irecv(gsync_group *group, void *buffer, size_t count, gsync_d
                          int tag, int *sender, gsync_request **request) {
     return submit_message(group, MESSAGE(RECV, source, sender), dtype, false, request);
 }
+
+gsync_status gsync_irecv_up_to(gsync_group *group, void *buffer, size_t capacity, gsync_dtype dtype,
+                               int source, int tag, int *sender, size_t *count, gsync_request **request) {
+    struct p2p_message message = {.signature = {.count = capacity, .root = tag, .kind = CALL_RECV},
+                                  .buffer = buffer,
+                                  .peer = source,
+                                  .sender = sender,
+                                  .count = count,
+                                  .takes_shorter = true};
+    return submit_message(group, message, dtype, false, request);
+}

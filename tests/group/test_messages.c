@@ -148,6 +148,64 @@ static void disagree_on_the_count(struct rank *self) {
 
 TEST(a_message_of_another_length_fails_both_sides) { run_on_each_transport(2, disagree_on_the_count); }
 
+static void receive_into_larger_buffers(struct rank *self) {
+    enum { CAPACITY = 100000 };
+    static const size_t counts[] = {0, 3, CAPACITY - 1, CAPACITY};
+    int *values = malloc(CAPACITY * sizeof *values);
+    CHECK(values);
+    for (size_t round = 0; round < sizeof counts / sizeof *counts; round++) {
+        for (int i = 0; i < CAPACITY; i++) values[i] = self->rank == 0 ? i : -1;
+        if (self->rank == 0) {
+            CHECK_OK(gsync_send(self->group, values, counts[round], GSYNC_I32, 1, 7));
+            continue;
+        }
+        gsync_request *request = NULL;
+        int sender = -1, source = round % 2 ? GSYNC_ANY_SOURCE : 0;
+        size_t count = SIZE_MAX;
+        CHECK_OK(gsync_irecv_up_to(self->group, values, CAPACITY, GSYNC_I32, source, 7, &sender, &count,
+                                   &request));
+        CHECK_OK(gsync_request_wait(request));
+        CHECK(sender == 0 && count == counts[round]);
+        for (int i = 0; i < CAPACITY; i++) CHECK(values[i] == ((size_t)i < count ? i : -1));
+    }
+    free(values);
+}
+
+TEST(a_shorter_message_fills_the_start_of_a_buffer_that_allows_it) {
+    run_on_each_transport(2, receive_into_larger_buffers);
+}
+
+/* Rank 0 sends 4 x f32, and rank 1 receives as it is told. */
+static void expect_mismatch(struct rank *self, size_t count, gsync_dtype dtype, bool up_to,
+                            const char *text) {
+    float values[8] = {0};
+    gsync_request *request = NULL;
+    meet_outside(self);
+    if (self->rank == 0) CHECK_OK(gsync_isend(self->group, values, 4, GSYNC_F32, 1, 7, &request));
+    else if (up_to)
+        CHECK_OK(gsync_irecv_up_to(self->group, values, count, dtype, 0, 7, NULL, NULL, &request));
+    else CHECK_OK(gsync_irecv(self->group, values, count, dtype, 0, 7, NULL, &request));
+    CHECK_ERROR(gsync_request_wait(request), GSYNC_ERR_MISMATCH, text);
+}
+
+static void receive_too_much(struct rank *self) {
+    expect_mismatch(self, 3, GSYNC_F32, true, "expects at most 3 x f32");
+}
+
+static void receive_another_type(struct rank *self) {
+    expect_mismatch(self, 8, GSYNC_I32, true, "expects at most 8 x i32");
+}
+
+static void receive_too_little(struct rank *self) {
+    expect_mismatch(self, 8, GSYNC_F32, false, "expects 8 x f32");
+}
+
+TEST(only_a_shorter_message_of_the_same_type_is_taken_and_only_on_request) {
+    run_on_each_transport(2, receive_too_much);
+    run_on_each_transport(2, receive_another_type);
+    run_on_each_transport(2, receive_too_little);
+}
+
 static void wait_for_one_that_left(struct rank *self) {
     float value;
     meet_outside(self);
@@ -269,6 +327,8 @@ int main(void) {
         cmocka_unit_test(a_pending_receive_goes_on_by_itself_after_blocking_messages),
         cmocka_unit_test(a_message_proceeds_while_its_sender_is_in_a_collective),
         cmocka_unit_test(a_message_of_another_length_fails_both_sides),
+        cmocka_unit_test(a_shorter_message_fills_the_start_of_a_buffer_that_allows_it),
+        cmocka_unit_test(only_a_shorter_message_of_the_same_type_is_taken_and_only_on_request),
         cmocka_unit_test(a_receive_from_a_rank_that_left_names_it),
         cmocka_unit_test(a_message_that_nobody_waits_for_does_not_time_out),
         cmocka_unit_test(a_timeout_names_the_peer_of_the_message_that_is_waited_for),

@@ -318,3 +318,14 @@ def test_parts_may_overlap_their_whole_anywhere(dtype, counts):
             assert np.array_equal(x[received], np.concatenate([fresh(other)[own] for other in range(3)]))
 
     in_group(3, body)
+
+
+def test_recv_up_to_gives_the_sender_and_length_of_a_shorter_message():
+    def body(group):
+        if group.rank == 1:
+            return group.send(np.array([1j, 2j]), 0)
+        values = np.full(8, 9, complex)
+        assert group.nonblocking.recv_up_to(values[::2]).wait() == (1, 2)
+        return values.tolist()
+
+    assert in_group(2, body)[0] == [1j, 9, 2j, 9, 9, 9, 9, 9]
