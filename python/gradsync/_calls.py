@@ -1,12 +1,12 @@
 """Turns the C library's statuses into exceptions, and propagates exceptions from Python callbacks."""
 
-import atexit
 import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import _errors
+from ._exit import at_exit
 from ._native import ffi, lib
 
 CData = Any
@@ -68,4 +68,4 @@ def install_signal_check() -> None:
 
 callback(check_signals, on_error=True)
 install_signal_check()
-atexit.register(lib.gsync_set_interrupt_check, ffi.NULL, ffi.NULL)
+at_exit(lambda: lib.gsync_set_interrupt_check(ffi.NULL, ffi.NULL))

@@ -1,7 +1,7 @@
 """The lifetime of the C library's objects."""
 
-import atexit
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from ._calls import CData, check, fail
 from ._errors import StateError
+from ._exit import at_exit, watch_forked_process
 from ._native import ffi
 from ._structs import Struct, read
 
@@ -45,7 +46,7 @@ def owned(
     return ffi.gc(pointer, destroy_then_release)
 
 
-@atexit.register
+@at_exit
 def _close_all() -> None:
     """Closes the handles newest first, and thus in the same order on all ranks.
 
@@ -56,6 +57,9 @@ def _close_all() -> None:
     for handle in reversed(list(_handles.values())):
         handle.close()
     _exiting = True
+
+
+os.register_at_fork(after_in_child=_handles.clear)  # they are the parent's to close
 
 
 class Handle:
@@ -70,6 +74,7 @@ class Handle:
         self._owned: CData = owned(pointer, destroy, keep_alive)
         _handles[next(_numbers)] = self
         self._busy = threading.Lock()
+        watch_forked_process()
 
     def close(self) -> None:
         """Frees the object, once no call and nothing made from it is using it. Later calls raise."""
