@@ -46,6 +46,7 @@ def die():
 
 def _rank_main(body, rank, size, port, results):
     _LIBC.prctl(_SET_SIGNAL_ON_PARENTS_DEATH, signal.SIGKILL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # pytest-timeout's handler would count as the program's own
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     faulthandler.dump_traceback_later(LIMIT_SECONDS - 5, file=sys.__stderr__)
     try:

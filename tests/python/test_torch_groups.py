@@ -230,6 +230,47 @@ def test_a_timeout_names_the_late_rank(wait):
     in_process_group(3, body)
 
 
+WAYS_TO_GIVE_A_TIMEOUT = {
+    "barrier": lambda timeout: dist.barrier(timeout=timeout),
+    "monitored": lambda timeout: dist.monitored_barrier(timeout=timeout),
+    "set_timeout": lambda timeout: (dist.set_timeout(timeout), dist.barrier()),
+    "new_group": lambda timeout: dist.barrier(dist.new_group(timeout=timeout)),
+}
+
+
+@needs(2, 14)
+@pytest.mark.parametrize("timeout", [timedelta(0), timedelta(microseconds=300)], ids=str)
+@pytest.mark.parametrize("way", WAYS_TO_GIVE_A_TIMEOUT)
+def test_a_timeout_under_a_millisecond_expires_at_once(way, timeout):
+    over = FORK.Barrier(2)
+
+    def body(rank):
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(gradsync.TimedOutError, match=r"barrier.*rank 1"):
+                WAYS_TO_GIVE_A_TIMEOUT[way](timeout)
+        elif way == "new_group":
+            dist.new_group()
+        over.wait()
+
+    in_process_group(2, body)
+
+
+@needs(2, 14)
+def test_a_timeout_of_centuries_never_expires():
+    def wait(timeout):
+        dist.barrier(async_op=True).wait(timeout)
+
+    def body(rank):
+        for timeout in (timedelta(days=365_000), timedelta.max):
+            for call in (wait, *WAYS_TO_GIVE_A_TIMEOUT.values()):
+                time.sleep(0.03 * rank)
+                call(timeout)
+        return sum_of_ranks()
+
+    assert in_process_group(2, body) == [1, 1]
+
+
 @needs(2, 14)
 def test_the_timeout_of_one_call_does_not_persist():
     def body(rank):

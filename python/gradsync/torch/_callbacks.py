@@ -6,8 +6,8 @@ the ranks would then reduce different tensors with each other. So a callback get
 entry in the work queue when it is attached.
 
 PyTorch has no hook for that moment, and it rewraps the futures that a backend returns, so a subclass of
-Future cannot observe it either. `install` therefore monkey-patches Future.then, add_done_callback and
-wait, Work.get_future, and collect_all. Futures that are not ours run their callbacks as before.
+Future cannot observe it either. So Future.then, add_done_callback and wait, Work.get_future and collect_all
+need the wrappers below, which _patches.py puts in place. Other futures run their callbacks as before.
 """
 
 import functools
@@ -17,32 +17,36 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.distributed as dist
 from torch.futures import Future
+
+from ._latch import Latch
+from ._signals import on_main_thread
 
 if TYPE_CHECKING:
     from ._work_queue import WorkQueue
 
 Function = Callable[[Future[Any]], Any]
-
-_BASE: Any = torch._C.Future
-_then, _add_done_callback, _wait = _BASE.then, _BASE.add_done_callback, _BASE.wait
-_get_future, _collect_all = dist.Work.get_future, torch._C._collect_all
+IsActive = Callable[[], bool]
 
 # Sequence numbers give this process's calls and callbacks their program order, across all groups.
 next_sequence = itertools.count(1).__next__
 
-# The queue that will complete each future of ours, and each future derived from one.
-_owners: "weakref.WeakKeyDictionary[Future[Any], WorkQueue]" = weakref.WeakKeyDictionary()
+# The queue that will complete each future of ours, and each future derived from one. A message's future has
+# none, and neither has one that is derived from the futures of several queues.
+_owners: "weakref.WeakKeyDictionary[Future[Any], WorkQueue | None]" = weakref.WeakKeyDictionary()
 
 
 class _ThreadState(threading.local):
     context: "CallbackContext | None" = None  # of the callback that is running
-    last_owner: "WorkQueue | None" = None  # of the last pending future that a Work returned
+    last_owners: "tuple[WorkQueue | None, ...]" = ()  # of the pending future that a Work has just returned
 
 
 current = _ThreadState()
+
+
+class Untracked(functools.partial[Any]):
+    """A callback of the backend's own. It starts no collective, so it needs no place in the order."""
 
 
 class CallbackContext:
@@ -63,6 +67,8 @@ class CallbackContext:
 class DeferredCallback(CallbackContext):
     """A callback that is chained to a private trigger future, so that the queue decides when it runs."""
 
+    has_callbacks = True
+
     def __init__(self, sequence: int, work_queue: "WorkQueue", future: Future[Any]) -> None:
         super().__init__(sequence, work_queue)
         self._future = future
@@ -74,14 +80,19 @@ class DeferredCallback(CallbackContext):
             self.trigger.set_result(None)
 
 
-def set_owner(future: Future[Any], work_queue: "WorkQueue") -> None:
-    """Records that this queue will complete the pending future."""
-    _owners[future] = current.last_owner = work_queue
+def set_owner(future: Future[Any], work_queue: "WorkQueue | None") -> None:
+    """Records that the future is ours, and which queue will complete it."""
+    _owners[future] = work_queue
+    current.last_owners = (work_queue,)
+
+
+def _is_ours(future: Future[Any]) -> bool:
+    """Our futures are of the base class of torch.futures.Future. A subclass may be unhashable."""
+    return type(future) in Future.__bases__ and future in _owners
 
 
 def _owner_of(future: Future[Any]) -> "WorkQueue | None":
-    """Our futures are never of a subclass. A subclass may be unhashable, so it is not looked up."""
-    return _owners.get(future) if type(future) is _BASE else None
+    return _owners[future] if _is_ours(future) else None
 
 
 def _is_done(future: Future[Any]) -> bool:
@@ -102,56 +113,72 @@ def _run_foreign(sequence: int, function: Function, future: Future[Any]) -> Any:
 
 def _attach(native: Callable[..., Any], future: Future[Any], function: Function) -> Any:
     """Attaches a callback through `native`, which is PyTorch's own `then` or `add_done_callback`."""
-    if _is_done(future) or not callable(function):
+    if type(function) is Untracked or _is_done(future) or not callable(function):
         return native(future, function)
     sequence, work_queue = current.context.sequence if current.context else next_sequence(), _owner_of(future)
     if work_queue is None:
-        return native(future, functools.partial(_run_foreign, sequence, function))
-    callback = DeferredCallback(sequence, work_queue, future)
-    chained = native(callback.trigger, lambda _: callback.run(function, future))
-    if chained is not None:
+        chained = native(future, functools.partial(_run_foreign, sequence, function))
+    else:
+        callback = DeferredCallback(sequence, work_queue, future)
+        chained = native(callback.trigger, lambda _: callback.run(function, future))
+        work_queue.enqueue_callback(callback)
+        future.add_done_callback(Untracked(lambda _: work_queue.ready.append(callback)))
+    if chained is not None and _is_ours(future):
         _owners[chained] = work_queue
-    work_queue.enqueue_callback(callback)
-    _add_done_callback(future, lambda _: work_queue.ready.append(callback))
     return chained
 
 
-def then(self: Future[Any], callback: Function) -> Any:
-    return _attach(_then, self, callback)
+def _wait_until_done(future: Future[Any]) -> None:
+    """PyTorch's own wait detects no deadlock between callbacks, and runs no signal handler."""
+    if _is_done(future) or not _is_ours(future) or (current.context is None and not on_main_thread()):
+        return
+    done = Latch()
+    future.add_done_callback(Untracked(lambda _: done.set()))
+    if (work_queue := _owners[future]) is None:
+        done.wait()
+    else:
+        work_queue.wait_interruptibly(done.wait, future.done)
 
 
-def add_done_callback(self: Future[Any], callback: Function) -> None:
-    _attach(_add_done_callback, self, callback)
+def wrap_attach(native: Callable[..., Any], is_active: IsActive) -> Callable[..., Any]:
+    def attach(self: Future[Any], callback: Function) -> Any:
+        return _attach(native, self, callback) if is_active() else native(self, callback)
+
+    return attach
 
 
-def wait(self: Future[Any]) -> Any:
-    if current.context is not None and not _is_done(self) and (work_queue := _owner_of(self)) is not None:
-        return work_queue.wait_checked(functools.partial(_wait, self), self.done)
-    return _wait(self)
+def wrap_wait(native: Callable[..., Any], is_active: IsActive) -> Callable[..., Any]:
+    def wait(self: Future[Any]) -> Any:
+        if is_active():
+            _wait_until_done(self)
+        return native(self)
+
+    return wait
 
 
-def get_future(self: dist.Work) -> Future[Any]:
-    """Passes the owner on to the new Future object in which PyTorch wraps ours.
+def wrap_get_future(native: Callable[..., Any], _is_active: IsActive) -> Callable[..., Any]:
+    def get_future(self: dist.Work) -> Any:
+        """Passes the owner on to the new Future object in which PyTorch wraps ours.
 
-    It must keep the name of the method that it replaces, or pybind11 takes it for a subclass's override.
-    """
-    current.last_owner = None
-    future = _get_future(self)
-    if current.last_owner is not None:
-        _owners[future] = current.last_owner
-    return future
+        It must keep the name of the method that it replaces, or pybind11 takes it for a subclass's override.
+        """
+        current.last_owners = ()
+        future = native(self)
+        for work_queue in current.last_owners:
+            _owners[future] = work_queue
+        return future
 
-
-def collect_all(futures: list[Any]) -> Any:
-    work_queues = {_owner_of(future) for future in futures if isinstance(future, _BASE) and not future.done()}
-    together: Any = _collect_all(futures)
-    if len(work_queues) == 1 and (work_queue := work_queues.pop()) is not None:
-        _owners[together] = work_queue
-    return together
+    return get_future
 
 
-@functools.cache
-def install() -> None:
-    _BASE.then, _BASE.add_done_callback, _BASE.wait = then, add_done_callback, wait
-    dist.Work.get_future = get_future  # type: ignore[method-assign]
-    torch._C._collect_all = collect_all
+def wrap_collect_all(native: Callable[..., Any], _is_active: IsActive) -> Callable[..., Any]:
+    def collect_all(futures: list[Any]) -> Any:
+        pending = [future for future in futures if isinstance(future, Future.__bases__[0])]
+        pending = [future for future in pending if not future.done()]
+        together = native(futures)
+        if any(map(_is_ours, pending)):
+            work_queues = set(map(_owner_of, pending))
+            _owners[together] = work_queues.pop() if len(work_queues) == 1 else None
+        return together
+
+    return collect_all

@@ -1,6 +1,5 @@
-"""The state behind one process group: its gradsync group, its work queue and its timeout."""
+"""The state behind one process group: its gradsync group, work queue, messages and timeout."""
 
-import atexit
 import contextlib
 import os
 import sys
@@ -12,19 +11,31 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._errors import StateError
+from .._exit import at_exit
 from .._group import Group
 from .._request import poll
+from . import _patches, _profiler
+from ._messages import Messages
 from ._plain_ddp import warn_of_ignored_compression
 from ._rendezvous import rendezvous, timeout_seconds
 from ._tensor_collectives import TensorCollectives
-from ._work import Action, CudaWork
+from ._timeouts import UNSET, clamp
+from ._work import Action, CudaWork, FinishedWork, Outputs
 from ._work_queue import WorkQueue
 
-_UNSET = timedelta(0)
+# Even ranks that arrive together take a while to meet, so a group with a shorter timeout could never form.
+_SHORTEST_RENDEZVOUS_SECONDS = 1
 _EXIT_WAIT_SECONDS = 10
 
 # This set keeps the order of creation, so that all ranks destroy their NCCL communicators in one order.
 _open: dict["Communicator", None] = {}
+
+
+def _run_and_end_event(action: Action, end_event: Action) -> None:
+    try:
+        action()
+    finally:
+        end_event()
 
 
 class Communicator:
@@ -32,30 +43,45 @@ class Communicator:
         self, store: dist.Store, rank: int, size: int, timeout: timedelta, group: Group | None = None
     ) -> None:
         """Collective, unless `group` is given: the communicator then takes it over, with no rendezvous."""
-        self.timeout = timeout_seconds(timeout)
-        self.group = group or rendezvous(store, rank, size, self.timeout)
+        patches_wanted = _patches.are_wanted()
+        self.timeout = clamp(timeout_seconds(timeout))
+        self.group = group or rendezvous(store, rank, size, max(self.timeout, _SHORTEST_RENDEZVOUS_SECONDS))
+        self.group.set_timeout(self.timeout)
         self.collectives = TensorCollectives(self.group)
+        self.messages = Messages(self.group, self.abort)
         self._work_queue = WorkQueue(self.abort)
-        self.sequence_number = 0  # collectives submitted so far
+        self.sequence_number = 0  # collectives and messages so far
         _open[self] = None
+        if patches_wanted:
+            _patches.acquire(self)
         warn_of_ignored_compression()
 
     def submit(
-        self, opts: Any, outputs: list[Tensor], device_of: Tensor | None, action: Action
-    ) -> dist.Work | None:
-        """Runs or enqueues a collective. As with ProcessGroupNCCL, a synchronous call returns no Work."""
+        self, name: str, opts: Any, inputs: list[Tensor], outputs: Outputs, action: Action
+    ) -> dist.Work:
+        """Runs or enqueues a collective. The profiler shows its name and the shapes of its inputs."""
         self.sequence_number += 1
-        if opts is not None and opts.timeout > _UNSET:
-            action = partial(self._run_with_timeout, opts.timeout.total_seconds(), action)
+        if opts is not None and opts.timeout != UNSET:
+            action = partial(self._run_with_timeout, clamp(opts.timeout.total_seconds()), action)
         asynchronous = opts is None or opts.asyncOp
-        if device_of is not None and device_of.is_cuda:
-            # Only the calling thread knows the stream that the call is to be ordered on.
-            self._work_queue.run(action)
-            return CudaWork(outputs, device_of.device) if asynchronous else None
-        if asynchronous:
+        tensors: Any = inputs or outputs
+        # Only the calling thread knows the stream that a call on CUDA tensors is to be ordered on.
+        on_gpu = bool(tensors) and tensors[0].is_cuda
+        profiled = _profiler.state._is_profiler_enabled
+        if asynchronous and not on_gpu:
+            if profiled:
+                action = partial(_run_and_end_event, action, _profiler.start_event(name, inputs))
             return self._work_queue.enqueue(action, outputs)
-        self._work_queue.run(action)
-        return None
+        if profiled:
+            with _profiler.event(name, inputs):
+                self._work_queue.run(action, on_gpu)
+        else:
+            self._work_queue.run(action, on_gpu)
+        if asynchronous:
+            return CudaWork(outputs, tensors[0].device)
+        work = FinishedWork()
+        work.outputs = outputs
+        return work
 
     def _run_with_timeout(self, timeout: float, action: Action) -> None:
         self.group.set_timeout(timeout)
@@ -66,33 +92,44 @@ class Communicator:
                 self.group.set_timeout(self.timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.group.set_timeout(timeout.total_seconds())
-        self.timeout = timeout.total_seconds()
+        self.timeout = clamp(timeout.total_seconds())
+        self.group.set_timeout(self.timeout)
 
     def abort(self, reason: str) -> None:
         with contextlib.suppress(StateError):
             self.group.abort(reason)
 
+    def is_idle(self) -> bool:
+        return self._work_queue.is_idle() and self.messages.all_sent()
+
     def close(self) -> None:
-        """Finishes the collectives that were started, and destroys the group."""
-        if self in _open:
-            del _open[self]
+        """Finishes the collectives that were started, and destroys the group.
+
+        Sends get only a grace period rather than the whole timeout, since nobody may ever receive them.
+        """
+        if _open.pop(self, self) is not None:
+            return
+        try:
             self._work_queue.stop()
+            poll(self.messages.all_sent, min(self.timeout, _EXIT_WAIT_SECONDS))
+        finally:
             self.collectives.close()
+            self.messages.join_threads(_EXIT_WAIT_SECONDS)
+            _patches.release(self)
 
 
-@atexit.register
+@at_exit
 def _close_all() -> None:
     """Stops the worker threads, which must not be inside PyTorch when the interpreter kills them.
 
-    Slower ranks may still need the collectives that this one has started, so those get a grace period,
-    unless the process is exiting because of an uncaught exception.
+    Slower ranks may still need the collectives and sends that this one has started, so those get a grace
+    period, unless the process is exiting because of an uncaught exception.
     """
     if not hasattr(sys, "last_value"):
         with contextlib.suppress(KeyboardInterrupt):
-            poll(lambda: all(comm._work_queue.is_idle() for comm in list(_open)), _EXIT_WAIT_SECONDS)
+            poll(lambda: all(comm.is_idle() for comm in list(_open)), _EXIT_WAIT_SECONDS)
     for comm in reversed(list(_open)):
-        if not comm._work_queue.is_idle():
+        if not comm.is_idle():
             comm.abort("the process is exiting")
         comm.close()
 

@@ -4,14 +4,40 @@ While a compiled function runs, Dynamo traces every Python frame, even one that 
 torch.compiler.disable would also prevent that, but it takes seconds to import and slows every call.
 """
 
+import functools
 import inspect
-from types import ModuleType
+from collections.abc import Callable
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 
-_FRAMES: Any = torch._C._dynamo.eval_frame
-_SKIP_WITH_CALLEES = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.SKIP)
+from ._private import warn_of_loss
+
+
+@functools.cache
+def _marker() -> Callable[[CodeType], None] | None:
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+
+        def mark(code: CodeType) -> None:
+            frames.set_code_exec_strategy(code, with_callees)
+
+        mark(mark.__code__)
+    except (AttributeError, TypeError) as error:
+        warn_of_loss("keep torch.compile from tracing its calls", error)
+        return None
+    return mark
+
+
+def _skip_code(code: CodeType) -> None:
+    """Marks a function, and the functions that are nested in it."""
+    if mark := _marker():
+        mark(code)
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                _skip_code(constant)
 
 
 def skip_tracing(*owners: ModuleType | type) -> None:
@@ -22,4 +48,4 @@ def skip_tracing(*owners: ModuleType | type) -> None:
             if inspect.isclass(member) and member.__module__ == home:
                 skip_tracing(member)
             elif inspect.isfunction(member) and member.__module__ == home:
-                _FRAMES.set_code_exec_strategy(member.__code__, _SKIP_WITH_CALLEES)
+                _skip_code(member.__code__)

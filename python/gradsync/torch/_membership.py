@@ -108,4 +108,4 @@ def _drain(comm: Communicator) -> None:
     """Returns when no earlier call is running on a failed group, since the group takes one at a time."""
     options = dist.BarrierOptions()
     options.asyncOp = False
-    comm.submit(options, [], None, lambda: None)
+    comm.submit("barrier", options, [], [], lambda: None)

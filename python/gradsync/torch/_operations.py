@@ -10,12 +10,11 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from ._communicator import Communicator
-from ._staging import HOST, as_buffer, contiguous_on, copy_back
+from ._overloads import overloaded
 from ._tensor_collectives import Reduction
-from ._work import PointToPointWork
 
 Tensors = list[Tensor]
-OptionalWork = dist.Work | None
+OptionalWork = dist.Work
 
 _SUM = Reduction("sum")
 _NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
@@ -24,19 +23,29 @@ _NAMES |= {"BAND": "band", "BOR": "bor", "BXOR": "bxor"}
 _REDUCTIONS = {
     hash(dist.ReduceOp(getattr(dist.ReduceOp, kind))): Reduction(op) for kind, op in _NAMES.items()
 }
+_PREMUL_SUM = hash(dist.ReduceOp.PREMUL_SUM)
 
 
 def _reduction(opts: Any) -> Reduction:
     if opts is None:
         return _SUM
     op = opts.reduceOp
-    return _REDUCTIONS.get(hash(op)) or Reduction("sum", op.__getstate__()[1])
+    if reduction := _REDUCTIONS.get(hash(op)):
+        return reduction
+    if hash(op) != _PREMUL_SUM:
+        raise ArgumentError(f"unknown reduction {hash(op)}: expected {', '.join(_NAMES)} or PREMUL_SUM")
+    return Reduction("sum", op.__getstate__()[1])
 
 
 def _one(items: Sequence[Any]) -> Any:
     if len(items) != 1:
         raise ArgumentError(f"each rank passes one tensor or list of them, not {len(items)}")
     return items[0]
+
+
+def _check_alike(tensors: Tensors) -> None:
+    if not tensors or any((t.dtype, t.shape) != (tensors[0].dtype, tensors[0].shape) for t in tensors):
+        raise ArgumentError("expected one tensor, or several of the same type and shape")
 
 
 def _check_size(whole: Tensor, part: Tensor, ranks: int) -> None:
@@ -60,6 +69,25 @@ def _each(call: Callable[..., None], outputs: Tensors, tensors: Tensors, *rest: 
         call(output, tensor, *rest)
 
 
+def _lists(lists: list[Tensors]) -> list[Any]:
+    """Gloo's future holds a list of lists, unless there is only one."""
+    return lists[0] if len(lists) == 1 else lists
+
+
+def _parts_by_rank(outputs: Tensors, ranks: int) -> list[Any]:
+    """What Gloo's future holds after a gather into whole tensors: views of each rank's part of them."""
+    if any(output.dim() == 0 or len(output) % ranks for output in outputs):
+        return outputs  # Gloo refuses such a shape
+    parts = [output.detach().tensor_split(ranks) for output in outputs]
+    return _lists([list(of_rank) for of_rank in zip(*parts, strict=True)])
+
+
+def _parts(output: Tensor, ranks: int) -> Tensors:
+    return (
+        list(output.detach().tensor_split(ranks)) if output.dim() and len(output) % ranks == 0 else [output]
+    )
+
+
 class Operations:
     """The mixin that implements the collectives for both Backend and ProcessGroup."""
 
@@ -74,6 +102,12 @@ class Operations:
             )
         return tensors
 
+    def _root(self, opts: Any) -> int:
+        root: int = opts.rootRank if opts else 0
+        if not 0 <= root < self._world_size:
+            raise ArgumentError(f"invalid root rank: {root}, since the ranks are 0 to {self._world_size - 1}")
+        return root
+
     def _list_at_root(self, lists: list[Tensors], like: Tensor, root: int) -> Tensors:
         tensors = self._one_for_each_rank(_one(lists), like) if self._rank == root else []
         for tensor in tensors:
@@ -83,142 +117,162 @@ class Operations:
     def getBackendName(self) -> str:
         return "gradsync"
 
-    def barrier(self, opts: Any = None) -> OptionalWork:
-        return self._submit(opts, [], None, self._collectives.group.barrier)
+    @overloaded
+    def barrier(self, opts: Any = None) -> dist.Work:
+        return self._submit("barrier", opts, [], [], self._collectives.group.barrier)
 
-    def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(
+        self, opts: Any = None, wait_all_ranks: bool = False, *, timeout: timedelta | None = None
+    ) -> None:
         """Every barrier of the library names all the ranks that have not arrived, and on every rank."""
-        options = dist.BarrierOptions()
+        options, given = dist.BarrierOptions(), timeout if opts is None else opts
         options.asyncOp = False
-        if opts is not None:
-            options.timeout = opts if isinstance(opts, timedelta) else opts.timeout
-        self._submit(options, [], None, self._collectives.group.barrier)
+        if given is not None:
+            options.timeout = given if isinstance(given, timedelta) else given.timeout
+        self._submit("monitored_barrier", options, [], [], self._collectives.group.barrier)
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> OptionalWork:
-        tensor, root = _one(tensors), opts.rootRank if opts else 0
-        return self._submit(opts, tensors, tensor, partial(self._collectives.broadcast, tensor, root))
+    @overloaded
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        root = self._root(opts)
+        if len(tensors) == 1:
+            action = partial(self._collectives.broadcast, tensors[0], root)
+        else:
+            _check_alike(tensors)
+            index = opts.rootTensor if opts else 0
+            if not 0 <= index < len(tensors):
+                raise ArgumentError(f"invalid root tensor: {index}, since there are {len(tensors)}")
+            action = partial(self._collectives.broadcast_to_several, tensors, root, index)
+        return self._submit("broadcast", opts, tensors, tensors, action)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> OptionalWork:
-        tensor, reduction = _one(tensors), _reduction(opts)
-        if tensor.is_sparse and reduction.op not in ("sum", "avg"):
-            raise ArgumentError(f"sparse tensors can be summed or averaged, but have no {reduction.op}")
-        return self._submit(opts, tensors, tensor, partial(self._collectives.allreduce, tensor, reduction))
+    @overloaded
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        reduction, name = _reduction(opts), "all_reduce"
+        if len(tensors) == 1:
+            action = partial(self._collectives.allreduce, tensors[0], reduction)
+        else:
+            _check_alike(tensors)
+            action = partial(self._collectives.allreduce_several, tensors, reduction)
+        if tensors[0].is_sparse:
+            name = "sparse_all_reduce"
+            if reduction.op not in ("sum", "avg"):
+                raise ArgumentError(f"sparse tensors can be summed or averaged, but have no {reduction.op}")
+        return self._submit(name, opts, tensors, tensors, action)
 
-    def allreduce_sparse(self, tensors: Tensors, opts: Any = None) -> OptionalWork:
-        return self.allreduce(tensors, opts)
+    def allreduce_sparse(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        return self.allreduce(tensors, opts or dist.AllreduceOptions())
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> OptionalWork:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         action = partial(self._collectives.allreduce_coalesced, tensors, _reduction(opts))
-        return self._submit(opts, tensors, tensors[0], action)
+        return self._submit("all_reduce", opts, tensors, tensors, action)
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> OptionalWork:
-        tensor, root = _one(tensors), opts.rootRank if opts else 0
-        return self._submit(
-            opts, tensors, tensor, partial(self._collectives.reduce, tensor, _reduction(opts), root)
-        )
+    @overloaded
+    def reduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        action = partial(self._collectives.reduce, _one(tensors), _reduction(opts), self._root(opts))
+        return self._submit("reduce", opts, tensors, tensors, action)
 
-    def allgather(self, output_lists: list[Tensors], tensors: Tensors, opts: Any = None) -> OptionalWork:
-        tensor = _one(tensors)
-        outputs = self._one_for_each_rank(_one(output_lists), tensor)
-        _check_size(outputs[self._rank], tensor, 1)
-        return self._submit(opts, outputs, tensor, partial(self._collectives.allgather_list, outputs, tensor))
+    @overloaded
+    def allgather(self, output_lists: list[Tensors], tensors: Tensors, opts: Any = None) -> dist.Work:
+        if len(tensors) != 1:
+            return self._allgather_several(output_lists, tensors, opts)
+        outputs = self._one_for_each_rank(_one(output_lists), tensors[0])
+        _check_size(outputs[self._rank], tensors[0], 1)
+        action = partial(self._collectives.allgather_list, outputs, tensors[0])
+        return self._submit("all_gather", opts, tensors, outputs, action)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> OptionalWork:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
+    def _allgather_several(self, output_lists: list[Tensors], tensors: Tensors, opts: Any) -> dist.Work:
+        _check_alike([*tensors, *(output for outputs in output_lists for output in outputs)])
+        length = len(tensors) * self._world_size
+        if [len(outputs) for outputs in output_lists] != [length] * len(tensors):
+            raise ArgumentError(f"expected {len(tensors)} lists, one for each input, of {length} tensors")
+        action = partial(self._collectives.allgather_several, output_lists, tensors)
+        return self._submit("all_gather", opts, tensors, output_lists, action)
 
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, tensors: Tensors, opts: Any = None
-    ) -> OptionalWork:
-        for output, tensor in zip(outputs, tensors, strict=True):
-            _check_size(output, tensor, self._world_size)
-        return self._submit(
-            opts, outputs, tensors[0], partial(_each, self._collectives.allgather, outputs, tensors)
-        )
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
+        _check_size(output, tensor, self._world_size)
+        action = partial(self._collectives.allgather, output, tensor)
+        return self._submit("all_gather", opts, [tensor], partial(_parts, output, self._world_size), action)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
+        _each(_check_size, outputs, tensors, self._world_size)
+        action = partial(_each, self._collectives.allgather, outputs, tensors)
+        parts = partial(_parts_by_rank, outputs, self._world_size) if outputs else []
+        return self._submit("all_gather", opts, tensors, parts, action)
 
     def allgather_coalesced(
         self, output_lists: list[Tensors], tensors: Tensors, opts: Any = None
-    ) -> OptionalWork:
-        if len(output_lists) != self._world_size or any(
-            len(outputs) != len(tensors) for outputs in output_lists
-        ):
+    ) -> dist.Work:
+        if not tensors or [len(outputs) for outputs in output_lists] != [len(tensors)] * self._world_size:
             raise ArgumentError(
-                f"expected {self._world_size} lists, one for each rank, of {len(tensors)} tensors"
+                f"expected {self._world_size} lists, one for each rank, of {len(tensors) or 'some'} tensors"
             )
         for outputs in output_lists:
             _each(_check_size, outputs, tensors, 1)
         action = partial(self._collectives.allgather_lists, output_lists, tensors)
-        return self._submit(
-            opts, [output for outputs in output_lists for output in outputs], tensors[0], action
-        )
+        return self._submit("all_gather", opts, tensors, _lists(output_lists), action)
 
-    def gather(self, output_lists: list[Tensors], tensors: Tensors, opts: Any = None) -> OptionalWork:
-        tensor, root = _one(tensors), opts.rootRank if opts else 0
+    @overloaded
+    def gather(self, output_lists: list[Tensors], tensors: Tensors, opts: Any = None) -> dist.Work:
+        tensor, root = _one(tensors), self._root(opts)
         outputs = self._list_at_root(output_lists, tensor, root)
-        return self._submit(
-            opts, outputs, tensor, partial(self._collectives.gather_list, outputs, tensor, root)
-        )
+        action = partial(self._collectives.gather_list, outputs, tensor, root)
+        return self._submit("gather", opts, tensors, outputs, action)
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> OptionalWork:
-        root = opts.rootRank if opts else 0
-        if self._rank != root:
-            return self._submit(opts, [], tensor, partial(self._collectives.gather, None, tensor, root))
-        _check_size(output, tensor, self._world_size)
-        return self._submit(opts, [output], tensor, partial(self._collectives.gather, output, tensor, root))
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
+        root = self._root(opts)
+        outputs = [output] if self._rank == root else []
+        if outputs:
+            _check_size(output, tensor, self._world_size)
+        action = partial(self._collectives.gather, output if outputs else None, tensor, root)
+        return self._submit("gather", opts, [tensor], outputs, action)
 
-    def scatter(self, outputs: Tensors, input_lists: list[Tensors], opts: Any = None) -> OptionalWork:
-        output, root = _one(outputs), opts.rootRank if opts else 0
+    @overloaded
+    def scatter(self, outputs: Tensors, input_lists: list[Tensors], opts: Any = None) -> dist.Work:
+        output, root = _one(outputs), self._root(opts)
         tensors = self._list_at_root(input_lists, output, root)
-        return self._submit(
-            opts, outputs, output, partial(self._collectives.scatter_list, output, tensors, root)
-        )
+        action = partial(self._collectives.scatter_list, output, tensors, root)
+        return self._submit("scatter", opts, tensors, outputs, action)
 
-    def reduce_scatter(self, outputs: Tensors, input_lists: list[Tensors], opts: Any = None) -> OptionalWork:
+    @overloaded
+    def reduce_scatter(self, outputs: Tensors, input_lists: list[Tensors], opts: Any = None) -> dist.Work:
         output = _one(outputs)
         tensors = self._one_for_each_rank(_one(input_lists), output)
         _check_size(tensors[self._rank], output, 1)
         action = partial(self._collectives.reduce_scatter_list, output, tensors, _reduction(opts))
-        return self._submit(opts, outputs, output, action)
+        return self._submit("reduce_scatter", opts, tensors, outputs, action)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> OptionalWork:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> dist.Work:
+        _check_size(tensor, output, self._world_size)
+        action = partial(self._collectives.reduce_scatter, output, tensor, _reduction(opts))
+        return self._submit("reduce_scatter", opts, [tensor], [output], action)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, tensors: Tensors, opts: Any = None
-    ) -> OptionalWork:
+    ) -> dist.Work:
         _each(_check_size, tensors, outputs, self._world_size)
         action = partial(_each, self._collectives.reduce_scatter, outputs, tensors, _reduction(opts))
-        return self._submit(opts, outputs, tensors[0], action)
+        return self._submit("reduce_scatter", opts, tensors, outputs, action)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
-    ) -> OptionalWork:
-        received, sent = (
-            _split(output, output_rows, self._world_size),
-            _split(tensor, input_rows, self._world_size),
-        )
-        return self._submit(
-            opts, [output], tensor, partial(self._collectives.alltoall, output, tensor, received, sent)
-        )
+    ) -> dist.Work:
+        received = _split(output, output_rows, self._world_size)
+        sent = _split(tensor, input_rows, self._world_size)
+        action = partial(self._collectives.alltoall, output, tensor, received, sent)
+        return self._submit("all_to_all", opts, [tensor], [output], action)
 
-    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> OptionalWork:
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
         for listed in (tensors, outputs):
             self._one_for_each_rank(listed, tensors[0])
-        return self._submit(
-            opts, outputs, tensors[0], partial(self._collectives.alltoall_list, outputs, tensors)
-        )
+        action = partial(self._collectives.alltoall_list, outputs, tensors)
+        return self._submit("all_to_all", opts, tensors, outputs, action)
 
     def send(self, tensors: Tensors, destination: int, tag: int = 0) -> dist.Work:
-        tensor = _one(tensors)
-        request = self._collectives.group.nonblocking.send(
-            as_buffer(contiguous_on(tensor, HOST)), destination, tag
-        )
-        return PointToPointWork(tensor, request, lambda: None)
+        self._comm.sequence_number += 1
+        return self._comm.messages.send(_one(tensors), destination, tag)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> dist.Work:
-        tensor = _one(tensors)
-        data = contiguous_on(tensor, HOST)
-        request = self._collectives.group.nonblocking.recv(as_buffer(data), source, tag)
-        return PointToPointWork(tensor, request, partial(copy_back, tensor, data))
+        self._comm.sequence_number += 1
+        return self._comm.messages.recv(_one(tensors), source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         return self.recv(tensors, None, tag)
@@ -231,6 +285,11 @@ class Operations:
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._comm.set_timeout(timeout)
+
+    _set_default_timeout = set_timeout
+
+    def _enable_collectives_timing(self) -> None:
+        """DDP's logger calls this. It concerns CUDA events, so Gloo ignores it too."""
 
     def abort(self) -> None:
         self._comm.abort("the process group was aborted")

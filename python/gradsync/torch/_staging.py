@@ -32,13 +32,23 @@ def contiguous_on(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def copy_back(tensor: Tensor, result: Tensor) -> None:
-    """Copies a result from its staging copy into the caller's tensor, if it was staged."""
+    """Copies a result from its staging copy into the caller's tensor, if it was staged.
+
+    As when the library writes to the tensor directly, its version counter stays as it is. Otherwise a
+    backward pass that has saved the tensor would fail or not depending on its layout.
+    """
     if result is not tensor:
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        overwrite(tensor.data if type(tensor) in _PLAIN else tensor, result)
+
+
+def overwrite(tensor: Tensor, result: Tensor) -> None:
+    """Copies into a caller's tensor, whatever this thread's grad mode and inference mode are."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if not tensor.is_sparse:
             result = result.view(tensor.shape)
             if 0 in tensor.stride() and tensor.numel() > 1:
                 tensor, result = _without_repeats(tensor, result)
-            tensor.copy_(result)
+        tensor.copy_(result)
 
 
 def _without_repeats(expanded: Tensor, result: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,9 +93,10 @@ def empty_flat(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """Concatenates the elements of all the tensors into one flat tensor on the device."""
-    return torch.cat([contiguous_on(tensor, device).detach().view(-1) for tensor in tensors])
+    parts = [contiguous_on(tensor, device).detach().view(-1) for tensor in tensors]
+    return torch.cat(parts, out=empty_flat(tensors, device))  # autocast leaves calls with `out` alone
 
 
 def unflatten_into(tensors: Sequence[Tensor], packed: Tensor) -> None:
     for tensor, part in zip(tensors, packed.split(numels(tensors)), strict=True):
-        copy_back(tensor, part)
+        overwrite(tensor, part)

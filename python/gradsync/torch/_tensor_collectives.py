@@ -1,5 +1,6 @@
 """Runs PyTorch's collectives on a gradsync group. Every method blocks, and is called by the work queue."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,11 +21,15 @@ from ._staging import (
     empty_flat,
     flatten,
     numels,
+    overwrite,
     unflatten_into,
 )
 
 # Tensors below this size are cheaper to copy into one buffer than to reduce one by one.
 _COALESCE_BELOW = 64 * 1024
+
+_COMBINE = {"sum": torch.add, "avg": torch.add, "prod": torch.mul, "min": torch.minimum, "max": torch.maximum}
+_COMBINE |= {"band": torch.bitwise_and, "bor": torch.bitwise_or, "bxor": torch.bitwise_xor}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +42,9 @@ class Reduction:
             return tensor
         if not (tensor.is_floating_point() or tensor.is_complex()):
             raise ArgumentError(f"PREMUL_SUM takes floating-point tensors, not {tensor.dtype}")
-        factor = self.factor.to(tensor.device).reshape(()) if isinstance(self.factor, Tensor) else self.factor
+        factor = self.factor
+        if isinstance(factor, Tensor):
+            factor = factor.detach().to(tensor.device).reshape(())
         return (tensor.detach() * factor).to(tensor.dtype)
 
 
@@ -75,6 +82,21 @@ class TensorCollectives:
         if self.group.rank != root:
             copy_back(tensor, data)
 
+    def broadcast_to_several(self, tensors: Sequence[Tensor], root: int, index: int) -> None:
+        """Every tensor of every rank receives the root's tensor of this index."""
+        self.broadcast(tensors[index], root)
+        for tensor in tensors:
+            if tensor is not tensors[index]:
+                overwrite(tensor, tensors[index])
+
+    def allreduce_several(self, tensors: Sequence[Tensor], reduction: Reduction) -> None:
+        """Every tensor receives the reduction of all tensors of all ranks. As on Gloo, AVG counts ranks."""
+        own = [tensor.detach().to(tensors[0].device) for tensor in tensors]
+        total = functools.reduce(_COMBINE[reduction.op], own)
+        self.allreduce(total, reduction)
+        for tensor in tensors:
+            overwrite(tensor, total)
+
     def allreduce(self, tensor: Tensor, reduction: Reduction) -> None:
         if tensor.is_sparse:
             self._allreduce_sparse(tensor, reduction)
@@ -104,14 +126,14 @@ class TensorCollectives:
         values = self._gather_rows(reduction.prepare(own.values()), entries)
         if values.is_floating_point() and values.itemsize < 4:
             values = values.float()
-        total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False).coalesce()
+        total = torch.sparse_coo_tensor(indices.t(), values, own.shape, device=HOST, check_invariants=False)
+        total = total.coalesce()
         if reduction.op == "avg":
             total.values().div_(
                 len(entries),
                 rounding_mode=None if values.is_floating_point() or values.is_complex() else "trunc",
             )
-        with torch.no_grad():
-            tensor.copy_(total.to(tensor.device, tensor.dtype))
+        overwrite(tensor, total.to(tensor.device, tensor.dtype))
 
     def _gather_nnz(self, own: Tensor, op: str) -> list[int]:
         """All-gathers the number of entries, and checks that the ranks agree on the shape and operation."""
@@ -146,6 +168,13 @@ class TensorCollectives:
         whole = empty_flat(outputs, tensor.device)
         self.allgather(whole, tensor, _uneven_counts(outputs))
         unflatten_into(outputs, whole)
+
+    def allgather_several(self, lists: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]) -> None:
+        """Every list receives all tensors of all ranks, in rank order."""
+        whole = empty_flat(lists[0], tensors[0].device)
+        self.allgather(whole, flatten(tensors, whole.device))
+        for outputs in lists:
+            unflatten_into(outputs, whole)
 
     def allgather_lists(self, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor]) -> None:
         for index, tensor in enumerate(tensors):

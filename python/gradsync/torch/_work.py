@@ -1,8 +1,9 @@
-"""The torch.distributed.Work objects that the backend returns."""
+"""The torch.distributed.Work objects that the backend's collectives return."""
 
-import threading
+import sys
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,51 +12,73 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._errors import TimedOutError
-from .._request import Request, poll
-from ._callbacks import CallbackContext
+from ._callbacks import CallbackContext, Untracked
+from ._latch import Latch
+from ._tensor_future import tensor_future
+from ._timeouts import clamp
 
 if TYPE_CHECKING:
     from ._work_queue import WorkQueue
 
 Action = Callable[[], object]
+# What a call's future holds. A function makes it on demand, where that takes time.
+Outputs = list[Any] | Callable[[], list[Any]]
+
+_SUCCESS, _TIMEOUT, _COMM_ERROR = range(3)  # PyTorch's WorkResult
 
 
-class _Latch:
-    """A threading.Event that is set once, at a tenth of the cost."""
+def _completed(value: object) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
 
-    def __init__(self) -> None:
-        self._set, self._lock = False, threading.Lock()
-        self._lock.acquire()
 
-    def set(self) -> None:
-        self._set = True
-        self._lock.release()
+_SUCCEEDED = _completed(_SUCCESS)
 
-    def is_set(self) -> bool:
-        return self._set
 
-    def wait(self, timeout: float | None = None) -> bool:
-        if not self._set and self._lock.acquire(timeout=-1 if timeout is None else timeout):
-            self._lock.release()
-        return self._set
+def _value(outputs: Outputs) -> list[Any]:
+    return outputs() if callable(outputs) else outputs
+
+
+def _tensors(outputs: Outputs) -> list[Tensor]:
+    """A future may hold a list of lists, which Work.result cannot return."""
+    value = _value(outputs)
+    return [tensor for item in value for tensor in (item if isinstance(item, list) else [item])]
+
+
+def _is_called_from_cpp(method: str) -> bool:
+    """Called by a method of a Work. If C++ called that, the nearest Python frame does not name it."""
+    caller = sys._getframe(1).f_back
+    while caller is not None and caller.f_code.co_name == method:
+        caller = caller.f_back
+    return caller is None or method not in caller.f_code.co_names
+
+
+def _is_half(outputs: Outputs) -> bool:
+    """Whether the call may come from DDP's built-in FP16 hook."""
+    return isinstance(outputs, list) and len(outputs) == 1 and getattr(outputs[0], "dtype", 0) is torch.half
 
 
 class Work(dist.Work):
-    """An operation on CPU tensors. Whichever thread executes it does so through `complete`."""
+    """An operation on CPU tensors. Whichever thread executes it does so through `complete`.
+
+    It has no lock, since a signal handler may wait for it while the main thread is inside any of its methods.
+    """
 
     # Only collectives have a sequence number and a queue.
     sequence = 0
     work_queue: "WorkQueue | None" = None
 
-    def __init__(self, outputs: list[Tensor]) -> None:
+    has_callbacks = False  # its future has been asked for
+    _has_run = False
+    _error: BaseException | None = None
+    _future: Future[Any] | None = None
+
+    def __init__(self, outputs: Outputs) -> None:
         super().__init__()
         self._outputs = outputs
-        self._error: BaseException | None = None
-        self._lock = threading.Lock()
-        self._has_run = False
-        self._promise: Future[Any] | None = None
-        self._future: Future[Any] | None = None
-        self._done = _Latch()
+        self._observers: list[Action] = []
+        self._done = Latch()
 
     def complete(self, action: Action, afterwards: Action | None = None) -> None:
         """Runs the action, the future's callbacks and `afterwards`, and only then wakes the waiters."""
@@ -63,56 +86,107 @@ class Work(dist.Work):
             action()
         except BaseException as error:
             self._error = error
-        with self._lock:
-            self._has_run = True
+        self._has_run = True
         try:
-            if self._promise is not None:
-                CallbackContext(self.sequence, self.work_queue).run(self._promise.set_result, None)
+            for observer in self._observers.copy():
+                self._notify(observer)
             if afterwards:
                 afterwards()
         finally:
             self._done.set()
 
+    def observe(self, observer: Action) -> None:
+        """Calls the observer once the action has run, which may be at once."""
+        self._observers.append(observer)
+        if self._has_run:
+            self._notify(observer)
+
+    def _notify(self, observer: Action) -> None:
+        """Two threads may get here for one observer. The one that removes it from the list calls it."""
+        try:
+            self._observers.remove(observer)
+        except ValueError:
+            return
+        observer()
+
     def _finish(self, timeout: float | None) -> bool:
         return self._done.wait(timeout)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+        seconds = clamp(timeout.total_seconds()) if timeout else None  # here, zero is PyTorch's "no timeout"
         if not self._finish(seconds):
             raise TimedOutError(f"the operation is not done after {seconds:g} s")
-        self.result()
+        if self._error is not None:
+            raise self._error
         return True
 
     def is_completed(self) -> bool:
         return self._done.is_set()
 
-    def result(self) -> list[Tensor]:
+    def _checked_outputs(self) -> Outputs:
         if self._error is not None:
             raise self._error
         return self._outputs
 
+    def result(self) -> list[Tensor]:
+        return _tensors(self._checked_outputs())
+
     def get_future(self) -> Future[Any]:
-        with self._lock:
-            if self._future is None:
-                # Only a future that `then` made can hold an error that PyTorch's C++ code understands.
-                promise: Future[Any] = Future()
-                self._future = promise.then(lambda _: self.result())
-                if self._has_run:
-                    promise.set_result(None)
-                else:
-                    self._promise = promise
-            return self._future
+        if self._future is None:
+            self.has_callbacks = True
+            # Only a future that `then` made can hold an error that PyTorch's C++ code understands.
+            promise: Future[Any] = Future()
+            self._future = promise.then(Untracked(lambda _: _value(self._checked_outputs())))
+            self.observe(
+                partial(CallbackContext(self.sequence, self.work_queue).run, promise.set_result, None)
+            )
+        if _is_half(self._outputs) and _is_called_from_cpp("get_future"):
+            return tensor_future(self._future, _value(self._outputs))
+        return self._future
+
+    def get_future_result(self) -> Future[Any]:
+        """The flight recorder takes any value that Python sets for success, so a failure gives it none."""
+        future: Future[Any] = Future()
+        self.observe(partial(self._set_outcome, future, not _is_called_from_cpp("get_future_result")))
+        return future
+
+    def _set_outcome(self, future: Future[Any], reports_failure: bool) -> None:
+        if self._error is None:
+            future.set_result(_SUCCESS)
+        elif reports_failure:
+            future.set_result(_TIMEOUT if isinstance(self._error, TimedOutError) else _COMM_ERROR)
+
+
+class FinishedWork(dist.Work):
+    """A synchronous call that has succeeded. Its maker sets `outputs`, which saves a constructor's call."""
+
+    outputs: Outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> list[Tensor]:
+        return _tensors(self.outputs)
+
+    def get_future(self) -> Future[Any]:
+        return _completed(_value(self.outputs))
+
+    def get_future_result(self) -> Future[Any]:
+        return _SUCCEEDED
 
 
 class CudaWork(dist.Work):
     """An operation already queued on a CUDA stream. Waiting orders the current stream after it."""
 
-    def __init__(self, outputs: list[Tensor], device: torch.device) -> None:
+    def __init__(self, outputs: Outputs, device: torch.device) -> None:
         super().__init__()
-        self._outputs = outputs
+        self._outputs = _value(outputs)
         self._queued = torch.cuda.current_stream(device).record_event()
         self._future: Future[Any] = Future(devices=[device])
-        self._future.set_result(outputs)
+        self._future.set_result(self._outputs)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._future.wait()
@@ -122,39 +196,14 @@ class CudaWork(dist.Work):
         return bool(self._queued.query())
 
     def result(self) -> list[Tensor]:
-        return self._outputs
+        return _tensors(self._outputs)
 
     def get_future(self) -> Future[Any]:
+        if _is_half(self._outputs) and _is_called_from_cpp("get_future"):
+            self._future.wait()
+            return tensor_future(_SUCCEEDED, self._outputs)
         return self._future
 
-
-class PointToPointWork(Work):
-    """A send or a receive. The library makes progress on these itself, so they bypass the work queue."""
-
-    def __init__(self, tensor: Tensor, request: Request[Any], copy_back: Action) -> None:
-        super().__init__([tensor])
-        self._request, self._copy_back = request, copy_back
-        self._claimed = threading.Lock()
-
-    def _finish_request(self) -> None:
-        if self._claimed.acquire(False):
-            self.complete(lambda: (self._request.wait(), self._copy_back()))
-
-    def _finish(self, timeout: float | None) -> bool:
-        if timeout is not None and not poll(self._request.done, timeout):
-            return False
-        self._finish_request()
-        return self._done.wait()
-
-    def is_completed(self) -> bool:
-        return self._request.done() and self._finish(None)
-
-    def source_rank(self) -> int:
-        return int(self._request.wait())
-
-    _source_rank = source_rank
-
-    def get_future(self) -> Future[Any]:
-        if self._future is None:
-            threading.Thread(target=self._finish_request, name="gradsync send/recv", daemon=True).start()
-        return super().get_future()
+    def get_future_result(self) -> Future[Any]:
+        """As on Gloo, success means that the host's part is over. The device may still be at work."""
+        return _SUCCEEDED

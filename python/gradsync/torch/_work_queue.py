@@ -13,12 +13,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import Tensor
 from torch.futures import Future
 
 from .._errors import StateError
-from ._callbacks import CallbackContext, DeferredCallback, current, install, next_sequence, set_owner
-from ._work import Action, Work
+from ._callbacks import CallbackContext, DeferredCallback, current, next_sequence, set_owner
+from ._signals import may_run_handler, wait_before_ddp
+from ._work import Action, Outputs, Work
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,7 @@ _blocked: dict[int, tuple["WorkQueue", Callable[[], bool]]] = {}
 
 
 class _QueuedWork(Work):
-    def __init__(self, outputs: list[Tensor], work_queue: "WorkQueue", sequence: int) -> None:
+    def __init__(self, outputs: Outputs, work_queue: "WorkQueue", sequence: int) -> None:
         super().__init__(outputs)
         self.work_queue: WorkQueue = work_queue
         self.sequence = sequence
@@ -48,6 +48,7 @@ class _QueuedWork(Work):
         future = super().get_future()
         if not future.done():
             set_owner(future, self.work_queue)
+            wait_before_ddp(partial(self._finish, None))
         return future
 
 
@@ -56,7 +57,7 @@ class WorkQueue:
 
     As in ProcessGroupGloo, a worker thread runs asynchronous calls. Unlike there, any thread that holds
     the run lock may execute entries: a thread that waits for a call runs the queue itself if the lock is
-    free, which saves two thread hand-offs.
+    free, which saves two thread hand-offs. `_may_run_here` has the exceptions.
 
     A callback has an entry too, at the point where it was attached. It runs as soon as its future is done.
     If it then starts a collective, it is suspended while all earlier entries run, other callbacks
@@ -64,7 +65,6 @@ class WorkQueue:
     """
 
     def __init__(self, abort: Callable[[str], None]) -> None:
-        install()
         self._abort = abort
         self._entries: deque[tuple[_QueuedWork | DeferredCallback, Action]] = deque()
         self.ready: deque[DeferredCallback] = deque()  # callbacks whose futures are done
@@ -76,13 +76,24 @@ class WorkQueue:
         self._thread = threading.Thread(target=self._worker_loop, name="gradsync work queue", daemon=True)
         self._thread.start()
 
-    def run(self, action: Action) -> None:
-        """A synchronous call: runs all earlier entries and then the action, on this thread."""
-        sequence, action = self._assign_sequence(action)
-        if self._holds_run_lock():
+    def run(self, action: Action, on_this_thread: bool = False) -> None:
+        """A synchronous call: runs all earlier entries and then the action, if possible on this thread."""
+        if current.context is not None:
+            sequence, action = self._assign_sequence(action)
+        elif self._may_run_here():
+            sequence = next_sequence()
+        elif on_this_thread:
+            if not self.is_idle():
+                self.enqueue(lambda: None, []).wait()
+            sequence = next_sequence()
+        else:
+            self.enqueue(action, []).wait()
+            return
+        if self._lock_holder is not None and self._holds_run_lock():
             action()
             return
-        self._interruptibly(self._run_lock.acquire, lambda: False)
+        if not self._run_lock.acquire(False):
+            self.wait_interruptibly(self._run_lock.acquire, lambda: False)
         try:
             self._lock_holder = threading.get_ident()
             while self._entries and self._entries[0][0].sequence <= sequence:
@@ -93,7 +104,7 @@ class WorkQueue:
             self._lock_holder = None
             self._run_lock.release()
 
-    def enqueue(self, action: Action, outputs: list[Tensor]) -> Work:
+    def enqueue(self, action: Action, outputs: Outputs) -> Work:
         """An asynchronous call. It runs at once if a callback makes it, or if the worker has stopped."""
         sequence, action = self._assign_sequence(action)
         work = _QueuedWork(outputs, self, sequence)
@@ -124,13 +135,15 @@ class WorkQueue:
 
     def finish(self, work: Work, timeout: float | None) -> bool:
         """Waits for the work, and returns False on a timeout. An untimed wait helps to run the queue."""
+        if work._done.is_set():
+            return True
         if self._holds_run_lock():
             while not work._has_run and self._entries:
                 self._run_next(in_callback=True)
             return True
         if timeout is not None:
             return work._done.wait(timeout)
-        if not work._has_run and self._run_lock.acquire(False):
+        if not work._has_run and (current.context or self._may_run_here()) and self._run_lock.acquire(False):
             self._lock_holder = threading.get_ident()
             try:
                 while not work._has_run and self._entries:
@@ -138,9 +151,17 @@ class WorkQueue:
             finally:
                 self._lock_holder = None
                 self._run_lock.release()
-        return self._interruptibly(work._done.wait, work._done.is_set)
+        return self.wait_interruptibly(work._done.wait, work._done.is_set)
 
-    def wait_checked(self, wait: Callable[[], Result], is_over: Callable[[], bool]) -> Result:
+    def wait_interruptibly(self, wait: Callable[[], Result], is_over: Callable[[], bool]) -> Result:
+        """As in the C library, a signal handler that raises during a wait aborts the group."""
+        try:
+            return self._wait_checked(wait, is_over)
+        except BaseException:
+            self._abort("interrupted")
+            raise
+
+    def _wait_checked(self, wait: Callable[[], Result], is_over: Callable[[], bool]) -> Result:
         """Waits for this queue, with deadlock detection.
 
         Callbacks of two groups can each wait for the other's queue. Neither is then inside a collective,
@@ -166,7 +187,17 @@ class WorkQueue:
         """Drains the queue, and ends the worker thread."""
         self._wakeups.put(False)
         if not self._holds_run_lock():
-            self._interruptibly(self._thread.join, lambda: False)
+            self.wait_interruptibly(self._thread.join, lambda: False)
+
+    def _may_run_here(self) -> bool:
+        """Whether the calling thread, outside any callback, may execute entries.
+
+        Callbacks are left to the worker, since this thread's autocast, grad or inference mode would change
+        their results. An entry that is running may add some.
+        """
+        if self._lock_holder is not None or may_run_handler():
+            return False
+        return not self._entries or not any(entry.has_callbacks for entry, _ in self._entries.copy())
 
     def _holds_run_lock(self) -> bool:
         return self._lock_holder == threading.get_ident()
@@ -192,14 +223,6 @@ class WorkQueue:
             raise StateError(_OUT_OF_ORDER)
         self._last_started = sequence
         action()
-
-    def _interruptibly(self, wait: Callable[[], Result], is_over: Callable[[], bool]) -> Result:
-        """As in the C library, a signal handler that raises during a wait aborts the group."""
-        try:
-            return self.wait_checked(wait, is_over)
-        except BaseException:
-            self._abort("interrupted")
-            raise
 
     def _run_next(self, in_callback: bool = False) -> None:
         """Runs the first entry. Inside a callback, later callbacks stay deferred until it has returned."""
