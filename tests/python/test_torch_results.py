@@ -200,6 +200,18 @@ def test_negative_views_receive_their_results(asynchronous):
     in_process_group(2, body)
 
 
+def test_join_can_divide_by_the_ranks_that_are_left():
+    def gradient(group):
+        model = DistributedDataParallel(nn.Linear(2, 1, bias=False), process_group=group)
+        with model.join(divide_by_initial_world_size=False):
+            for step in range(1 + 2 * dist.get_rank()):
+                model.zero_grad()
+                model(values(step)).sum().backward()
+        return model.module.weight.grad.tolist()
+
+    assert in_process_group(2, lambda _: gradient(None) == gradient(gloo_group())) == [True] * 2
+
+
 @pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
 def test_ddps_built_in_hooks_give_gloos_gradients(hook):
     def gradients(group):

@@ -112,6 +112,8 @@ def test_ctrl_c_ends_ddps_backward_pass(hook):
             model.register_comm_hook(None, default_hooks.fp16_compress_hook)
         if hook == "built-in":
             model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+        for _ in range(2):  # the first steps import modules and rebuild the buckets
+            model(torch.ones(2)).sum().backward()
         return lambda: model(torch.ones(2)).sum().backward()
 
     assert_signal_ends(prepare)

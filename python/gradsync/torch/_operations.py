@@ -1,5 +1,6 @@
 """The methods that PyTorch calls. Each validates its arguments and submits the call to the work queue."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -12,6 +13,7 @@ from .._errors import ArgumentError
 from ._communicator import Communicator
 from ._overloads import overloaded
 from ._tensor_collectives import Reduction
+from ._work import Work
 
 Tensors = list[Tensor]
 OptionalWork = dist.Work
@@ -94,6 +96,9 @@ class Operations:
     def _attach(self, comm: Communicator) -> None:
         self._comm, self._collectives, self._submit = comm, comm.collectives, comm.submit
         self._rank, self._world_size = comm.group.rank, comm.group.world_size
+        # DDP's join hands the Work of a one-element all-reduce to C++, and drops it. A Work that a
+        # ProcessGroup subclass returned would lose its Python methods then, so the latest few are kept.
+        self._kept: deque[dist.Work] | None = deque(maxlen=4) if isinstance(self, dist.ProcessGroup) else None
 
     def _one_for_each_rank(self, tensors: Tensors, like: Tensor) -> Tensors:
         if len(tensors) != self._world_size or any(tensor.dtype != like.dtype for tensor in tensors):
@@ -156,7 +161,10 @@ class Operations:
             name = "sparse_all_reduce"
             if reduction.op not in ("sum", "avg"):
                 raise ArgumentError(f"sparse tensors can be summed or averaged, but have no {reduction.op}")
-        return self._submit(name, opts, tensors, tensors, action)
+        work = self._submit(name, opts, tensors, tensors, action)
+        if self._kept is not None and isinstance(work, Work) and tensors[0].numel() == 1:
+            self._kept.append(work)
+        return work
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         return self.allreduce(tensors, opts or dist.AllreduceOptions())
