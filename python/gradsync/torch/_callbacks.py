@@ -39,7 +39,9 @@ _owners: "weakref.WeakKeyDictionary[Future[Any], WorkQueue | None]" = weakref.We
 
 class _ThreadState(threading.local):
     context: "CallbackContext | None" = None  # of the callback that is running
-    last_owners: "tuple[WorkQueue | None, ...]" = ()  # of the pending future that a Work has just returned
+
+    def __init__(self) -> None:
+        self.last_owners: list[WorkQueue | None] = []  # of the pending future that a Work has just returned
 
 
 current = _ThreadState()
@@ -83,7 +85,7 @@ class DeferredCallback(CallbackContext):
 def set_owner(future: Future[Any], work_queue: "WorkQueue | None") -> None:
     """Records that the future is ours, and which queue will complete it."""
     _owners[future] = work_queue
-    current.last_owners = (work_queue,)
+    current.last_owners[:] = [work_queue]
 
 
 def _is_ours(future: Future[Any]) -> bool:
@@ -162,10 +164,10 @@ def wrap_get_future(native: Callable[..., Any], _is_active: IsActive) -> Callabl
 
         It must keep the name of the method that it replaces, or pybind11 takes it for a subclass's override.
         """
-        current.last_owners = ()
+        current.last_owners.clear()
         future = native(self)
-        for work_queue in current.last_owners:
-            _owners[future] = work_queue
+        if current.last_owners:
+            _owners[future] = current.last_owners.pop()
         return future
 
     return get_future
@@ -173,7 +175,7 @@ def wrap_get_future(native: Callable[..., Any], _is_active: IsActive) -> Callabl
 
 def wrap_collect_all(native: Callable[..., Any], _is_active: IsActive) -> Callable[..., Any]:
     def collect_all(futures: list[Any]) -> Any:
-        pending = [future for future in futures if isinstance(future, Future.__bases__[0])]
+        pending: list[Any] = [future for future in futures if isinstance(future, Future.__bases__[0])]
         pending = [future for future in pending if not future.done()]
         together = native(futures)
         if any(map(_is_ours, pending)):

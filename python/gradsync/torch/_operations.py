@@ -13,7 +13,7 @@ from .._errors import ArgumentError
 from ._communicator import Communicator
 from ._overloads import overloaded
 from ._tensor_collectives import Reduction
-from ._work import Work
+from ._work import Outputs, Work
 
 Tensors = list[Tensor]
 OptionalWork = dist.Work
@@ -203,7 +203,7 @@ class Operations:
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> dist.Work:
         _each(_check_size, outputs, tensors, self._world_size)
         action = partial(_each, self._collectives.allgather, outputs, tensors)
-        parts = partial(_parts_by_rank, outputs, self._world_size) if outputs else []
+        parts: Outputs = partial(_parts_by_rank, outputs, self._world_size) if outputs else []
         return self._submit("all_gather", opts, tensors, parts, action)
 
     def allgather_coalesced(

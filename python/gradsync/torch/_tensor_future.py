@@ -35,12 +35,12 @@ def _compiled() -> Any:
     return unit
 
 
-def tensor_future(future: Future[Any], tensors: list[Tensor]) -> Any:
+def tensor_future(future: Future[Any], tensors: list[Tensor]) -> Future[Any]:
     """Returns a future of these tensors, which completes or fails with the given one."""
     unit = _compiled()
     if unit is None:
         return future
-    typed = unit.start(future, tensors)
+    typed: Future[Any] = unit.start(future, tensors)
     if future.done():
         # Callbacks then run at once on this thread, and so on its CUDA stream.
         with contextlib.suppress(RuntimeError):
