@@ -14,6 +14,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
@@ -109,8 +110,10 @@ class _WholeGroup(ProcessGroup):
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, **_unused: Any) -> None:
         super().__init__(Communicator(store, rank, size, timeout), store, "")
-        self.options = _gloo_options()
-        if not BACKENDS_IN_PYTHON:
+        if BACKENDS_IN_PYTHON:
+            self.options = self._get_backend(torch.device("cpu")).options
+        else:
+            self.options = _gloo_options()
             _log(f'rank {rank} of {size} of a "gloo" group runs on gradsync')
 
     # Only Python is told this name. In C++, it would make DDP's logger look for Gloo's class.
