@@ -64,7 +64,7 @@ void accept_queue_close(struct job *job, const uint64_t *group) {
 static int take_accepted(struct health *health, uint32_t channel, int *rank) {
     for (struct accepted_connection **entry = &health->job->accepted; *entry; entry = &(*entry)->next) {
         const struct connect_request *request = &(*entry)->request;
-        int from = health->state->ranks[request->from];
+        int from = health->state->group.ranks[request->from];
         if (request->group != health->id || request->channel != channel || from == NO_RANK) continue;
         if (*rank != NO_RANK && *rank != from) continue;
         *rank = from;

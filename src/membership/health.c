@@ -43,7 +43,8 @@ gsync_status health_fail_locked(struct health *health, gsync_status status) {
     struct control_message message = {
         CONTROL_FAILED, .subject = error.rank, .group = health->state->domain, .value = status,
         .call = {.number = atomic_load(&health->finished), .digest = health->id}};
-    overlay_flood(health->job, message, error.text);
+    machine_flood(&health->job->machine, message, error.text);
+    control_flush_all(health->job);
     fail_domain(health->job, health->state->domain, &error, health->id, 0);
     return status;
 }
@@ -60,13 +61,13 @@ gsync_status health_fail(struct health *health, gsync_status status) {
  * need it, which the watchdog decides. */
 static void apply_peer_state(struct health *health, int member) {
     struct job *job = health->job;
-    int rank = health->state->ranks[member];
-    if (rank == NO_RANK || health->state->records[rank].left) return;
-    enum peer_state state = job->liveness[member].state;
+    int rank = health->state->group.ranks[member];
+    if (rank == NO_RANK || health->state->group.records[rank].left) return;
+    enum peer_state state = job->machine.peers[member].state;
     struct saved_error error = {GSYNC_ERR_PEER, rank, ""};
     char who[RANK_TEXT_MAX];
     health_describe(health, rank, who);
-    if (member == job->config.rank && job->expelled && health->size > 1)
+    if (member == job->config.rank && job->machine.expelled && health->size > 1)
         snprintf(error.text, sizeof error.text,
                  "this rank, %s, was silent or unreachable for too long, and the others gave it up", who);
     else if (state == PEER_DEAD) snprintf(error.text, sizeof error.text, "%s died", who);
@@ -86,7 +87,7 @@ void health_peer_changed(struct job *job, int member) {
 
 /* An error that names no rank is attributed to its origin. */
 static void apply_failure(struct health *health, const struct group_failure *failure) {
-    int origin = health->state->ranks[failure->origin];
+    int origin = health->state->group.ranks[failure->origin];
     if (health->state->domain != failure->domain || origin == NO_RANK) return;
     struct saved_error error = failure->error;
     char who[RANK_TEXT_MAX];
@@ -96,19 +97,6 @@ static void apply_failure(struct health *health, const struct group_failure *fai
                  ERROR_TEXT_MAX - RANK_TEXT_MAX - 2, failure->error.text);
     }
     fail_domain(health->job, failure->domain, &error, failure->group, failure->finished);
-}
-
-static void apply_event(struct health *health, const struct group_event *event) {
-    int rank = health->state->ranks[event->origin];
-    if (health->id != event->group || rank == NO_RANK) return;
-    struct rank_record *record = &health->state->records[rank];
-    if (event->kind == CONTROL_VOTE) record->vote = event->value;
-    if (event->kind == CONTROL_DECISION) record->decision = event->value;
-    if (event->kind == CONTROL_LEFT) record->left = true, record->finished = event->value;
-}
-
-static void remember_event(struct job *job, struct group_event event) {
-    job->events[job->events_total++ % EVENTS_MAX] = event;
 }
 
 struct health *health_find(const struct job *job, uint64_t id) {
@@ -129,29 +117,16 @@ static void receive_failure(struct job *job, const struct control_message *messa
     job->failures[job->failures_total++ % FAILURES_MAX] = failure;
 }
 
-static void receive_event(struct job *job, const struct control_message *message) {
-    struct group_event event = {message->group, message->value, message->origin, message->kind};
-    for (struct health *health = job->healths; health; health = health->state->next)
-        apply_event(health, &event);
-    if (!health_find(job, message->group)) remember_event(job, event);
-}
-
 void health_receive(struct job *job, const struct control_message *message, const char *text) {
     struct health *health = health_find(job, message->group);
     if (message->kind == CONTROL_FAILED) receive_failure(job, message, text);
-    else if (message->kind == CONTROL_LEFT || message->kind == CONTROL_VOTE ||
-             message->kind == CONTROL_DECISION)
-        receive_event(job, message);
-    else if (health && health->state->ranks[message->origin] != NO_RANK)
-        watchdog_receive(health, health->state->ranks[message->origin], message);
+    else if (health && health->state->group.ranks[message->origin] != NO_RANK)
+        watchdog_receive(health, health->state->group.ranks[message->origin], message);
     pthread_cond_broadcast(&job->changed);
 }
 
 bool health_was_left(const struct job *job, uint64_t group) {
-    if (health_find(job, group)) return false;
-    for (size_t i = 0; i < min_size(job->events_total, EVENTS_MAX); i++)
-        if (job->events[i].group == group && job->events[i].origin == job->config.rank) return true;
-    return false;
+    return !health_find(job, group) && machine_has_left(&job->machine, group);
 }
 
 /* Adds a new group to the job, and applies what was heard about it before it existed here. Reported failures
@@ -162,13 +137,8 @@ static void register_health(struct health *health, const struct health *sibling)
     health->state->next = job->healths;
     job->healths = health;
     atomic_store(&health->state->accepted, accept_queue_count(job, health->id));
-    if (same && same->size == health->size) {
-        memcpy(health->state->records, same->state->records,
-               (size_t)health->size * sizeof(struct rank_record));
-        health->state->whole = same->state->whole;
-    }
-    for (size_t i = job->events_total - min_size(job->events_total, EVENTS_MAX); i < job->events_total; i++)
-        apply_event(health, &job->events[i % EVENTS_MAX]);
+    if (same && same->size == health->size) health->state->whole = same->state->whole;
+    machine_add_group(&job->machine, &health->state->group);
     if (sibling && has_failed(sibling))
         fail_domain(job, sibling->state->domain, &sibling->state->error, sibling->id,
                     sibling->state->grace_until);
@@ -177,7 +147,7 @@ static void register_health(struct health *health, const struct health *sibling)
     for (int rank = 0; rank < health->size; rank++) apply_peer_state(health, health->members[rank]);
 }
 
-/* A group's health is one allocation. The arrays `members` and `ranks` follow the records. */
+/* A group's health is one allocation. The other arrays follow the records. */
 struct health_block {
     struct health health;
     struct health_state state;
@@ -190,8 +160,9 @@ static gsync_status report_create_failure(struct job *job, uint64_t id, struct h
     if (sibling) return health_fail(sibling, status);
     pthread_mutex_lock(&job->lock);
     struct control_message failed = {CONTROL_FAILED, .subject = NO_RANK, .group = id, .value = status};
-    overlay_flood(job, failed, gsync_last_error());
-    overlay_flood(job, (struct control_message){CONTROL_LEFT, .group = id}, NULL);
+    machine_flood(&job->machine, failed, gsync_last_error());
+    machine_flood(&job->machine, (struct control_message){CONTROL_LEFT, .group = id}, NULL);
+    control_flush_all(job);
     pthread_mutex_unlock(&job->lock);
     return status;
 }
@@ -199,15 +170,22 @@ static gsync_status report_create_failure(struct job *job, uint64_t id, struct h
 gsync_status health_create(struct job *job, uint64_t id, const int *members, int size, int64_t timeout_ms,
                            struct health *sibling, struct health **health) {
     size_t numbers = (size_t)size + (size_t)job->config.size;
-    struct health_block *block =
-        calloc(1, sizeof *block + (size_t)size * sizeof(struct rank_record) + numbers * sizeof(int));
+    size_t per_rank = sizeof(struct rank_record) + sizeof(struct rank_progress) + sizeof(uint64_t);
+    struct health_block *block = calloc(1, sizeof *block + (size_t)size * per_rank + numbers * sizeof(int));
     if (!block) return report_create_failure(job, id, sibling, FAIL_MEMORY("a group"));
-    int *copy = (int *)(block->records + size), *ranks = copy + size;
+    block->state.progress = (struct rank_progress *)(block->records + size);
+    uint64_t *votes = (uint64_t *)(block->state.progress + size);
+    int *copy = (int *)(votes + size), *ranks = copy + size;
     memcpy(copy, members, (size_t)size * sizeof *copy);
     for (int member = 0; member < job->config.size; member++) ranks[member] = NO_RANK;
     for (int rank = 0; rank < size; rank++) ranks[members[rank]] = rank;
-    block->state.ranks = ranks;
-    block->state.records = block->records;
+    block->state.group = (struct machine_group){.id = id,
+                                                .rank = ranks[job->config.rank],
+                                                .size = size,
+                                                .members = copy,
+                                                .ranks = ranks,
+                                                .records = block->records,
+                                                .shrink.votes = votes};
     block->state.domain = sibling ? sibling->state->domain : id;
     block->state.whole = sibling ? sibling->state->whole : size == job->config.size;
     block->health = (struct health){.job = job,
@@ -225,15 +203,11 @@ gsync_status health_create(struct job *job, uint64_t id, const int *members, int
     return GSYNC_OK;
 }
 
-void health_announce(struct health *health, enum control_kind kind, uint64_t value) {
-    struct control_message message = {(uint16_t)kind, .group = health->id, .value = value};
-    overlay_flood(health->job, message, NULL);
-}
-
 void health_withdraw(struct health *health) {
     if (health->state->withdrawn || health->size == 1) return;
     health->state->withdrawn = true;
-    health_announce(health, CONTROL_LEFT, atomic_load(&health->finished));
+    machine_leave_group(&health->job->machine, &health->state->group, atomic_load(&health->finished));
+    control_flush_all(health->job);
 }
 
 void health_leave(struct health *health) {
@@ -251,9 +225,9 @@ void health_destroy(struct health *health) {
     struct health **entry = &job->healths;
     while (*entry != health) entry = &(*entry)->state->next;
     *entry = health->state->next;
+    machine_remove_group(&job->machine, &health->state->group);
     if (!health_find(job, health->id)) {
         health_withdraw(health);
-        remember_event(job, (struct group_event){health->id, 0, job->config.rank, CONTROL_LEFT});
         accept_queue_close(job, &health->id);
     }
     pthread_mutex_unlock(&job->lock);

@@ -5,11 +5,10 @@
 
 #include "membership/state.h"
 
-/* What this rank has heard from one rank of the group. */
-struct rank_record {
-    bool left, answered;
+/* A rank's reply to the watchdog's query. */
+struct rank_progress {
+    bool answered;
     uint64_t started, finished;
-    uint64_t vote, decision; /* in the shrink consensus; 0 if none */
 };
 
 #define GRACE_FOR_ALL UINT64_MAX /* for sends and receives too */
@@ -20,8 +19,8 @@ struct health_state {
     bool whole;           /* it holds every member that was not lost */
     bool withdrawn;       /* the others have been told that this rank left */
     atomic_bool replaced; /* by a shrink or a new job, or an attempt at one */
-    int *ranks;           /* by member; NO_RANK for those outside */
-    struct rank_record *records;
+    struct machine_group group;
+    struct rank_progress *progress; /* by rank */
     atomic_int accepted;
     atomic_bool awaits_connection; /* job_take has found none since the watchdog last looked */
     struct call_signature stalled; /* the last collective whose signature the watchdog sent */
@@ -30,23 +29,20 @@ struct health_state {
 };
 
 static inline enum peer_state peer_state_of(const struct health *health, int rank) {
-    return health->job->liveness[health->members[rank]].state;
+    return health->job->machine.peers[health->members[rank]].state;
 }
 
 /* Whether `rank` has left the group or has been declared gone, with or without proof. */
 static inline bool is_absent(const struct health *health, int rank) {
-    return health->state->records[rank].left || peer_state_of(health, rank) != PEER_ALIVE;
+    return machine_is_absent(&health->job->machine, &health->state->group, rank);
 }
 
 static inline bool is_proven_gone(const struct health *health, int rank) {
-    return health->state->records[rank].left || is_proven(peer_state_of(health, rank));
+    return health->state->group.records[rank].left || is_proven(peer_state_of(health, rank));
 }
 
 /* Returns NULL if this rank has no group with this id. */
 struct health *health_find(const struct job *job, uint64_t id);
-
-/* Floods a message about this group that has no other field than `value`. */
-void health_announce(struct health *health, enum control_kind kind, uint64_t value);
 
 /* Tells the other ranks, once, that this rank has left the group. */
 void health_withdraw(struct health *health);

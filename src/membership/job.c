@@ -13,11 +13,12 @@ gsync_status job_allocate(const struct bootstrap_config *config, struct job **jo
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->changed, NULL);
     made->peers = calloc((size_t)config->size, sizeof *made->peers);
-    made->liveness = calloc((size_t)config->size, sizeof *made->liveness);
+    bool has_machine =
+        machine_init(&made->machine, config->rank, config->size, config->silence_ns, &JOB_OUTPUTS, made);
     gsync_status status = acceptor_open(&made->acceptor, &config->key, NULL, NULL, made);
     gsync_status rejoin = rejoin_state_init(made);
     if (rejoin != GSYNC_OK) status = rejoin;
-    if (!made->peers || !made->liveness) status = FAIL_MEMORY("the job");
+    if (!made->peers || !has_machine) status = FAIL_MEMORY("the job");
     if (status == GSYNC_OK) *job = made;
     else job_release(made);
     return status;
@@ -37,13 +38,13 @@ void job_release(struct job *job) {
     detector_stop(job);
     acceptor_close(&job->acceptor);
     accept_queue_close(job, NULL);
-    for (int i = 0; i < job->control_count; i++) control_free(job->controls[i]);
+    while (job->control_count) control_remove(job, job->controls[0]);
     fd_close(&job->wake);
     pthread_cond_destroy(&job->changed);
     pthread_mutex_destroy(&job->lock);
     free(job->poll_fds);
     free(job->controls);
-    free(job->liveness);
+    machine_free(&job->machine);
     free(job->peers);
     free(job);
 }

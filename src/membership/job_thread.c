@@ -1,46 +1,57 @@
-/* The failure detector, which uses heartbeats and a fixed timeout. It runs on the job thread, which also
- * accepts connections and serves the control overlay. On each turn the thread:
- *
- *   1. dials the overlay neighbours that it lacks: the live members 1, 2, 4... places after this one;
- *   2. sends each neighbour a heartbeat, if one is due. That is once a second, or eight times within the
- *      shortest silence limit of any member if that is more often;
- *   3. polls its sockets, and reads messages and handshakes.
- *
- * A member is declared gone, by overlay_declare, when a neighbour sees one of these:
- *
- *   - its control connection closes: PEER_DEAD (handle_close in control_connection.c). The kernel closes the
- *     sockets of a process that dies, so this needs no timeout;
- *   - nothing has come from it for the silence limit: PEER_SILENT (check_silence);
- *   - its listener has refused connections for REFUSAL_LIMIT_NS: PEER_LEFT on this host, and otherwise
- *     PEER_UNREACHABLE (note_failed_dial).
- *
- * The overlay floods the verdict, and all members adopt it without a vote. It is final, even if it was wrong:
- * a member that was only slow is expelled. Each member sends O(log n) heartbeats in each interval. */
+/* The job thread drives the membership state machine (machine/machine.h) with real sockets and the real
+ * clock, and accepts data connections. It makes no decision about any member. */
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "base/thread.h"
 #include "membership/state.h"
-#include "os/fd.h"
+#include "os/system.h"
 #include "os/wakeup.h"
-
-enum { SUCCESSORS_PROBED = 128 };
 
 /* Even the largest job starts with fewer control connections than this, so polling them needs no further
  * memory, which may be short by then. */
 enum { FIRST_CAPACITY = 64 };
 
-static const int64_t LONGEST_TICK_NS = 250 * NS_PER_MS, REDIAL_NS = 20 * NS_PER_MS,
-                     DIAL_LIMIT_NS = 5 * NS_PER_S, LEAVE_LINGER_NS = 500 * NS_PER_MS,
+static const int64_t LONGEST_POLL_NS = 250 * NS_PER_MS, LEAVE_LINGER_NS = 500 * NS_PER_MS,
                      BACKLOG_NS = 10 * NS_PER_S;
-/* We tolerate refusals for this long, so that news of how the member ended can arrive first. */
-static const int64_t REFUSAL_LIMIT_NS = 300 * NS_PER_MS;
 
-struct failure_detector {
-    struct job *job;
-    int64_t tick_ns, last, next_heartbeat;
-    int capacity; /* how many control connections fit in job->poll_fds */
-};
+static void send_message(void *job, struct machine_connection *to, const struct control_message *message,
+                         const char *text) {
+    (void)job;
+    control_queue((struct control_connection *)to, message, text);
+}
+
+static void dial_member(void *driver, int member, uint32_t serial) {
+    struct job *job = driver;
+    struct connect_request request = {CONNECT_CONTROL, job->config.rank, member, .channel = serial};
+    acceptor_dial(&job->acceptor, job_control_address(job, member), request);
+}
+
+static void close_connection(void *job, struct machine_connection *connection) {
+    control_remove(job, (struct control_connection *)connection);
+}
+
+/* A program may exit as soon as one of its groups fails, so news that fails groups is passed on first. Other
+ * messages wait for the end of the turn, and go out in batches. */
+static void apply_verdict(void *driver, int member) {
+    struct job *job = driver;
+    if (job->machine.peers[member].state != PEER_LEFT) {
+        control_flush_all(job);
+        log_line(LOG_INFO, "rank %d has lost rank %d", job->config.rank, member);
+    }
+    health_peer_changed(job, member);
+}
+
+static void deliver_message(void *job, const struct control_message *message, const char *text) {
+    if (message->kind == CONTROL_FAILED) control_flush_all(job);
+    health_receive(job, message, text);
+}
+
+const struct machine_outputs JOB_OUTPUTS = {send_message, dial_member, close_connection, apply_verdict,
+                                            deliver_message};
+
+void job_advance(struct job *job) { machine_advance(&job->machine, system_boot_clock_ns()); }
 
 static bool admit_connection(void *context, const struct connect_request *request) {
     const struct job *job = context;
@@ -50,17 +61,11 @@ static bool admit_connection(void *context, const struct connect_request *reques
     return request->purpose == CONNECT_DATA && !job->leaving && !health_was_left(job, request->group);
 }
 
-static void note_failed_dial(struct job *job, const struct pending_connection *pending) {
-    const struct handshake *handshake = &pending->handshake;
-    int member = handshake->hello.request.to;
-    struct peer_liveness *peer = &job->liveness[member];
+static void note_failed_dial(struct job *job, const struct handshake *handshake) {
     bool refused = handshake->result == HANDSHAKE_BROKEN ? handshake->cause == ECONNREFUSED
                                                          : handshake->result != HANDSHAKE_PENDING;
     if (socket_is_shortage(handshake->cause)) job->shortage = handshake->cause;
-    if (!refused || peer->controls) return;
-    if (!peer->refused) peer->refused = job->clock;
-    if (job->clock - peer->refused >= REFUSAL_LIMIT_NS)
-        overlay_declare(job, member, pending->address.family == FAMILY_UNIX ? PEER_LEFT : PEER_UNREACHABLE);
+    if (refused) machine_refused(&job->machine, handshake->hello.request.to);
 }
 
 static void finish_handshake(void *context, struct pending_connection *pending) {
@@ -68,133 +73,28 @@ static void finish_handshake(void *context, struct pending_connection *pending) 
     struct handshake *handshake = &pending->handshake;
     const struct connect_request *request = &handshake->hello.request;
     if (handshake->result != HANDSHAKE_ADMITTED) {
-        if (handshake->dialled) note_failed_dial(job, pending);
+        if (handshake->dialled) note_failed_dial(job, handshake);
     } else if (request->purpose == CONNECT_DATA) {
         accept_queue_add(job, request, &handshake->fd);
     } else {
-        control_add(job, handshake->dialled ? request->to : request->from, &handshake->fd);
-    }
-}
-
-/* Has check_members dial `member`. Its silence is counted from `since`. */
-static void want_connection(struct job *job, int member, int64_t since) {
-    struct peer_liveness *peer = &job->liveness[member];
-    if (member == job->config.rank || peer->state != PEER_ALIVE || peer->controls || peer->wanted) return;
-    peer->wanted = true;
-    peer->heard = since;
-}
-
-static void choose_neighbours(struct job *job) {
-    int size = job->config.size, alive = 0;
-    for (int step = 1; step < size; step++) {
-        int member = (job->config.rank + step) % size;
-        if (job->liveness[member].state != PEER_ALIVE) continue;
-        alive++;
-        if ((alive & (alive - 1)) == 0) want_connection(job, member, job->clock);
-    }
-}
-
-/* At the start, of two members that would dial each other only the lower does. A second connection might come
- * up after the job has formed, and bring news of a member's leaving ahead of what it had sent on the
- * first. */
-static void choose_first_neighbours(struct job *job) {
-    choose_neighbours(job);
-    for (int step = 1; step <= job->config.rank; step *= 2)
-        job->liveness[job->config.rank - step] = (struct peer_liveness){0};
-}
-
-/* When a host or a network fails, the members after the suspect have probably failed too, and only their own
- * neighbours monitor them. Dialling them now, with the suspect's timer, finds them all at the same silence
- * limit rather than one limit after another. */
-static void probe_successors(struct job *job, int suspect) {
-    for (int step = 1; step <= SUCCESSORS_PROBED && step < job->config.size; step++)
-        want_connection(job, (suspect + step) % job->config.size, job->liveness[suspect].heard);
-}
-
-static void check_silence(struct job *job, int member) {
-    struct peer_liveness *peer = &job->liveness[member];
-    int64_t silent_ns = job->clock - peer->heard;
-    bool suspect = silent_ns >= job->config.silence_ns / 2;
-    if (silent_ns >= job->config.silence_ns) overlay_declare(job, member, PEER_SILENT);
-    else if (suspect && !peer->suspect && peer->controls) probe_successors(job, member);
-    peer->suspect = suspect;
-}
-
-/* Applies the silence limit, and dials the members that are wanted. Returns whether there are any of
- * those. */
-static bool check_members(struct job *job) {
-    if (job->repair_at && job->clock >= job->repair_at) {
-        job->repair_at = 0;
-        choose_neighbours(job);
-    }
-    acceptor_cancel_dials(&job->acceptor, min_ns(DIAL_LIMIT_NS, job->config.silence_ns));
-    bool dialling = false;
-    for (int member = 0; member < job->config.size; member++) {
-        const struct peer_liveness *peer = &job->liveness[member];
-        if (peer->state == PEER_ALIVE && (peer->controls || peer->wanted)) check_silence(job, member);
-        if (!peer->wanted) continue;
-        dialling = true;
-        struct connect_request request = {CONNECT_CONTROL, .from = job->config.rank, .to = member};
-        acceptor_dial(&job->acceptor, job_control_address(job, member), request);
-    }
-    return dialling;
-}
-
-static void send_heartbeats(struct failure_detector *detector) {
-    struct job *job = detector->job;
-    if (job->clock < detector->next_heartbeat) return;
-    detector->next_heartbeat = job->clock + job->heartbeat_ns;
-    for (int i = 0; i < job->control_count; i++)
-        if (job->liveness[job->controls[i]->member].state == PEER_ALIVE)
-            control_send(job, job->controls[i], &HEARTBEAT, NULL);
-}
-
-/* Unlike clock_ns, this clock also runs while the machine is suspended. */
-static int64_t boot_clock_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_BOOTTIME, &now);
-    return now.tv_sec * NS_PER_S + now.tv_nsec;
-}
-
-/* Time in which this thread could not run does not count as the others' silence. After a stop that was long
- * enough for them to notice, though, they may have gone on without us and closed their connections, so for a
- * while a close proves no death. */
-static void advance_clock(struct failure_detector *detector) {
-    struct job *job = detector->job;
-    int64_t now = boot_clock_ns(), gap = now - detector->last;
-    detector->last = now;
-    job->clock += min_ns(gap, 2 * detector->tick_ns);
-    job->real_clock = now;
-    if (gap >= job->config.silence_ns / 2) job->distrust_until = job->clock + job->config.silence_ns;
-}
-
-/* Closing our end also tells a member that is leaving that its final messages have arrived. */
-static void drop_ended_connections(struct job *job) {
-    for (int i = job->control_count - 1; i >= 0; i--) {
-        struct control_connection *control = job->controls[i];
-        struct peer_liveness *peer = &job->liveness[control->member];
-        if (!control->ended && peer->state != PEER_DEAD) continue;
-        peer->controls--;
-        control_free(control);
-        job->controls[i] = job->controls[--job->control_count];
+        control_add(job, handshake->dialled ? request->to : request->from, request->channel, &handshake->fd);
     }
 }
 
 /* Returns how many control connections can be polled, which is all of them unless memory is short. */
-static int reserve_poll_fds(struct failure_detector *detector) {
-    struct job *job = detector->job;
+static int reserve_poll_fds(struct job *job) {
     int count = job->control_count;
-    if (count <= detector->capacity) return count;
+    if (count <= job->poll_capacity) return count;
     struct pollfd *fds = realloc(job->poll_fds, (size_t)(1 + ACCEPTOR_POLLS_MAX + 2 * count) * sizeof *fds);
-    if (!fds) return detector->capacity;
+    if (!fds) return job->poll_capacity;
     job->poll_fds = fds;
-    detector->capacity = 2 * count;
+    job->poll_capacity = 2 * count;
     return count;
 }
 
-static void serve_once(struct failure_detector *detector, int64_t wait_ns) {
-    struct job *job = detector->job;
-    int polled = reserve_poll_fds(detector);
+/* Sleeps until there is input or `wait_ns` has passed, and feeds the machine the time and the input. */
+static void read_inputs(struct job *job, int64_t wait_ns) {
+    int polled = reserve_poll_fds(job);
     struct pollfd *wake = job->poll_fds, *control = wake + 1, *pending = control + polled;
     *wake = (struct pollfd){job->wake, POLLIN, 0};
     for (int i = 0; i < polled; i++)
@@ -202,11 +102,11 @@ static void serve_once(struct failure_detector *detector, int64_t wait_ns) {
             (struct pollfd){job->controls[i]->fd, job->controls[i]->queued ? POLLIN | POLLOUT : POLLIN, 0};
     size_t count = 1 + (size_t)polled + acceptor_poll_fds(&job->acceptor, pending);
 
-    struct timespec wait = clock_timespec(wait_ns);
+    struct timespec wait = clock_timespec(min_ns(wait_ns, LONGEST_POLL_NS));
     pthread_mutex_unlock(&job->lock);
     ppoll(job->poll_fds, count, &wait, NULL);
     pthread_mutex_lock(&job->lock);
-    advance_clock(detector);
+    job_advance(job);
 
     if (wake->revents) wakeup_clear(job->wake);
     for (int i = 0; i < polled; i++) {
@@ -214,7 +114,13 @@ static void serve_once(struct failure_detector *detector, int64_t wait_ns) {
         if (control[i].revents & ~POLLOUT) control_read(job, job->controls[i]);
     }
     acceptor_serve(&job->acceptor, pending);
-    drop_ended_connections(job);
+}
+
+static int64_t write_outputs(struct job *job) {
+    acceptor_cancel_dials(&job->acceptor, machine_dial_limit(&job->machine));
+    int64_t wait_ns = machine_tick(&job->machine);
+    control_flush_all(job);
+    return wait_ns;
 }
 
 /* Returns how long to wait for the neighbours to close. The wait is longer while messages are queued, because
@@ -222,7 +128,7 @@ static void serve_once(struct failure_detector *detector, int64_t wait_ns) {
 static int64_t linger_ns(const struct job *job) {
     int64_t ns = 0;
     for (int i = 0; i < job->control_count; i++) {
-        if (job->liveness[job->controls[i]->member].state != PEER_ALIVE) continue;
+        if (job->machine.peers[job->controls[i]->base.member].state != PEER_ALIVE) continue;
         if (job->controls[i]->queued) return min_ns(BACKLOG_NS, job->config.silence_ns + LEAVE_LINGER_NS);
         ns = LEAVE_LINGER_NS;
     }
@@ -231,29 +137,20 @@ static int64_t linger_ns(const struct job *job) {
 
 /* We wait for the neighbours to close first, because a socket that is closed with unread input is reset, and
  * loses what it had yet to deliver. */
-static void announce_leaving(struct failure_detector *detector) {
-    struct job *job = detector->job;
-    overlay_declare(job, job->config.rank, PEER_LEFT);
-    for (int64_t start = job->clock; job->clock - start < linger_ns(job);)
-        serve_once(detector, min_ns(REDIAL_NS, detector->tick_ns));
+static void announce_leaving(struct job *job) {
+    machine_leave(&job->machine);
+    for (int64_t start = job->machine.clock;;) {
+        int64_t wait_ns = write_outputs(job), left = start + linger_ns(job) - job->machine.clock;
+        if (left <= 0) return;
+        read_inputs(job, min_ns(wait_ns, left));
+    }
 }
 
 static void *run_job_thread(void *argument) {
     struct job *job = argument;
-    struct failure_detector detector = {job, min_ns(job->heartbeat_ns, LONGEST_TICK_NS), boot_clock_ns(),
-                                        .capacity = FIRST_CAPACITY};
     pthread_mutex_lock(&job->lock);
-    for (int64_t next_check = 0; !job->leaving;) {
-        if (job->clock >= next_check || (job->repair_at && job->clock >= job->repair_at)) {
-            bool dialling = !job->expelled && check_members(job);
-            if (job->expelled) job->repair_at = 0;
-            next_check = job->clock + min_ns(dialling ? REDIAL_NS : LONGEST_TICK_NS, detector.tick_ns);
-            send_heartbeats(&detector);
-        }
-        int64_t due = job->repair_at ? min_ns(next_check, job->repair_at) : next_check;
-        serve_once(&detector, due > job->clock ? due - job->clock : 0);
-    }
-    announce_leaving(&detector);
+    while (!job->leaving) read_inputs(job, write_outputs(job));
+    announce_leaving(job);
     pthread_mutex_unlock(&job->lock);
     return NULL;
 }
@@ -262,8 +159,10 @@ gsync_status detector_start(struct job *job) {
     job->acceptor.key = job->key;
     job->acceptor.admit = admit_connection;
     job->acceptor.finish = finish_handshake;
-    job->clock = 1;
-    choose_first_neighbours(job);
+    for (int member = 0; member < job->config.size; member++)
+        job->machine.peers[member].local = job_control_address(job, member)->family == FAMILY_UNIX;
+    machine_start(&job->machine, job->heartbeat_ns, system_boot_clock_ns());
+    job->poll_capacity = FIRST_CAPACITY;
     job->wake = wakeup_open();
     if (job->wake < 0) return FAIL_ERRNO("cannot create an event descriptor");
     job->poll_fds = malloc((1 + ACCEPTOR_POLLS_MAX + FIRST_CAPACITY) * sizeof *job->poll_fds);
@@ -286,7 +185,7 @@ static gsync_status check_overlay(const struct job *job, bool overdue, bool *con
     if (errno) return FAIL_ERRNO("cannot open the control links");
     *connected = true;
     for (int member = 0; member < job->config.size; member++) {
-        const struct peer_liveness *peer = &job->liveness[member];
+        const struct peer_liveness *peer = &job->machine.peers[member];
         *connected &= !peer->wanted;
         if (!is_proven(peer->state) && !is_out_of_reach(peer, overdue)) continue;
         char who[RANK_TEXT_MAX], self[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX];

@@ -6,30 +6,12 @@
 #include <pthread.h>
 
 #include "bootstrap/rendezvous.h"
-#include "membership/overlay.h"
+#include "membership/control_connection.h"
 #include "membership/rejoin_state.h"
 #include "net/acceptor.h"
 
-/* What the failure detector and the overlay know about one member. Times are on job->clock. */
-struct peer_liveness {
-    enum peer_state state;
-    int controls;
-    bool wanted;           /* a control connection to it is wanted, and there is none yet */
-    int64_t heard;         /* its last message, or when we began to dial it */
-    int64_t refused;       /* since when its listener has refused us; 0 if it has not */
-    bool suspect;          /* it has been silent for half the silence limit */
-    int64_t heard_real;    /* its last message, on job->real_clock */
-    uint64_t newest, seen; /* of its floods: the highest number, and a bitmap of the 64 up to it */
-};
-
-/* A rank left a group, voted or decided. As with MPI's unexpected messages, the job keeps recent events of
- * groups that this rank has not created yet, and recent failures, and applies them when it does. */
-struct group_event {
-    uint64_t group, value;
-    int32_t origin;
-    uint16_t kind;
-};
-
+/* The job keeps recent failures of groups that this rank has not created yet, and applies them when it does.
+ */
 struct group_failure {
     uint64_t domain, group;
     uint64_t finished; /* the origin's last collective of `group` */
@@ -37,7 +19,7 @@ struct group_failure {
     struct saved_error error;
 };
 
-enum { EVENTS_MAX = 2048, FAILURES_MAX = 16 };
+enum { FAILURES_MAX = 16 };
 
 struct job {
     atomic_int references;
@@ -55,23 +37,17 @@ struct job {
     int wake;
     struct acceptor acceptor; /* only the job thread drives it */
     struct pollfd *poll_fds;  /* the job thread's too */
+    int poll_capacity;        /* how many control connections fit in it */
 
-    int64_t clock;          /* excludes the time in which this process was stopped */
-    int64_t real_clock;     /* includes it */
-    int64_t distrust_until; /* after a long stop, a closed connection proves nothing until then */
-    int64_t repair_at;      /* when to choose neighbours again; 0 if none can be missing */
-    struct peer_liveness *liveness;
+    struct machine machine;
     struct control_connection **controls;
     int control_count;
     size_t control_capacity;
-    uint64_t floods;
-    int shortage;  /* the errno for which a control connection could not be opened, or 0 */
-    bool expelled; /* another member has declared this one gone */
+    int shortage; /* the errno for which a control connection could not be opened, or 0 */
 
     struct health *healths;
     struct accepted_connection *accepted;
-    size_t events_total, failures_total; /* counts of all that were added; the arrays are rings */
-    struct group_event events[EVENTS_MAX];
+    size_t failures_total; /* counts all that were added; the array is a ring */
     struct group_failure failures[FAILURES_MAX];
 };
 
@@ -87,11 +63,16 @@ const struct address *job_address(const struct job *job, int member, enum route 
 const struct address *job_control_address(const struct job *job, int member);
 void job_wake(struct job *job);
 
-/* These start and stop the job thread (failure_detector.c). No lock is held. detector_await_overlay waits for
+/* These start and stop the job thread (job_thread.c). No lock is held. detector_await_overlay waits for
  * at most CHECK_INTERVAL_NS, so the caller repeats it until `*connected` is true. */
 gsync_status detector_start(struct job *job);
 gsync_status detector_await_overlay(struct job *job, struct deadline *deadline, bool *connected);
 void detector_stop(struct job *job);
+
+/* The job's side of its state machine (job_thread.c). job_advance tells the machine the time. A thread that
+ * makes the machine send calls control_flush_all before it unlocks. */
+extern const struct machine_outputs JOB_OUTPUTS;
+void job_advance(struct job *job);
 
 /* The accept queue holds data connections until job_take takes them (data_connection.c). accept_queue_add
  * takes over `*fd`. accept_queue_close closes those of one group, or of all if `group` is NULL. */
@@ -99,7 +80,7 @@ void accept_queue_add(struct job *job, const struct connect_request *request, in
 int accept_queue_count(const struct job *job, uint64_t group);
 void accept_queue_close(struct job *job, const uint64_t *group);
 
-/* With these, the overlay hands health.c each message about a group, and each change of a peer's state. */
+/* With these, the machine hands health.c each message about a group, and each change of a peer's state. */
 void health_receive(struct job *job, const struct control_message *message, const char *text);
 void health_peer_changed(struct job *job, int member);
 

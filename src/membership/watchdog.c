@@ -62,17 +62,14 @@ gsync_status health_mismatch(struct health *health, const struct call_signature 
 }
 
 void watchdog_receive(struct health *health, int rank, const struct control_message *message) {
-    struct rank_record *record = &health->state->records[rank];
     const struct call_signature *own = &health->state->stalled;
     if (message->kind == CONTROL_QUERY) {
         struct control_message reply = {CONTROL_PROGRESS, .group = health->id,
                                         .value = atomic_load(&health->finished),
                                         .call.number = atomic_load(&health->started)};
-        overlay_send(health->job, message->origin, reply);
-    } else if (message->kind == CONTROL_PROGRESS && !record->left) {
-        record->answered = true;
-        record->started = message->call.number;
-        record->finished = message->value;
+        machine_send(&health->job->machine, message->origin, reply);
+    } else if (message->kind == CONTROL_PROGRESS) {
+        health->state->progress[rank] = (struct rank_progress){true, message->call.number, message->value};
     } else if (message->kind == CONTROL_STALLED && is_collective(own) &&
                own->number == message->call.number && !call_equal(own, &message->call)) {
         health_fail_locked(health, explain_mismatch(health, own, rank, &message->call));
@@ -82,7 +79,7 @@ void watchdog_receive(struct health *health, int rank, const struct control_mess
 static gsync_status explain_absence(const struct health *health, const struct call_signature *call,
                                     int rank) {
     char start[PREFIX_MAX], who[RANK_TEXT_MAX];
-    const struct rank_record *record = &health->state->records[rank];
+    const struct rank_record *record = &health->state->group.records[rank];
     prefix(call, start);
     health_describe(health, rank, who);
     if (record->left)
@@ -145,7 +142,7 @@ gsync_status watchdog_check_failure(struct health *health, struct watchdog *watc
  * it finished the collective. */
 static bool may_have_finished(const struct health *health, int rank, int awaited) {
     enum peer_state state = peer_state_of(health, rank);
-    return health->state->records[rank].left ||
+    return health->state->group.records[rank].left ||
            (rank != awaited && (state == PEER_LEFT || state == PEER_UNREACHABLE));
 }
 
@@ -157,7 +154,7 @@ static int find_absent_rank(const struct health *health, const struct call_signa
     *certain = false;
     if (!is_collective(call) && awaited != NO_RANK) return is_absent(health, awaited) ? awaited : NO_RANK;
     for (int rank = 0; rank < health->size; rank++) {
-        const struct rank_record *record = &health->state->records[rank];
+        const struct rank_record *record = &health->state->group.records[rank];
         if (rank == health->rank) continue;
         if (!is_collective(call) && !is_absent(health, rank)) return NO_RANK;
         *certain = is_collective(call) && record->left && record->finished < call->number;
@@ -174,7 +171,7 @@ static gsync_status check_absence(struct health *health, const struct call_signa
     int absent = find_absent_rank(health, call, awaited, &certain);
     if (absent == NO_RANK) return GSYNC_OK;
     watchdog->since_absence += watchdog->step;
-    bool left = health->state->records[absent].left || peer_state_of(health, absent) == PEER_LEFT;
+    bool left = health->state->group.records[absent].left || peer_state_of(health, absent) == PEER_LEFT;
     bool may_have_sent = left && (is_collective(call) || watchdog->answered);
     if (!certain && watchdog->since_absence < (may_have_sent ? RESEND_NS : GRACE_NS)) return GSYNC_OK;
     return health_fail_locked(health, explain_absence(health, call, absent));
@@ -200,35 +197,38 @@ static void send_signature(struct health *health, const struct call_signature *c
     if (!is_collective(call) || health->size == 1 || stalled < watchdog->next_compare) return;
     watchdog->next_compare = stalled + COMPARE_INTERVAL_NS;
     health->state->stalled = *call;
-    overlay_send(health->job, health->members[(health->rank + 1) % health->size],
+    machine_send(&health->job->machine, health->members[(health->rank + 1) % health->size],
                  (struct control_message){CONTROL_STALLED, .group = health->id, .call = *call});
+    control_flush_all(health->job);
 }
 
 static void query_progress(struct health *health) {
-    struct rank_record *records = health->state->records;
-    for (int rank = 0; rank < health->size; rank++) records[rank].answered = rank == health->rank;
-    health_announce(health, CONTROL_QUERY, 0);
+    struct rank_progress *progress = health->state->progress;
+    for (int rank = 0; rank < health->size; rank++) progress[rank].answered = rank == health->rank;
+    machine_flood(&health->job->machine, (struct control_message){CONTROL_QUERY, .group = health->id}, NULL);
+    control_flush_all(health->job);
     int64_t end = clock_ns() + QUERY_LIMIT_NS, left;
     for (int rank = 0; rank < health->size; rank++)
-        while (!records[rank].answered && !is_absent(health, rank) && health_error(health) == GSYNC_OK &&
+        while (!progress[rank].answered && !is_absent(health, rank) && health_error(health) == GSYNC_OK &&
                (left = end - clock_ns()) > 0)
             thread_wait(&health->job->changed, &health->job->lock, left);
 }
 
 static bool is_straggler(const struct health *health, const struct call_signature *call, int rank) {
-    const struct rank_record *record = &health->state->records[rank];
+    const struct rank_record *record = &health->state->group.records[rank];
+    const struct rank_progress *progress = &health->state->progress[rank];
     if (rank == health->rank || !is_collective(call)) return false;
     return record->left ? record->finished < call->number
-                        : !record->answered || record->started < call->number;
+                        : !progress->answered || progress->started < call->number;
 }
 
 static size_t describe_straggler(const struct health *health, int rank, const char *before, char *text,
                                  size_t capacity) {
-    const struct rank_record *record = &health->state->records[rank];
+    const struct rank_progress *progress = &health->state->progress[rank];
     char who[RANK_TEXT_MAX], where[64] = "does not answer";
-    if (record->answered && record->finished)
-        snprintf(where, sizeof where, "is alive and last finished #%" PRIu64, record->finished);
-    else if (record->answered) snprintf(where, sizeof where, "is alive and has finished no call");
+    if (progress->answered && progress->finished)
+        snprintf(where, sizeof where, "is alive and last finished #%" PRIu64, progress->finished);
+    else if (progress->answered) snprintf(where, sizeof where, "is alive and has finished no call");
     return (size_t)snprintf(text, capacity, "%s%s, which %s", before, health_describe(health, rank, who),
                             where);
 }

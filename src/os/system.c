@@ -6,6 +6,8 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+
 bool system_read_field(const char *path, const char *key, char value[SYSTEM_TEXT_MAX]) {
     FILE *file = fopen(path, "re");
     if (!file) return false;
@@ -30,6 +32,12 @@ bool system_boot_id(char text[SYSTEM_TEXT_MAX]) {
 
 bool system_cpu_model(char text[SYSTEM_TEXT_MAX]) {
     return system_read_field("/proc/cpuinfo", "model name", text);
+}
+
+int64_t system_boot_clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    return now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
 int system_cpu_mhz(void) {

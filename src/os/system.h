@@ -17,6 +17,9 @@ uint64_t system_read_number(const char *path, const char *key);
 bool system_boot_id(char text[SYSTEM_TEXT_MAX]);
 bool system_cpu_model(char text[SYSTEM_TEXT_MAX]);
 
+/* Unlike clock_ns, this clock also runs while the machine is suspended. */
+int64_t system_boot_clock_ns(void);
+
 /* Returns 0 if the kernel does not say. */
 int system_cpu_mhz(void);
 

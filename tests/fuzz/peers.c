@@ -93,13 +93,13 @@ void fuzz_control(struct input input) {
            GSYNC_OK);
     ENSURE(health_create(job, GROUP, (int[]){3, 0, 1}, 3, 1000, NULL, &health) == GSYNC_OK);
     health->state->stalled.number = 1;
-    for (int i = 0; i < 2; i++) open_pair(ends[i]), control_add(job, 1 + i, &ends[i][0]);
+    for (int i = 0; i < 2; i++) open_pair(ends[i]), control_add(job, 1 + i, 0, &ends[i][0]);
 
     bool raw = take_byte(&input) & 1;
     if (raw) ENSURE(write(ends[0][1], input.data, input.size) >= 0);
     for (int count = 0; !raw && input.size && count < 40; count++) write_likely_message(&input, ends[0][1]);
     shutdown(ends[0][1], SHUT_WR);
-    while (!job->controls[0]->ended) control_read(job, job->controls[0]);
+    while (!job->controls[0]->base.ended) control_read(job, job->controls[0]);
 
     ENSURE(health_create(job, GROUP + 1, (int[]){0, 2}, 2, 1000, NULL, &later) == GSYNC_OK);
     check_health(later);

@@ -135,7 +135,7 @@ static void miss_a_leave_message(struct rank *self) {
     struct job *job;
     CHECK_OK(job_allocate(&(struct bootstrap_config){.size = 3, .launch_size = 3}, &job));
     struct health *health = create_health(job, WORLD_ID, 60000, NULL);
-    overlay_declare(job, 2, state);
+    machine_declare(&job->machine, 2, state);
     keep_waiting(health, barrier_call(1), 1, (struct watchdog){0});
     if (state == PEER_UNREACHABLE)
         CHECK_ERROR(wait_in(health, barrier_call(1), 2), GSYNC_ERR_PEER, "cannot be reached");
@@ -293,14 +293,13 @@ static enum peer_state state_after_close(bool leaving, int64_t unheard_ns) {
     assert_ok(
         job_allocate(&(struct bootstrap_config){.size = 2, .launch_size = 2, .silence_ns = NS_PER_S}, &job));
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
-    job->leaving = leaving;
-    job->peers[1].member.host = 1;
-    job->real_clock = unheard_ns;
-    control_add(job, 1, &ends[0]);
-    job->controls[0]->confirmed = true;
+    job->machine.leaving = leaving;
+    job->machine.real_clock = unheard_ns;
+    control_add(job, 1, 0, &ends[0]);
+    job->controls[0]->base.confirmed = true;
     close(ends[1]);
     control_read(job, job->controls[0]);
-    enum peer_state state = job->liveness[1].state;
+    enum peer_state state = job->machine.peers[1].state;
     job_release(job);
     return state;
 }
@@ -321,8 +320,8 @@ TEST(final_messages_count_even_if_news_of_the_leaving_came_first) {
     assert_ok(job_allocate(&(struct bootstrap_config){.size = 2, .launch_size = 2}, &job));
     assert_ok(health_create(job, WORLD_ID, (int[]){0, 1}, 2, 60000, NULL, &health));
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
-    control_add(job, 1, &ends[0]);
-    overlay_declare(job, 1, PEER_LEFT);
+    control_add(job, 1, 0, &ends[0]);
+    machine_declare(&job->machine, 1, PEER_LEFT);
     struct control_message last = {CONTROL_LEFT, .origin = 1,       .to = TO_ALL,
                                    .number = 1,  .group = WORLD_ID, .value = 5};
     assert_int_equal(write(ends[1], &last, sizeof last), sizeof last);
@@ -337,7 +336,7 @@ static void count_connections_by_member(struct rank *self) {
     struct health *health = open_world(self);
     pthread_mutex_lock(&health->job->lock);
     for (int member = 0; member < self->size; member++)
-        CHECK(health->job->liveness[member].controls == (member != self->rank));
+        CHECK(health->job->machine.peers[member].connections == (member != self->rank));
     CHECK(health->job->acceptor.dials == 0);
     pthread_mutex_unlock(&health->job->lock);
     meet_outside(self);

@@ -69,158 +69,137 @@
  *
  * MOVED is a decision outside this vote. A rank announces it when it knows that all ranks have formed a new
  * job, and the others adopt it in step 2. That all of them do so rests on A1 and A3, and on no quorum. */
-#include <stdlib.h>
-
 #include "base/hash.h"
-#include "base/thread.h"
-#include "membership/health_state.h"
+#include "membership/machine/internal.h"
 
 static const uint64_t MOVED = 1; /* a decision that is no view's hash */
 
 /* Votes are sent again because one can be lost with a control connection, or be overtaken by an older one. */
 static const int64_t FIRST_RESEND_NS = 100 * NS_PER_MS, LONGEST_RESEND_NS = 2 * NS_PER_S;
 
-struct shrink_consensus {
-    struct health *health;
-    int *views; /* by rank: how many of our views have held it; views only shrink */
-    uint64_t *votes;
-    int count; /* of our views so far; `votes` has their hashes */
-    struct deadline deadline;
-    int64_t resend_at, resend_ns;
-};
+static bool in_view(const struct machine_group *group, int rank) {
+    return group->records[rank].views == group->shrink.count;
+}
 
-static bool in_view(const struct shrink_consensus *consensus, int rank) {
-    return consensus->views[rank] == consensus->count;
+static void announce(struct machine *machine, const struct machine_group *group, enum control_kind kind,
+                     uint64_t value) {
+    machine_flood(machine, (struct control_message){(uint16_t)kind, .group = group->id, .value = value},
+                  NULL);
+}
+
+void consensus_record(struct machine_group *group, const struct control_message *message) {
+    if (message->group != group->id || group->ranks[message->origin] == NO_RANK) return;
+    struct rank_record *record = &group->records[group->ranks[message->origin]];
+    if (message->kind == CONTROL_VOTE) record->vote = message->value;
+    if (message->kind == CONTROL_DECISION) record->decision = message->value;
+    if (message->kind == CONTROL_LEFT) record->left = true, record->finished = message->value;
+}
+
+static bool counts_against(const struct machine *machine, const struct machine_group *group, int rank) {
+    return !group->records[rank].left && !is_proven(machine->peers[group->members[rank]].state);
 }
 
 /* Suspected ranks count against us, because they may be going on together on the other side of a
  * partition. */
-static gsync_status check_quorum(const struct health *health) {
-    int present = 0, suspected = 0, first_present = NO_RANK, first_suspected = NO_RANK;
-    for (int rank = health->size - 1; rank >= 0; rank--) {
-        if (!is_absent(health, rank)) present++, first_present = rank;
-        else if (!is_proven_gone(health, rank)) suspected++, first_suspected = rank;
+static bool has_quorum(const struct machine *machine, struct machine_group *group) {
+    struct shrink_consensus *shrink = &group->shrink;
+    int first_present = NO_RANK;
+    shrink->present = shrink->suspected = 0;
+    for (int rank = group->size - 1; rank >= 0; rank--) {
+        if (!machine_is_absent(machine, group, rank)) shrink->present++, first_present = rank;
+        else if (counts_against(machine, group, rank)) shrink->suspected++, shrink->culprit = rank;
     }
-    if (present > suspected || (present == suspected && first_present < first_suspected)) return GSYNC_OK;
-    char who[RANK_TEXT_MAX];
-    return FAIL_RANK(GSYNC_ERR_PEER, first_suspected,
-                     "shrink: this rank reaches only %d of the %d ranks that may still run, and "
-                     "not %s; that is no majority, so the other side may be going on",
-                     present, present + suspected, health_describe(health, first_suspected, who));
+    return shrink->present > shrink->suspected ||
+           (shrink->present == shrink->suspected && first_present < shrink->culprit);
 }
 
-static gsync_status update_view(struct shrink_consensus *consensus) {
-    struct health *health = consensus->health;
-    bool changed = consensus->count == 0;
-    for (int rank = 0; rank < health->size; rank++)
-        changed |= in_view(consensus, rank) && is_absent(health, rank);
-    if (!changed) return GSYNC_OK;
-    TRY(check_quorum(health));
-    uint64_t vote = health->id;
-    for (int rank = 0; rank < health->size; rank++) {
-        if (is_absent(health, rank)) continue;
-        consensus->views[rank]++;
+static bool view_is_stale(const struct machine *machine, const struct machine_group *group) {
+    for (int rank = 0; rank < group->size; rank++)
+        if (in_view(group, rank) && machine_is_absent(machine, group, rank)) return true;
+    return group->shrink.count == 0;
+}
+
+static void choose_view(const struct machine *machine, struct machine_group *group) {
+    struct shrink_consensus *shrink = &group->shrink;
+    uint64_t vote = group->id;
+    for (int rank = 0; rank < group->size; rank++) {
+        if (machine_is_absent(machine, group, rank)) continue;
+        group->records[rank].views++;
         vote = hash_add(vote, (uint64_t)rank);
     }
     vote |= 2; /* so that it is neither 0 nor MOVED */
-    health->state->records[health->rank].vote = consensus->votes[consensus->count++] = vote;
-    consensus->resend_at = 0;
-    consensus->resend_ns = FIRST_RESEND_NS;
-    return GSYNC_OK;
+    group->records[group->rank].vote = shrink->votes[shrink->count++] = vote;
+    shrink->resend_at = 0;
+    shrink->resend_ns = FIRST_RESEND_NS;
 }
 
-static void send_vote(struct shrink_consensus *consensus) {
-    if (consensus->deadline.spent < consensus->resend_at) return;
-    health_announce(consensus->health, CONTROL_VOTE, consensus->votes[consensus->count - 1]);
-    consensus->resend_at = consensus->deadline.spent + consensus->resend_ns;
-    consensus->resend_ns = min_ns(2 * consensus->resend_ns, LONGEST_RESEND_NS);
+static void send_vote(struct machine *machine, struct machine_group *group) {
+    struct shrink_consensus *shrink = &group->shrink;
+    if (machine->clock < shrink->resend_at) return;
+    announce(machine, group, CONTROL_VOTE, group->records[group->rank].vote);
+    shrink->resend_at = machine->clock + shrink->resend_ns;
+    shrink->resend_ns = min_ns(2 * shrink->resend_ns, LONGEST_RESEND_NS);
 }
 
-static int first_dissenter(const struct shrink_consensus *consensus) {
-    for (int rank = 0; rank < consensus->health->size; rank++)
-        if (in_view(consensus, rank) &&
-            consensus->health->state->records[rank].vote != consensus->votes[consensus->count - 1])
+static int first_dissenter(const struct machine_group *group) {
+    for (int rank = 0; rank < group->size; rank++)
+        if (in_view(group, rank) && group->records[rank].vote != group->records[group->rank].vote)
             return rank;
     return NO_RANK;
 }
 
-/* Runs the protocol's steps once. It leaves `*decision` at 0 if there is none yet. */
-static gsync_status try_decide(struct shrink_consensus *consensus, uint64_t *decision) {
-    struct health *health = consensus->health;
-    if (health->job->expelled)
-        return FAIL_RANK(
-            GSYNC_ERR_PEER, health->rank,
-            "shrink: this rank was silent or unreachable for too long, and the others gave it up");
-    for (int rank = 0; rank < health->size && !*decision; rank++)
-        if (in_view(consensus, rank)) *decision = health->state->records[rank].decision;
-    if (*decision) return GSYNC_OK;
-    TRY(update_view(consensus));
-    send_vote(consensus);
-    int dissenter = first_dissenter(consensus);
-    if (dissenter == NO_RANK) *decision = consensus->votes[consensus->count - 1];
-    if (dissenter == NO_RANK || !deadline_passed(&consensus->deadline)) return GSYNC_OK;
-    char who[RANK_TEXT_MAX];
-    return FAIL_RANK(GSYNC_ERR_TIMEOUT, dissenter,
-                     "shrink: timed out after %g s waiting for %s, which is alive but has not "
-                     "called gsync_group_shrink",
-                     seconds_of(health->timeout_ns), health_describe(health, dissenter, who));
+/* Returns which of this rank's views was decided, or their count if none was. A rank of the decided view has
+ * voted for it (F2), and so finds the members in its own history. */
+static int decided_view(const struct machine_group *group) {
+    int view = 0;
+    while (view < group->shrink.count && group->shrink.votes[view] != group->records[group->rank].decision)
+        view++;
+    return view;
 }
 
-static gsync_status decide(struct shrink_consensus *consensus, uint64_t *decision) {
-    struct job *job = consensus->health->job;
-    for (;;) {
-        pthread_mutex_lock(&job->lock);
-        gsync_status status = try_decide(consensus, decision);
-        if (*decision) health_announce(consensus->health, CONTROL_DECISION, *decision);
-        else if (status == GSYNC_OK) thread_wait(&job->changed, &job->lock, CHECK_INTERVAL_NS);
-        pthread_mutex_unlock(&job->lock);
-        if (status != GSYNC_OK || *decision) return status;
-        if (thread_interrupted()) return FAIL(GSYNC_ERR_ABORTED, "shrink: interrupted");
+static enum shrink_state decide(struct machine *machine, struct machine_group *group, uint64_t decision) {
+    group->records[group->rank].decision = decision;
+    announce(machine, group, CONTROL_DECISION, decision);
+    if (decision == MOVED) return SHRINK_MOVED;
+    return decided_view(group) < group->shrink.count ? SHRINK_DECIDED : SHRINK_LEFT_OUT;
+}
+
+static enum shrink_state try_decide(struct machine *machine, struct machine_group *group) {
+    if (machine->expelled) return SHRINK_EXPELLED;
+    for (int rank = 0; rank < group->size; rank++)
+        if (group->records[rank].decision && in_view(group, rank))
+            return decide(machine, group, group->records[rank].decision);
+    if (view_is_stale(machine, group)) {
+        if (!has_quorum(machine, group)) return SHRINK_NO_QUORUM;
+        choose_view(machine, group);
     }
+    send_vote(machine, group);
+    group->shrink.culprit = first_dissenter(group);
+    if (group->shrink.culprit == NO_RANK) return decide(machine, group, group->records[group->rank].vote);
+    return machine->clock >= group->shrink.deadline ? SHRINK_TIMED_OUT : SHRINK_VOTING;
 }
 
-/* If this rank is in the decided view, it voted for it (F2), and so finds the members from its own history.
- * They overwrite `views`, which is no longer needed. The view's hash becomes the new group's id. */
-static gsync_status create_decided_health(struct shrink_consensus *consensus, uint64_t decision,
-                                          struct health **survivors) {
-    const struct health *health = consensus->health;
-    int view = 0, size = 0;
-    while (view < consensus->count && consensus->votes[view] != decision) view++;
-    if (view == consensus->count)
-        return FAIL_RANK(GSYNC_ERR_PEER, health->rank, "shrink: the others went on without this rank");
-    for (int rank = 0; rank < health->size; rank++)
-        if (consensus->views[rank] > view) consensus->views[size++] = health->members[rank];
-    TRY(health_create(health->job, decision, consensus->views, size, health->timeout_ns / NS_PER_MS, NULL,
-                      survivors));
-    (*survivors)->state->whole = health->state->whole;
-    return GSYNC_OK;
+void consensus_step(struct machine *machine, struct machine_group *group) {
+    group->shrink.state = try_decide(machine, group);
 }
 
-gsync_status consensus_shrink(struct health *failed, struct health **survivors) {
-    if (atomic_exchange(&failed->state->replaced, true))
-        return FAIL(GSYNC_ERR_STATE, "shrink: this group has been shrunk or replaced already");
-    health_fail(failed, FAIL(GSYNC_ERR_ABORTED, "the group is being shrunk"));
-    struct shrink_consensus consensus = {failed, calloc((size_t)failed->size, sizeof(int)),
-                                         calloc((size_t)failed->size, sizeof(uint64_t)),
-                                         .deadline = deadline_in(failed->timeout_ns)};
-    uint64_t decision = 0;
-    gsync_status status =
-        consensus.views && consensus.votes ? decide(&consensus, &decision) : FAIL_MEMORY("a shrink");
-    if (status == GSYNC_OK && decision == MOVED) *survivors = NULL;
-    else if (status == GSYNC_OK) status = create_decided_health(&consensus, decision, survivors);
-    free(consensus.views);
-    free(consensus.votes);
-    pthread_mutex_lock(&failed->job->lock);
-    if (status != GSYNC_OK) health_withdraw(failed);
-    pthread_mutex_unlock(&failed->job->lock);
-    return status;
+void machine_shrink(struct machine *machine, struct machine_group *group, int64_t timeout_ns) {
+    group->shrink.state = SHRINK_VOTING;
+    group->shrink.deadline = machine->clock + min_ns(timeout_ns, INT64_MAX - machine->clock);
 }
 
-void consensus_announce_move(struct health *health) {
-    atomic_store(&health->state->replaced, true);
-    pthread_mutex_lock(&health->job->lock);
-    health_announce(health, CONTROL_DECISION, MOVED);
-    pthread_mutex_unlock(&health->job->lock);
+int machine_survivors(const struct machine_group *group, int *members) {
+    int view = decided_view(group), count = 0;
+    for (int rank = 0; rank < group->size; rank++)
+        if (group->records[rank].views > view) members[count++] = group->members[rank];
+    return count;
 }
 
-bool health_is_whole(const struct health *health) { return health->state->whole; }
+void machine_move(struct machine *machine, struct machine_group *group) {
+    group->shrink.state = decide(machine, group, MOVED);
+}
+
+void machine_leave_group(struct machine *machine, struct machine_group *group, uint64_t finished) {
+    if (group->shrink.state == SHRINK_VOTING) group->shrink.state = SHRINK_IDLE;
+    announce(machine, group, CONTROL_LEFT, finished);
+}

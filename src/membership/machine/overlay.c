@@ -17,88 +17,79 @@
  * on a new connection. Votes and the watchdog's signatures are repeated by their senders. */
 #include <stdlib.h>
 
-#include "base/log.h"
-#include "membership/state.h"
+#include "membership/machine/internal.h"
 
 enum { HOPS_MAX = 64, WINDOW = 64 };
 
 /* Members tend to end together, so the overlay is repaired only after a pause. */
 static const int64_t REPAIR_DELAY_NS = 30 * NS_PER_MS;
 
-static bool is_trusted(const struct job *job, const struct control_connection *control) {
-    return job->liveness[control->member].state == PEER_ALIVE;
-}
-
-/* At the end of a job, every member hears of every other's leaving. Those messages are only queued, so that
- * the job thread sends them in batches. */
-static void forward(struct job *job, const struct control_connection *from,
+static void forward(struct machine *machine, const struct machine_connection *from,
                     const struct control_message *message, const char *text) {
-    bool can_wait = message->kind == CONTROL_PEER_STATE ? message->value == PEER_LEFT
-                                                        : from && message->kind == CONTROL_LEFT;
-    for (int i = 0; i < job->control_count; i++) {
-        if (job->controls[i] == from || !is_trusted(job, job->controls[i])) continue;
-        if (can_wait) control_queue(job->controls[i], message, text);
-        else control_send(job, job->controls[i], message, text);
-    }
+    for (struct machine_connection *to = machine->connections; to; to = to->next)
+        if (to != from && is_alive(machine, to->member)) send_on(machine, to, message, text);
 }
 
-void overlay_flood(struct job *job, struct control_message message, const char *text) {
-    message.origin = job->config.rank;
+static void log_flood(struct machine *machine, const struct control_message *message) {
+    if (message->kind == CONTROL_QUERY) return;
+    machine->log[machine->log_total++ % machine->log_capacity] = (struct logged_flood){*message};
+}
+
+void machine_flood(struct machine *machine, struct control_message message, const char *text) {
+    message.origin = machine->self;
     message.to = TO_ALL;
-    message.number = ++job->floods;
+    message.number = ++machine->floods;
     message.text_bytes = (uint16_t)(text ? strlen(text) : 0);
-    forward(job, NULL, &message, text);
+    forward(machine, NULL, &message, text);
+    log_flood(machine, &message);
 }
 
-static int distance(const struct job *job, int a, int b) {
+static int distance(const struct machine *machine, int a, int b) {
     int apart = abs(a - b);
-    return apart < job->config.size - apart ? apart : job->config.size - apart;
+    return apart < machine->size - apart ? apart : machine->size - apart;
 }
 
-static void route_towards(struct job *job, struct control_message message) {
-    struct control_connection *best = NULL;
-    for (int i = 0; i < job->control_count; i++) {
-        struct control_connection *control = job->controls[i];
-        if (!is_trusted(job, control)) continue;
-        if (!best || distance(job, control->member, message.to) < distance(job, best->member, message.to))
-            best = control;
+static void route_towards(struct machine *machine, struct control_message message) {
+    struct machine_connection *best = NULL;
+    for (struct machine_connection *to = machine->connections; to; to = to->next) {
+        if (!is_alive(machine, to->member)) continue;
+        if (!best || distance(machine, to->member, message.to) < distance(machine, best->member, message.to))
+            best = to;
     }
     message.text_bytes = 0;
-    if (best && ++message.number < HOPS_MAX) control_send(job, best, &message, NULL);
+    if (best && ++message.number < HOPS_MAX) send_on(machine, best, &message, NULL);
 }
 
-void overlay_send(struct job *job, int member, struct control_message message) {
-    message.origin = job->config.rank;
+void machine_send(struct machine *machine, int member, struct control_message message) {
+    message.origin = machine->self;
     message.to = member;
-    if (job->liveness[member].state == PEER_ALIVE) route_towards(job, message);
+    if (is_alive(machine, member)) route_towards(machine, message);
 }
 
-static struct control_message state_message(const struct job *job, int member, enum peer_state state) {
-    return (struct control_message){CONTROL_PEER_STATE, .origin = job->config.rank, .to = TO_ALL,
+static struct control_message state_message(const struct machine *machine, int member,
+                                            enum peer_state state) {
+    return (struct control_message){CONTROL_PEER_STATE, .origin = machine->self, .to = TO_ALL,
                                     .subject = member, .value = state};
 }
 
-/* A new connection may join two members that have missed each other's news. The heartbeat confirms it. */
-void overlay_send_states(struct job *job, struct control_connection *control) {
-    control_send(job, control, &HEARTBEAT, NULL);
-    for (int member = 0; member < job->config.size; member++) {
-        struct control_message message = state_message(job, member, job->liveness[member].state);
-        if (message.value != PEER_ALIVE) control_send(job, control, &message, NULL);
+void overlay_synchronize(struct machine *machine, struct machine_connection *to) {
+    for (int member = 0; member < machine->size; member++) {
+        struct control_message message = state_message(machine, member, machine->peers[member].state);
+        if (message.value != PEER_ALIVE) send_on(machine, to, &message, NULL);
     }
 }
 
 /* The message is forwarded before the state changes, so that the member itself gets it too. If it was only
  * stopped, it must learn that it was expelled, and not go on as if the others had died. */
-void overlay_declare(struct job *job, int member, enum peer_state state) {
-    struct peer_liveness *peer = &job->liveness[member];
+void machine_declare(struct machine *machine, int member, enum peer_state state) {
+    struct peer_liveness *peer = &machine->peers[member];
     if (peer->state != PEER_ALIVE) return;
-    struct control_message message = state_message(job, member, state);
-    forward(job, NULL, &message, NULL);
+    struct control_message message = state_message(machine, member, state);
+    forward(machine, NULL, &message, NULL);
     peer->state = state;
     peer->wanted = false;
-    if (!job->repair_at) job->repair_at = job->clock + REPAIR_DELAY_NS;
-    if (state != PEER_LEFT) log_line(LOG_INFO, "rank %d has lost rank %d", job->config.rank, member);
-    health_peer_changed(job, member);
+    if (!machine->repair_at) machine->repair_at = machine->clock + REPAIR_DELAY_NS;
+    machine->outputs->verdict(machine->driver, member);
 }
 
 /* Detects duplicates with a sliding window. A message that is older than the window counts as a duplicate. */
@@ -115,32 +106,58 @@ static bool is_first_copy(struct peer_liveness *origin, uint64_t number) {
     return true;
 }
 
-static void receive_state(struct job *job, int member, enum peer_state state) {
-    if (member != job->config.rank) {
-        overlay_declare(job, member, state);
-    } else if (!job->leaving && !job->expelled) {
-        job->expelled = true;
-        health_peer_changed(job, member);
+static void receive_flood(struct machine *machine, const struct machine_connection *from,
+                          const struct control_message *message, const char *text) {
+    if (message->origin == machine->self || !is_first_copy(&machine->peers[message->origin], message->number))
+        return;
+    forward(machine, from, message, text);
+    log_flood(machine, message);
+    for (struct machine_group *group = machine->groups; group; group = group->next)
+        consensus_record(group, message);
+    machine->outputs->deliver(machine->driver, message, text);
+}
+
+static void receive_state(struct machine *machine, int member, enum peer_state state) {
+    if (member != machine->self) {
+        machine_declare(machine, member, state);
+    } else if (!machine->leaving && !machine->expelled) {
+        machine->expelled = true;
+        machine->outputs->verdict(machine->driver, member);
     }
 }
 
-/* Ignore messages from a neighbour that we have declared failed. After a partition heals, it would report the
- * healthy majority as failed. A neighbour that left on purpose is still read, because a new connection may
- * have brought the news of its leaving ahead of its own final messages. */
-void overlay_receive(struct job *job, struct control_connection *from, const struct control_message *message,
-                     const char *text) {
-    bool has_left = job->liveness[from->member].state == PEER_LEFT;
-    if (message->kind == CONTROL_HEARTBEAT || !(has_left || is_trusted(job, from))) return;
+static bool is_member(const struct machine *machine, int member) {
+    return member >= 0 && member < machine->size;
+}
+
+bool machine_accepts(const struct machine *machine, const struct control_message *message) {
+    if (message->kind >= CONTROL_KINDS || message->text_bytes >= ERROR_TEXT_MAX) return false;
+    if (!is_member(machine, message->origin) || (message->to != TO_ALL && !is_member(machine, message->to)))
+        return false;
+    uint64_t value = message->value;
+    if (message->kind == CONTROL_FAILED) return value > GSYNC_OK && value <= GSYNC_ERR_STATE;
+    if (message->kind != CONTROL_PEER_STATE) return true;
+    return is_member(machine, message->subject) && value > PEER_ALIVE && value < PEER_STATES;
+}
+
+/* Messages from a neighbour that we have declared failed are ignored. A neighbour that left on purpose is
+ * still read, because a new connection may have brought the news of its leaving ahead of its own final
+ * messages. */
+void machine_receive(struct machine *machine, struct machine_connection *from,
+                     const struct control_message *message, const char *text) {
+    struct peer_liveness *peer = &machine->peers[from->member];
+    from->confirmed = true;
+    peer->heard = machine->clock;
+    peer->heard_real = machine->real_clock;
+    if (message->kind == CONTROL_HEARTBEAT || (peer->state != PEER_ALIVE && peer->state != PEER_LEFT)) return;
     if (message->kind == CONTROL_PEER_STATE) {
         from->ended |= message->subject == from->member;
-        receive_state(job, message->subject, (enum peer_state)message->value);
-    } else if (message->to == job->config.rank) {
-        health_receive(job, message, text);
-    } else if (message->to != TO_ALL) {
-        route_towards(job, *message);
-    } else if (message->origin != job->config.rank &&
-               is_first_copy(&job->liveness[message->origin], message->number)) {
-        forward(job, from, message, text);
-        health_receive(job, message, text);
+        receive_state(machine, message->subject, (enum peer_state)message->value);
+    } else if (message->to == TO_ALL) {
+        receive_flood(machine, from, message, text);
+    } else if (message->to == machine->self) {
+        machine->outputs->deliver(machine->driver, message, text);
+    } else {
+        route_towards(machine, *message);
     }
 }
