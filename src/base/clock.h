@@ -12,6 +12,7 @@
 int64_t clock_ns(void);
 
 static inline int64_t min_ns(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max_ns(int64_t a, int64_t b) { return a > b ? a : b; }
 
 struct timespec clock_timespec(int64_t ns);
 

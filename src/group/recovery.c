@@ -1,5 +1,5 @@
 /* The public calls that replace a group: shrinking it to its survivors, admitting ranks, and leaving it. The
- * protocols are in membership/consensus.c and membership/rejoin.c. */
+ * protocols are in membership/machine/consensus.c and membership/rejoin.c. */
 #include "group/recovery.h"
 
 #include <stdlib.h>
@@ -82,12 +82,14 @@ static gsync_status check_not_abandoned(gsync_group *group) {
 }
 
 /* Sets `*survivors` to NULL if the others have moved to a new job. A rank whose shrink fails has no way back
- * into the group, so repeating the call gives the same error. */
-static gsync_status shrink(gsync_group *failed, gsync_group **survivors) {
+ * into the group, so repeating the call gives the same error. `candidate` is the group in a new job to which
+ * they may have moved, or NULL. */
+static gsync_status shrink(gsync_group *failed, gsync_group *candidate, gsync_group **survivors) {
     struct health *agreed;
     TRY(check_not_abandoned(failed));
     gsync_status status = consensus_shrink(group_health(failed), &agreed);
     if (status == GSYNC_ERR_STATE) return status; /* an earlier shrink has succeeded */
+    if (candidate && (status != GSYNC_OK || agreed)) job_abandon(group_health(candidate)->job);
     if (status == GSYNC_OK && !agreed) *survivors = NULL;
     else if (status == GSYNC_OK) status = open_or_shrink_again(agreed, group_config(failed), survivors);
     return status == GSYNC_OK ? status : recovery_abandon(failed, status);
@@ -96,7 +98,7 @@ static gsync_status shrink(gsync_group *failed, gsync_group **survivors) {
 gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **survivors) {
     TRY(check_arguments("gsync_group_shrink", failed, survivors));
     gsync_group *next;
-    TRY(shrink(failed, &next));
+    TRY(shrink(failed, NULL, &next));
     if (!next)
         return recovery_abandon(failed, FAIL(GSYNC_ERR_PEER, "shrink: the others went on without this rank"));
     *survivors = next;
@@ -155,7 +157,8 @@ static gsync_status move_to_new_job(struct member_change *change) {
     /* If the allreduce failed here, it may have succeeded elsewhere, so some ranks may have moved and some
      * not. Only one side may go on. The consensus makes all follow if any has moved, and otherwise all
      * shrink. */
-    if (status != GSYNC_OK && candidate) status = shrink(group, &change->next), all_have_it = !change->next;
+    if (status != GSYNC_OK && candidate)
+        status = shrink(group, candidate, &change->next), all_have_it = !change->next;
     else if (status == GSYNC_OK && all_have_it) consensus_announce_move(health);
     if (status != GSYNC_OK || !all_have_it) {
         gsync_group_destroy(candidate);

@@ -163,9 +163,12 @@ static gsync_status copy_state(gsync_group *group, const struct replica_report *
     if (reference == NO_RANK)
         return health_fail(health, FAIL(GSYNC_ERR_STATE, "catch_up: no rank of this group has the state"));
     TRY(check_sizes(group, reports, reference));
-    TRY(reports[reference].replica == REPLICA_INITIAL
-            ? broadcast_state(group, regions, own->regions, reference)
-            : transfer_state(group, reports, regions, own->regions, reference));
+    atomic_store(&health->transferring, true);
+    gsync_status status = reports[reference].replica == REPLICA_INITIAL
+                              ? broadcast_state(group, regions, own->regions, reference)
+                              : transfer_state(group, reports, regions, own->regions, reference);
+    atomic_store(&health->transferring, false);
+    TRY(status);
     set_replica(group, REPLICA_CURRENT);
     return gsync_barrier(group);
 }

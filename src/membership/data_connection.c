@@ -6,6 +6,7 @@
 #include "base/thread.h"
 #include "membership/health_state.h"
 #include "os/fd.h"
+#include "os/tcp.h"
 
 /* If a port refuses for this long and no news explains why, we report it as blocked. */
 static const int64_t REFUSAL_LIMIT_NS = 700 * NS_PER_MS;
@@ -15,6 +16,13 @@ struct accepted_connection {
     struct connect_request request;
     int fd;
 };
+
+/* A control connection is dialled again after an outage, but a data connection cannot be, since nobody knows
+ * how much of its data has arrived. It must last until the failure detector has had its say. */
+static void prepare_for_outages(const struct job *job, int member, int fd) {
+    if (job_control_address(job, member)->family != FAMILY_UNIX)
+        tcp_limit_backoff(fd, job->config.silence_ns + job->config.silence_ns / 2);
+}
 
 int accept_queue_count(const struct job *job, uint64_t group) {
     int count = 0;
@@ -33,6 +41,7 @@ void accept_queue_add(struct job *job, const struct connect_request *request, in
     struct health *health = accepted ? NULL : health_find(job, request->group);
     if (health) health_fail_locked(health, FAIL_MEMORY("a connection"));
     if (!accepted) return;
+    prepare_for_outages(job, request->from, *fd);
     *accepted = (struct accepted_connection){NULL, *request, *fd};
     *fd = -1;
     while (*end) end = &(*end)->next;
@@ -99,6 +108,7 @@ struct data_dial {
     struct handshake handshake;
     struct deadline deadline;
     struct watchdog watchdog;
+    int64_t refusal_limit_ns, attempt_limit_ns;
 };
 
 static gsync_status fail_dial(struct data_dial *dial) {
@@ -119,13 +129,18 @@ static gsync_status wait_once(struct data_dial *dial, int fd, int64_t ns) {
     return status == GSYNC_ERR_TIMEOUT ? fail_dial(dial) : status;
 }
 
+/* An attempt that is not even connected after its limit ends with the handshake pending, because a new one
+ * does not have to wait out TCP's backoff. */
 static gsync_status try_dial(struct data_dial *dial, struct connect_request request) {
     int fd = socket_connect(dial->address);
     if (fd < 0 && socket_is_shortage(errno))
         return FAIL_ERRNO("cannot open a connection to rank %d", dial->rank);
     handshake_dial(&dial->handshake, fd, &dial->health->job->key, request);
-    while (handshake_step(&dial->handshake, NULL, NULL) == HANDSHAKE_PENDING)
+    int64_t end = dial->deadline.spent + dial->attempt_limit_ns;
+    while (handshake_step(&dial->handshake, NULL, NULL) == HANDSHAKE_PENDING) {
+        if (dial->deadline.spent >= end && socket_peer(fd).family == FAMILY_NONE) break;
         TRY(wait_once(dial, fd, NS_PER_S));
+    }
     return GSYNC_OK;
 }
 
@@ -137,23 +152,31 @@ static gsync_status keep_dialling(struct data_dial *dial, struct connect_request
         const struct handshake *handshake = &dial->handshake;
         if (handshake->result == HANDSHAKE_ADMITTED) return GSYNC_OK;
         fd_close(&dial->handshake.fd);
-        bool refused = handshake->result != HANDSHAKE_BROKEN || handshake->cause == ECONNREFUSED;
-        if (refused && dial->deadline.spent >= REFUSAL_LIMIT_NS) return fail_dial(dial);
+        bool refused = handshake->result == HANDSHAKE_BROKEN ? handshake->cause == ECONNREFUSED
+                                                             : handshake->result != HANDSHAKE_PENDING;
+        if (refused && dial->deadline.spent >= dial->refusal_limit_ns) return fail_dial(dial);
         TRY(wait_once(dial, -1, deadline_pause(&dial->deadline)));
     }
 }
 
 gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t channel, int *fd) {
-    const struct job *job = health->job;
+    struct job *job = health->job;
     int member = health->members[rank];
-    /* The limit is a little over the silence limit, so that a rank which has fallen silent is reported as
-     * such. */
-    int64_t limit_ns = min_ns(health->timeout_ns, job->config.silence_ns + NS_PER_S);
-    struct data_dial dial = {
-        health, rank, job_address(job, member, route), {.fd = -1}, .deadline = deadline_in(limit_ns)};
+    /* The limit is a little over the failure detector's, so that a rank which has fallen silent is reported
+     * as such. */
+    pthread_mutex_lock(&job->lock);
+    int64_t limit_ns = min_ns(health->timeout_ns, machine_verdict_limit(&job->machine) + NS_PER_S);
+    struct data_dial dial = {health,
+                             rank,
+                             job_address(job, member, route),
+                             {.fd = -1},
+                             .deadline = deadline_in(limit_ns),
+                             .refusal_limit_ns = REFUSAL_LIMIT_NS + machine_latency(&job->machine),
+                             .attempt_limit_ns = machine_dial_limit(&job->machine)};
+    pthread_mutex_unlock(&job->lock);
     gsync_status status = keep_dialling(
         &dial, (struct connect_request){CONNECT_DATA, job->config.rank, member, channel, health->id});
-    if (status == GSYNC_OK) *fd = dial.handshake.fd;
+    if (status == GSYNC_OK) prepare_for_outages(job, member, *fd = dial.handshake.fd);
     else fd_close(&dial.handshake.fd);
     return status == GSYNC_OK ? status : health_fail(health, status);
 }

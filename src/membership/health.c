@@ -56,9 +56,9 @@ gsync_status health_fail(struct health *health, gsync_status status) {
     return status;
 }
 
-/* Fails the group if `member` is in it and has died or fallen silent. Every rank learns of the peer's state
- * by itself, so this failure is not flooded. A member that left or is unreachable fails only the calls that
- * need it, which the watchdog decides. */
+/* Fails the group if `member` is in it and has died, fallen silent or given up. Every rank learns of the
+ * peer's state by itself, so this failure is not flooded. A member that left or is unreachable fails only the
+ * calls that need it, which the watchdog decides. */
 static void apply_peer_state(struct health *health, int member) {
     struct job *job = health->job;
     int rank = health->state->group.ranks[member];
@@ -67,9 +67,16 @@ static void apply_peer_state(struct health *health, int member) {
     struct saved_error error = {GSYNC_ERR_PEER, rank, ""};
     char who[RANK_TEXT_MAX];
     health_describe(health, rank, who);
-    if (member == job->config.rank && job->machine.expelled && health->size > 1)
+    if (member == job->config.rank) state = health->size > 1 ? job->machine.expelled : PEER_ALIVE;
+    if (state == PEER_RESIGNED)
+        snprintf(error.text, sizeof error.text,
+                 "%s gave up: its link to another rank has been down for %g s, though both are running", who,
+                 seconds_of(job->config.silence_ns));
+    else if (member == job->config.rank && state != PEER_ALIVE)
         snprintf(error.text, sizeof error.text,
                  "this rank, %s, was silent or unreachable for too long, and the others gave it up", who);
+    else if (state == PEER_STAYED)
+        snprintf(error.text, sizeof error.text, "%s went on in its former group", who);
     else if (state == PEER_DEAD) snprintf(error.text, sizeof error.text, "%s died", who);
     else if (state == PEER_SILENT)
         snprintf(error.text, sizeof error.text,

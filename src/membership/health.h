@@ -19,6 +19,10 @@ struct health {
      * relaxed order, and the job thread reports them to other ranks' watchdogs. */
     _Atomic uint64_t started, finished;
 
+    /* The group sets this while its sends and receives are part of a call that all ranks make, as in a
+     * catch-up. Their progress then keeps the other ranks from timing out, as a collective's does. */
+    atomic_bool transferring;
+
     struct job *job;
     uint64_t id; /* the same on all ranks; unique in the job */
     int rank, size;
@@ -51,7 +55,8 @@ gsync_status health_error(struct health *health);
 /* These fail the group as health_fail does, with a message that starts with the call: "allreduce #412: ".
  * health_mismatch reports that `rank` made the call `theirs` instead. health_broken reports that a connection
  * to `rank` ended with `cause`, which is an errno, or 0 for end of file. It first waits briefly for the job
- * thread to learn the root cause, since that rank may have given up only because of another. */
+ * thread to learn the root cause, since that rank may have given up only because of another. A cause that
+ * lies in this process, such as a bad pointer, is reported as this rank's own error. */
 gsync_status health_mismatch(struct health *health, const struct call_signature *call, int rank,
                              const struct call_signature *theirs);
 gsync_status health_broken(struct health *health, const struct call_signature *call, int rank, int cause);

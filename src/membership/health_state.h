@@ -8,7 +8,7 @@
 /* A rank's reply to the watchdog's query. */
 struct rank_progress {
     bool answered;
-    uint64_t started, finished;
+    struct progress_report report;
 };
 
 #define GRACE_FOR_ALL UINT64_MAX /* for sends and receives too */
@@ -20,7 +20,8 @@ struct health_state {
     bool withdrawn;       /* the others have been told that this rank left */
     atomic_bool replaced; /* by a shrink or a new job, or an attempt at one */
     struct machine_group group;
-    struct rank_progress *progress; /* by rank */
+    struct rank_progress *progress;                         /* by rank */
+    _Atomic int64_t collective_moved_at, transfer_moved_at; /* by clock_ns; 0 if never */
     atomic_int accepted;
     atomic_bool awaits_connection; /* job_take has found none since the watchdog last looked */
     struct call_signature stalled; /* the last collective whose signature the watchdog sent */

@@ -22,6 +22,10 @@ void job_retain(struct job *job);
 /* The last release tells the others that this member is leaving on purpose, and frees everything. */
 void job_release(struct job *job);
 
+/* Tells the others that this member has formed this job but goes on in the one that it came from. Unlike an
+ * ordinary leaving, that counts against the quorum of any who have moved here. Only releasing may follow. */
+void job_abandon(struct job *job);
+
 /* Returns a number that is the same on all members, and differs between jobs of more than one. It is not
  * secret. */
 uint64_t job_nonce(const struct job *job);

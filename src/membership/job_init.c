@@ -18,7 +18,7 @@
 #include "os/cpu.h"
 #include "os/fd.h"
 
-enum { LISTENER_UNIX, LISTENER_TCP, HEARTBEATS_PER_LIMIT = 8 };
+enum { LISTENER_UNIX, LISTENER_TCP };
 
 static const int64_t LONGEST_HEARTBEAT_NS = NS_PER_S, OTHER_ROOT_LIMIT_NS = 500 * NS_PER_MS;
 

@@ -62,10 +62,10 @@ static bool admit_connection(void *context, const struct connect_request *reques
 }
 
 static void note_failed_dial(struct job *job, const struct handshake *handshake) {
-    bool refused = handshake->result == HANDSHAKE_BROKEN ? handshake->cause == ECONNREFUSED
-                                                         : handshake->result != HANDSHAKE_PENDING;
+    bool refused = handshake->result != HANDSHAKE_BROKEN || handshake->cause == ECONNREFUSED;
     if (socket_is_shortage(handshake->cause)) job->shortage = handshake->cause;
-    if (refused) machine_refused(&job->machine, handshake->hello.request.to);
+    if (handshake->result != HANDSHAKE_PENDING)
+        machine_dial_failed(&job->machine, handshake->hello.request.to, refused);
 }
 
 static void finish_handshake(void *context, struct pending_connection *pending) {
@@ -129,8 +129,10 @@ static int64_t linger_ns(const struct job *job) {
     int64_t ns = 0;
     for (int i = 0; i < job->control_count; i++) {
         if (job->machine.peers[job->controls[i]->base.member].state != PEER_ALIVE) continue;
-        if (job->controls[i]->queued) return min_ns(BACKLOG_NS, job->config.silence_ns + LEAVE_LINGER_NS);
-        ns = LEAVE_LINGER_NS;
+        if (job->controls[i]->queued)
+            return min_ns(BACKLOG_NS, job->config.silence_ns + LEAVE_LINGER_NS) +
+                   2 * job->machine.round_trip_ns;
+        ns = LEAVE_LINGER_NS + 2 * job->machine.round_trip_ns;
     }
     return ns;
 }
@@ -138,7 +140,7 @@ static int64_t linger_ns(const struct job *job) {
 /* We wait for the neighbours to close first, because a socket that is closed with unread input is reset, and
  * loses what it had yet to deliver. */
 static void announce_leaving(struct job *job) {
-    machine_leave(&job->machine);
+    machine_leave(&job->machine, PEER_LEFT);
     for (int64_t start = job->machine.clock;;) {
         int64_t wait_ns = write_outputs(job), left = start + linger_ns(job) - job->machine.clock;
         if (left <= 0) return;
@@ -176,22 +178,23 @@ gsync_status detector_start(struct job *job) {
  * heard from it, then some other member could not reach it. That member reports it, because only it can name
  * both ends. */
 static bool is_out_of_reach(const struct peer_liveness *peer, bool overdue) {
-    if (peer->state == PEER_ALIVE) return overdue && peer->wanted;
-    return peer->heard && !peer->heard_real;
+    return peer->dialled_at && !peer->was_connected && (overdue || peer->state != PEER_ALIVE);
 }
 
+/* A member also waits for the connections that others dial, because only it can tell if it lacks the
+ * descriptors to accept them. If they are overdue for another reason, their diallers report that. */
 static gsync_status check_overlay(const struct job *job, bool overdue, bool *connected) {
     errno = job->shortage ? job->shortage : job->acceptor.shortage;
     if (errno) return FAIL_ERRNO("cannot open the control links");
-    *connected = true;
+    overdue |= job->machine.clock >= job->config.silence_ns;
+    *connected = job->machine.connected || overdue;
     for (int member = 0; member < job->config.size; member++) {
         const struct peer_liveness *peer = &job->machine.peers[member];
-        *connected &= !peer->wanted;
         if (!is_proven(peer->state) && !is_out_of_reach(peer, overdue)) continue;
         char who[RANK_TEXT_MAX], self[RANK_TEXT_MAX], where[ADDRESS_TEXT_MAX];
         member_describe(&job->peers[member].member, member, who);
         if (is_proven(peer->state))
-            return FAIL_RANK(GSYNC_ERR_PEER, member, "%s died while the ranks met", who);
+            return FAIL_RANK(GSYNC_ERR_PEER, member, "%s died during the rendezvous", who);
         if (job_control_address(job, member)->family == FAMILY_UNIX)
             return FAIL_RANK(GSYNC_ERR_PEER, member, "%s is on this host, but does not answer", who);
         return FAIL_RANK(
@@ -211,6 +214,13 @@ gsync_status detector_await_overlay(struct job *job, struct deadline *deadline, 
     if (status == GSYNC_OK && !*connected) thread_wait(&job->changed, &job->lock, CHECK_INTERVAL_NS);
     pthread_mutex_unlock(&job->lock);
     return status;
+}
+
+void job_abandon(struct job *job) {
+    pthread_mutex_lock(&job->lock);
+    machine_leave(&job->machine, PEER_STAYED);
+    control_flush_all(job);
+    pthread_mutex_unlock(&job->lock);
 }
 
 void detector_stop(struct job *job) {

@@ -11,7 +11,8 @@
  *      data, so a rank that has waited 100 ms sends its call's signature to the next rank, and again every
  *      300 ms;
  *   6. the group's timeout has passed. The watchdog then asks all ranks how far they have come, and names
- *      those that have not made the call.
+ *      those that have not made the call. If some rank has made progress in the call meanwhile, the timeout
+ * runs from then instead.
  *
  * In the first millisecond of a wait a check takes no lock. After that it takes the job's lock, and O(n) time
  * for a group of n ranks. A timeout costs one flood and n replies. */
@@ -34,6 +35,11 @@ static const int64_t LONGEST_STEP_NS = 100 * NS_PER_MS;
 
 static const int64_t FIRST_COMPARE_NS = 100 * NS_PER_MS, COMPARE_INTERVAL_NS = 300 * NS_PER_MS;
 static const int64_t QUERY_LIMIT_NS = 500 * NS_PER_MS; /* how long the ranks get to say how far they are */
+
+/* The limits above suit a fast network, and grow with the time that news and data need on this one. */
+static int64_t stretched(const struct health *health, int64_t ns) {
+    return ns + 2 * machine_latency(&health->job->machine);
+}
 
 static bool is_collective(const struct call_signature *call) { return call->number != 0; }
 
@@ -61,15 +67,21 @@ gsync_status health_mismatch(struct health *health, const struct call_signature 
     return health_fail(health, explain_mismatch(health, call, rank, theirs));
 }
 
+static int64_t idle_ns(const _Atomic int64_t *moved_at) {
+    int64_t then = atomic_load_explicit(moved_at, memory_order_relaxed);
+    return then ? max_ns(clock_ns() - then, 0) : INT64_MAX / 2;
+}
+
 void watchdog_receive(struct health *health, int rank, const struct control_message *message) {
     const struct call_signature *own = &health->state->stalled;
     if (message->kind == CONTROL_QUERY) {
-        struct control_message reply = {CONTROL_PROGRESS, .group = health->id,
-                                        .value = atomic_load(&health->finished),
-                                        .call.number = atomic_load(&health->started)};
+        struct control_message reply = {CONTROL_PROGRESS, .group = health->id};
+        reply.progress = (struct progress_report){
+            atomic_load(&health->started), atomic_load(&health->finished),
+            idle_ns(&health->state->collective_moved_at), idle_ns(&health->state->transfer_moved_at)};
         machine_send(&health->job->machine, message->origin, reply);
     } else if (message->kind == CONTROL_PROGRESS) {
-        health->state->progress[rank] = (struct rank_progress){true, message->call.number, message->value};
+        health->state->progress[rank] = (struct rank_progress){true, message->progress};
     } else if (message->kind == CONTROL_STALLED && is_collective(own) &&
                own->number == message->call.number && !call_equal(own, &message->call)) {
         health_fail_locked(health, explain_mismatch(health, own, rank, &message->call));
@@ -89,10 +101,27 @@ static gsync_status explain_absence(const struct health *health, const struct ca
                      peer_state_of(health, rank) == PEER_UNREACHABLE ? "cannot be reached" : "has ended");
 }
 
+/* No shrink would help, so the status must not be GSYNC_ERR_PEER. */
+static gsync_status explain_own_error(const struct health *health, const struct call_signature *call,
+                                      int rank, int cause) {
+    char start[PREFIX_MAX], who[RANK_TEXT_MAX], why[CAUSE_TEXT_MAX];
+    prefix(call, start);
+    health_describe(health, rank, who);
+    if (cause == EFAULT)
+        return FAIL(
+            GSYNC_ERR_ARGUMENT,
+            "%s: a buffer that rank %d passed is not valid memory, so it cannot exchange data with %s", start,
+            health->rank, who);
+    return FAIL(cause == ENOMEM || cause == ENOBUFS ? GSYNC_ERR_MEMORY : GSYNC_ERR_SYSTEM,
+                "%s: rank %d cannot use its connection to %s: %s", start, health->rank, who,
+                socket_cause(cause, why));
+}
+
 gsync_status health_broken(struct health *health, const struct call_signature *call, int rank, int cause) {
     struct job *job = health->job;
+    if (!socket_blames_peer(cause)) return health_fail(health, explain_own_error(health, call, rank, cause));
     pthread_mutex_lock(&job->lock);
-    int64_t end = clock_ns() + GRACE_NS;
+    int64_t end = clock_ns() + stretched(health, GRACE_NS);
     for (int64_t left;
          health_error(health) == GSYNC_OK && !is_absent(health, rank) && (left = end - clock_ns()) > 0;)
         thread_wait(&job->changed, &job->lock, left);
@@ -123,7 +152,9 @@ static gsync_status check_failure(struct health *health, const struct call_signa
     bool grace_until = is_collective(call) ? call->number <= state->grace_until
                                            : call->kind == CALL_OPEN || state->grace_until == GRACE_FOR_ALL;
     watchdog->since_failure += watchdog->step;
-    return grace_until && watchdog->since_failure < GRACE_NS ? GSYNC_OK : health_error(health);
+    return grace_until && watchdog->since_failure < GRACE_NS + health->job->machine.round_trip_ns
+               ? GSYNC_OK
+               : health_error(health);
 }
 
 gsync_status watchdog_check_failure(struct health *health, struct watchdog *watchdog) {
@@ -173,7 +204,8 @@ static gsync_status check_absence(struct health *health, const struct call_signa
     watchdog->since_absence += watchdog->step;
     bool left = health->state->group.records[absent].left || peer_state_of(health, absent) == PEER_LEFT;
     bool may_have_sent = left && (is_collective(call) || watchdog->answered);
-    if (!certain && watchdog->since_absence < (may_have_sent ? RESEND_NS : GRACE_NS)) return GSYNC_OK;
+    if (!certain && watchdog->since_absence < stretched(health, may_have_sent ? RESEND_NS : GRACE_NS))
+        return GSYNC_OK;
     return health_fail_locked(health, explain_absence(health, call, absent));
 }
 
@@ -207,7 +239,7 @@ static void query_progress(struct health *health) {
     for (int rank = 0; rank < health->size; rank++) progress[rank].answered = rank == health->rank;
     machine_flood(&health->job->machine, (struct control_message){CONTROL_QUERY, .group = health->id}, NULL);
     control_flush_all(health->job);
-    int64_t end = clock_ns() + QUERY_LIMIT_NS, left;
+    int64_t end = clock_ns() + stretched(health, QUERY_LIMIT_NS), left;
     for (int rank = 0; rank < health->size; rank++)
         while (!progress[rank].answered && !is_absent(health, rank) && health_error(health) == GSYNC_OK &&
                (left = end - clock_ns()) > 0)
@@ -219,22 +251,39 @@ static bool is_straggler(const struct health *health, const struct call_signatur
     const struct rank_progress *progress = &health->state->progress[rank];
     if (rank == health->rank || !is_collective(call)) return false;
     return record->left ? record->finished < call->number
-                        : !progress->answered || progress->started < call->number;
+                        : !progress->answered || progress->report.started < call->number;
 }
 
 static size_t describe_straggler(const struct health *health, int rank, const char *before, char *text,
                                  size_t capacity) {
     const struct rank_progress *progress = &health->state->progress[rank];
     char who[RANK_TEXT_MAX], where[64] = "does not answer";
-    if (progress->answered && progress->finished)
-        snprintf(where, sizeof where, "is alive and last finished #%" PRIu64, progress->finished);
+    if (progress->answered && progress->report.finished)
+        snprintf(where, sizeof where, "is alive and last finished #%" PRIu64, progress->report.finished);
     else if (progress->answered) snprintf(where, sizeof where, "is alive and has finished no call");
     return (size_t)snprintf(text, capacity, "%s%s, which %s", before, health_describe(health, rank, who),
                             where);
 }
 
+/* Returns how long ago another rank last made progress that brings this call nearer to its end. While some
+ * have not made the call, only their progress does, in the collectives before it. */
+static int64_t group_idle_ns(const struct health *health, const struct call_signature *call) {
+    int64_t of_transfers = INT64_MAX, of_stragglers = INT64_MAX, of_callers = INT64_MAX;
+    bool all_have_called = true;
+    for (int rank = 0; rank < health->size; rank++) {
+        const struct rank_progress *progress = &health->state->progress[rank];
+        bool straggles = is_straggler(health, call, rank);
+        all_have_called &= !straggles;
+        if (rank == health->rank || !progress->answered) continue;
+        int64_t *least = straggles ? &of_stragglers : &of_callers;
+        *least = min_ns(*least, progress->report.collective_idle_ns);
+        of_transfers = min_ns(of_transfers, progress->report.transfer_idle_ns);
+    }
+    if (!is_collective(call)) return atomic_load(&health->transferring) ? of_transfers : INT64_MAX;
+    return min_ns(of_transfers, all_have_called ? of_callers : of_stragglers);
+}
+
 static gsync_status time_out(struct health *health, const struct call_signature *call, int awaited) {
-    query_progress(health);
     char start[PREFIX_MAX], list[(STRAGGLERS_SHOWN + 1) * (RANK_TEXT_MAX + 80)] = "";
     int first = NO_RANK, count = 0;
     size_t length = 0;
@@ -263,13 +312,29 @@ static gsync_status run_checks(struct health *health, const struct call_signatur
     TRY(check_descriptors(health, call, watchdog));
     send_signature(health, call, watchdog);
     bool overdue = watchdog->waited.spent - watchdog->uncounted >= health->timeout_ns;
-    return overdue ? time_out(health, call, rank) : GSYNC_OK;
+    if (!overdue) return GSYNC_OK;
+    query_progress(health);
+    int64_t idle = group_idle_ns(health, call);
+    if (idle >= health->timeout_ns) return time_out(health, call, rank);
+    watchdog->uncounted = watchdog->waited.spent - idle;
+    return GSYNC_OK;
+}
+
+/* A waiter zeroes its watchdog whenever it makes progress, so the first check after that dates the progress,
+ * at no cost to calls that never sleep. */
+static void note_progress(struct health *health, const struct call_signature *call, int64_t now) {
+    if (is_collective(call))
+        atomic_store_explicit(&health->state->collective_moved_at, now, memory_order_relaxed);
+    else if (atomic_load_explicit(&health->transferring, memory_order_relaxed))
+        atomic_store_explicit(&health->state->transfer_moved_at, now, memory_order_relaxed);
 }
 
 gsync_status watchdog_check(struct health *health, const struct call_signature *call, int rank,
                             struct watchdog *watchdog) {
     char start[PREFIX_MAX];
+    bool is_first = !watchdog->waited.last;
     advance(watchdog);
+    if (is_first) note_progress(health, call, watchdog->waited.last);
     if (thread_interrupted())
         return health_fail(health, FAIL(GSYNC_ERR_ABORTED, "%s: interrupted", prefix(call, start)));
     /* Most waits are short, and should not contend with the job thread for its lock. */

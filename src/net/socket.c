@@ -5,6 +5,7 @@
 #include <netinet/tcp.h>
 #include <string.h>
 
+#include "base/types.h"
 #include "os/credentials.h"
 #include "os/fd.h"
 
@@ -127,6 +128,15 @@ bool socket_peer_is_own(int fd) {
 
 bool socket_is_shortage(int cause) {
     return cause == EMFILE || cause == ENFILE || cause == ENOMEM || cause == ENOBUFS;
+}
+
+bool socket_blames_peer(int cause) {
+    static const int CAUSES[] = {0,        ECONNRESET, ECONNREFUSED, ECONNABORTED, EPIPE,
+                                 ENOTCONN, ETIMEDOUT,  EHOSTUNREACH, EHOSTDOWN,    ENETUNREACH,
+                                 ENETDOWN, ENETRESET,  EPROTO};
+    for (size_t i = 0; i < COUNT_OF(CAUSES); i++)
+        if (cause == CAUSES[i]) return true;
+    return false;
 }
 
 const char *socket_cause(int cause, char text[CAUSE_TEXT_MAX]) {

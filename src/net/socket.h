@@ -36,6 +36,10 @@ struct address socket_peer(int fd);
 /* Whether the errno `cause` says that this process has run out of descriptors or memory. */
 bool socket_is_shortage(int cause);
 
+/* Whether the errno `cause` of a send or receive is due to the other side or the network. The end of the
+ * stream, 0, is too. */
+bool socket_blames_peer(int cause);
+
 enum { CAUSE_TEXT_MAX = 96 };
 
 /* Describes the errno `cause`, where 0 stands for the end of the stream. */

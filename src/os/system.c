@@ -46,6 +46,8 @@ int system_cpu_mhz(void) {
     return highest ? highest : (int)system_read_number("/proc/cpuinfo", "cpu MHz");
 }
 
+int system_tcp_retries(void) { return (int)system_read_number("/proc/sys/net/ipv4/tcp_retries2", ""); }
+
 uint64_t system_memory_available(void) {
     uint64_t bytes = system_read_number("/proc/meminfo", "MemAvailable") * 1024;
     return bytes ? bytes : (uint64_t)sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);

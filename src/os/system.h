@@ -23,6 +23,9 @@ int64_t system_boot_clock_ns(void);
 /* Returns 0 if the kernel does not say. */
 int system_cpu_mhz(void);
 
+/* How often TCP retransmits before it ends a connection. Returns 0 if the kernel does not say. */
+int system_tcp_retries(void);
+
 /* The bytes that can be allocated without swapping. */
 uint64_t system_memory_available(void);
 

@@ -21,7 +21,8 @@ set(harness main.c peers.c frames.c state.c)
 set(parsers base/call.c net/address.c net/handshake.c
             bootstrap/launcher.c bootstrap/rendezvous.c bootstrap/store/store.c
             membership/control_connection.c membership/health.c membership/watchdog.c
-            membership/machine/consensus.c membership/machine/neighbours.c membership/machine/overlay.c
+            membership/machine/consensus.c membership/machine/detector.c
+            membership/machine/neighbours.c membership/machine/overlay.c
             transport/frame.c
             reducer/bucket_layout.c reducer/checkpoint/checkpoint.c reducer/checkpoint/format.c
             optimizer/checkpoint.c)

@@ -71,7 +71,7 @@ static void write_likely_message(struct input *input, int fd) {
                                       fields[5],
                                       fields[6] % 2,
                                       fields[7] % 16,
-                                      {0}};
+                                      {{0}}};
     message.call = (struct call_signature){
         .number = fields[7] >> 6, .kind = fields[1], .dtype = fields[2], .op = fields[3]};
     take(input, text, message.text_bytes);

@@ -5,3 +5,10 @@ add_library(membership_simulator STATIC
 target_link_libraries(membership_simulator PRIVATE gradsync_testing)
 add_executable(simulate simulate.c)
 target_link_libraries(simulate PRIVATE membership_simulator gradsync_testing)
+
+gradsync_test(simulation)
+target_link_libraries(test_membership_simulation PRIVATE membership_simulator)
+target_compile_definitions(test_membership_simulation PRIVATE SCHEDULES=$<IF:$<BOOL:${GRADSYNC_SANITIZE}>,300,3000>)
+
+gradsync_test(outages LABELS release-only)
+target_link_options(test_membership_outages PRIVATE LINKER:--wrap=setsockopt)

@@ -1,4 +1,5 @@
 /* The failure detector, the control overlay, group health and the watchdog. */
+#include <errno.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -234,6 +235,100 @@ static void stay_away(struct rank *self) {
 
 TEST(a_timeout_names_the_rank_that_did_not_call) { run_ungrouped((struct ranks){.size = 16}, stay_away); }
 
+struct busy_rank {
+    struct call_signature call;
+    bool counts;
+};
+
+enum { TIMEOUT_MS = 700 };
+
+/* Rank 1 makes progress in its call for two timeouts, and then hangs. Rank 0 waits in collective 5. If that
+ * progress does not count, rank 1 goes on until rank 0 has timed out. */
+static void wait_beside_progress(struct rank *self) {
+    const struct busy_rank *busy = self->context;
+    _Atomic int64_t *last_progress = self->shared;
+    struct job *job;
+    CHECK_OK(create_job(self, &job));
+    struct health *health = create_health(job, WORLD_ID, TIMEOUT_MS, NULL);
+    atomic_store(&health->started, self->rank == 1 ? busy->call.number : 0);
+    meet_outside(self);
+    int64_t end = clock_ns() + 2 * TIMEOUT_MS * NS_PER_MS;
+    while (self->rank == 1 && health_error(health) == GSYNC_OK && (!busy->counts || clock_ns() < end)) {
+        atomic_store(last_progress, clock_ns());
+        watchdog_check(health, &busy->call, 0, &(struct watchdog){0});
+        clock_sleep(NS_PER_MS);
+    }
+    if (self->rank == 0) {
+        CHECK_ERROR(wait_in(health, barrier_call(5), 1), GSYNC_ERR_TIMEOUT, "barrier #5: timed out");
+        CHECK(!busy->counts || clock_ns() - atomic_load(last_progress) >= TIMEOUT_MS * NS_PER_MS);
+    }
+    meet_outside(self);
+    health_destroy(health), job_release(job);
+}
+
+static void run_beside(int size, struct busy_rank busy) {
+    run_ungrouped((struct ranks){.size = size, .threads = true, .context = &busy}, wait_beside_progress);
+}
+
+TEST(a_timeout_runs_from_the_last_progress_of_any_rank_in_the_call) {
+    run_beside(2, (struct busy_rank){barrier_call(5), .counts = true});
+}
+
+TEST(a_rank_that_is_busy_in_an_earlier_collective_is_waited_for) {
+    run_beside(2, (struct busy_rank){barrier_call(4), .counts = true});
+}
+
+TEST(other_messages_do_not_put_off_a_timeout) {
+    run_beside(2, (struct busy_rank){{.kind = CALL_SEND}, .counts = false});
+}
+
+TEST(progress_in_a_call_does_not_hide_a_rank_that_never_makes_it) {
+    run_beside(3, (struct busy_rank){barrier_call(5), .counts = false});
+}
+
+struct local_error {
+    int cause;
+    gsync_status status;
+    const char *words;
+};
+
+static void break_a_connection(struct rank *self) {
+    const struct local_error *error = self->context;
+    struct health *health = open_world(self);
+    struct call_signature call = barrier_call(1);
+    if (self->rank == 0)
+        CHECK_ERROR(health_broken(health, &call, 1, error->cause), error->status, error->words);
+    else CHECK_ERROR(wait_in(health, call, 0), error->status, error->words);
+    CHECK(self->rank == 0 || gsync_last_error_rank() == (error->status == GSYNC_ERR_PEER));
+    health_destroy(health);
+}
+
+TEST(a_local_error_on_a_connection_is_not_blamed_on_the_peer) {
+    struct local_error errors[] = {{EFAULT, GSYNC_ERR_ARGUMENT, "not valid memory"},
+                                   {ENOMEM, GSYNC_ERR_MEMORY, "rank 0 cannot use its connection"},
+                                   {ENOBUFS, GSYNC_ERR_MEMORY, "rank 0 cannot use its connection"},
+                                   {EBADF, GSYNC_ERR_SYSTEM, "Bad file descriptor"},
+                                   {ECONNRESET, GSYNC_ERR_PEER, "lost its connection to rank 1"}};
+    for (size_t i = 0; i < sizeof errors / sizeof *errors; i++)
+        run_ungrouped((struct ranks){.size = 2, .threads = true, .context = &errors[i]}, break_a_connection);
+}
+
+static void move_while_the_others_stay(struct rank *self) {
+    struct health *health = open_world(self), *survivors;
+    meet_outside(self);
+    if (self->rank != 0) {
+        job_abandon(health->job);
+    } else {
+        CHECK_ERROR(wait_in(health, barrier_call(1), NO_RANK), GSYNC_ERR_PEER, "went on in its former group");
+        CHECK_ERROR(consensus_shrink(health, &survivors), GSYNC_ERR_PEER, "no majority");
+    }
+    health_destroy(health);
+}
+
+TEST(ranks_that_stay_in_their_old_job_count_against_one_that_has_moved) {
+    run_ungrouped((struct ranks){.size = 3}, move_while_the_others_stay);
+}
+
 /* Stops this process for `ns`. */
 static void freeze(int64_t ns) {
     pid_t parent = getpid(), waker = fork();
@@ -287,6 +382,7 @@ TEST(the_overlay_is_repaired_when_every_neighbour_has_left) {
     run_ungrouped((struct ranks){.size = 24, .killed = 1 << 14}, outlast_the_rest);
 }
 
+/* Member 1 sends a heartbeat with a lease of a second, and closes its connection `unheard_ns` later. */
 static enum peer_state state_after_close(bool leaving, int64_t unheard_ns) {
     struct job *job;
     int ends[2];
@@ -294,9 +390,13 @@ static enum peer_state state_after_close(bool leaving, int64_t unheard_ns) {
         job_allocate(&(struct bootstrap_config){.size = 2, .launch_size = 2, .silence_ns = NS_PER_S}, &job));
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
     job->machine.leaving = leaving;
-    job->machine.real_clock = unheard_ns;
+    machine_advance(&job->machine, NS_PER_S);
     control_add(job, 1, 0, &ends[0]);
-    job->controls[0]->base.confirmed = true;
+    struct control_message heartbeat = {CONTROL_HEARTBEAT, .origin = 1,
+                                        .heartbeat = {.echo = NS_PER_S, .lease_ns = NS_PER_S}};
+    assert_int_equal(write(ends[1], &heartbeat, sizeof heartbeat), sizeof heartbeat);
+    control_read(job, job->controls[0]);
+    machine_advance(&job->machine, NS_PER_S + unheard_ns);
     close(ends[1]);
     control_read(job, job->controls[0]);
     enum peer_state state = job->machine.peers[1].state;
@@ -374,6 +474,12 @@ int main(void) {
         cmocka_unit_test(a_receive_fails_when_no_sender_is_left),
         cmocka_unit_test(the_watchdog_compares_calls_that_exchange_no_data),
         cmocka_unit_test(a_timeout_names_the_rank_that_did_not_call),
+        cmocka_unit_test(a_timeout_runs_from_the_last_progress_of_any_rank_in_the_call),
+        cmocka_unit_test(a_rank_that_is_busy_in_an_earlier_collective_is_waited_for),
+        cmocka_unit_test(other_messages_do_not_put_off_a_timeout),
+        cmocka_unit_test(progress_in_a_call_does_not_hide_a_rank_that_never_makes_it),
+        cmocka_unit_test(a_local_error_on_a_connection_is_not_blamed_on_the_peer),
+        cmocka_unit_test(ranks_that_stay_in_their_old_job_count_against_one_that_has_moved),
         cmocka_unit_test(a_silent_rank_is_named_and_learns_that_it_was_expelled),
         cmocka_unit_test(a_job_that_is_stopped_and_resumed_as_a_whole_goes_on),
         cmocka_unit_test(the_overlay_is_repaired_when_every_neighbour_has_left),

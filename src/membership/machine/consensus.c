@@ -74,9 +74,6 @@
 
 static const uint64_t MOVED = 1; /* a decision that is no view's hash */
 
-/* Votes are sent again because one can be lost with a control connection, or be overtaken by an older one. */
-static const int64_t FIRST_RESEND_NS = 100 * NS_PER_MS, LONGEST_RESEND_NS = 2 * NS_PER_S;
-
 static bool in_view(const struct machine_group *group, int rank) {
     return group->records[rank].views == group->shrink.count;
 }
@@ -92,11 +89,15 @@ void consensus_record(struct machine_group *group, const struct control_message 
     struct rank_record *record = &group->records[group->ranks[message->origin]];
     if (message->kind == CONTROL_VOTE) record->vote = message->value;
     if (message->kind == CONTROL_DECISION) record->decision = message->value;
-    if (message->kind == CONTROL_LEFT) record->left = true, record->finished = message->value;
+    if (message->kind != CONTROL_LEFT) return;
+    record->left = true;
+    record->finished = message->value;
+    record->decision = message->call.digest;
 }
 
 static bool counts_against(const struct machine *machine, const struct machine_group *group, int rank) {
-    return !group->records[rank].left && !is_proven(machine->peers[group->members[rank]].state);
+    const struct rank_record *record = &group->records[rank];
+    return record->decision || !(record->left || is_proven(machine->peers[group->members[rank]].state));
 }
 
 /* Suspected ranks count against us, because they may be going on together on the other side of a
@@ -130,15 +131,14 @@ static void choose_view(const struct machine *machine, struct machine_group *gro
     vote |= 2; /* so that it is neither 0 nor MOVED */
     group->records[group->rank].vote = shrink->votes[shrink->count++] = vote;
     shrink->resend_at = 0;
-    shrink->resend_ns = FIRST_RESEND_NS;
 }
 
+/* The overlay drops a message only if memory is short, so a rare repeat is enough. */
 static void send_vote(struct machine *machine, struct machine_group *group) {
     struct shrink_consensus *shrink = &group->shrink;
     if (machine->clock < shrink->resend_at) return;
     announce(machine, group, CONTROL_VOTE, group->records[group->rank].vote);
-    shrink->resend_at = machine->clock + shrink->resend_ns;
-    shrink->resend_ns = min_ns(2 * shrink->resend_ns, LONGEST_RESEND_NS);
+    shrink->resend_at = machine->clock + machine->silence_ns / 2;
 }
 
 static int first_dissenter(const struct machine_group *group) {
@@ -201,5 +201,7 @@ void machine_move(struct machine *machine, struct machine_group *group) {
 
 void machine_leave_group(struct machine *machine, struct machine_group *group, uint64_t finished) {
     if (group->shrink.state == SHRINK_VOTING) group->shrink.state = SHRINK_IDLE;
-    announce(machine, group, CONTROL_LEFT, finished);
+    struct control_message message = {CONTROL_LEFT, .group = group->id, .value = finished,
+                                      .call.digest = group->records[group->rank].decision};
+    machine_flood(machine, message, NULL);
 }

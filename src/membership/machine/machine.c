@@ -13,10 +13,14 @@ bool machine_init(struct machine *machine, int self, int size, int64_t silence_n
     machine->peers = calloc((size_t)size, sizeof *machine->peers);
     machine->log_capacity = LOG_BASE + LOG_PER_MEMBER * (size_t)size;
     machine->log = malloc(machine->log_capacity * sizeof *machine->log);
-    return machine->peers && machine->log;
+    machine->rounds.unsent = calloc(divide_up((size_t)size, BLOCK_MEMBERS), sizeof *machine->rounds.unsent);
+    return machine->peers && machine->log && machine->rounds.unsent;
 }
 
 void machine_free(struct machine *machine) {
+    for (size_t i = 0; i < min_size(machine->log_total, machine->log_capacity); i++)
+        free(machine->log[i].text);
+    free(machine->rounds.unsent);
     free(machine->log);
     free(machine->peers);
 }
@@ -44,13 +48,24 @@ void machine_settle(struct machine *machine) {
 
 int64_t machine_tick(struct machine *machine) {
     int64_t due = neighbours_tick(machine);
+    if (!machine->leaving && !machine->expelled) due = min_ns(due, detector_tick(machine));
+    if (machine->repair_at && !machine->leaving && !machine->expelled) due = min_ns(due, machine->repair_at);
     machine_settle(machine);
     return due > machine->clock ? due - machine->clock : 0;
 }
 
-void machine_leave(struct machine *machine) {
+void machine_leave(struct machine *machine, enum peer_state state) {
     machine->leaving = true;
-    machine_declare(machine, machine->self, PEER_LEFT);
+    machine_declare(machine, machine->self, state);
+}
+
+int64_t machine_latency(const struct machine *machine) {
+    int hops = 32 - __builtin_clz((unsigned)machine->size);
+    return hops * machine->round_trip_ns;
+}
+
+int64_t machine_verdict_limit(const struct machine *machine) {
+    return machine->silence_ns / 6 + detector_limit(machine) + machine_latency(machine);
 }
 
 void machine_add_group(struct machine *machine, struct machine_group *group) {

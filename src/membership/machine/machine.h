@@ -16,7 +16,10 @@ struct machine_connection {
     int member;
     uint32_t serial; /* the dialler's number for it */
     bool confirmed;  /* a message has arrived, so the other side holds this connection too */
+    bool retired;    /* we have asked the other side to close it */
     bool ended;      /* the next machine_tick has it closed */
+    int64_t opened;
+    int64_t dialled_after; /* on machine->real_clock */
 };
 
 enum connection_end {
@@ -38,17 +41,52 @@ struct machine_outputs {
     void (*deliver)(void *driver, const struct control_message *message, const char *text);
 };
 
-/* What the machine knows about one member. Times are on machine->clock. */
+enum round_counter { ANSWERED, EXPIRED, ROUND_COUNTERS };
+
+/* What the machine knows about one member. Times are on machine->clock, unless they say otherwise. */
 struct peer_liveness {
     enum peer_state state;
-    bool local; /* it is on this host; the driver sets this before machine_start */
-    int connections;
-    bool wanted;           /* a control connection to it is wanted, and there is none yet */
-    int64_t heard;         /* its last message, or when we began to dial it */
-    int64_t refused;       /* since when its listener has refused us; 0 if it has not */
-    bool suspect;          /* it has been silent for half the silence limit */
-    int64_t heard_real;    /* its last message, on machine->real_clock */
+    bool unannounced;      /* we declared that state in a minority, and so tell nobody */
+    bool local;            /* it is on this host; the driver sets this before machine_start */
     uint64_t newest, seen; /* of its floods: the highest number, and a bitmap of the 64 up to it */
+
+    /* The detector's. */
+    bool in_minority;
+    uint64_t rounds[ROUND_COUNTERS];
+    int64_t answered_at;
+    int64_t doubted_until; /* it missed a round here, so a verdict on it may be under way until then */
+
+    /* Whether and how we are connected to it. */
+    bool finger, probed; /* the two reasons for which we want a connection */
+    bool wants_us;
+    bool awaited; /* it dials us at the start */
+    bool was_connected, dial_failed;
+    bool lost_older; /* a confirmed connection closed while a newer one was unconfirmed */
+    int connections;
+    uint32_t serial, confirmed_serial; /* the highest so far */
+    int64_t dialled_at;
+    int64_t refused; /* since when its listener has refused us; 0 if it has not */
+    int64_t heard;   /* its last message, or when we began to want a connection */
+    int detours;     /* its answers that have come through others since then */
+    int64_t first_detour;
+
+    /* From its heartbeats, on machine->real_clock. */
+    bool has_offset;
+    int samples;
+    int64_t offset; /* what to add to our clock for an echo */
+    int64_t lease_until, round_trip_ns;
+};
+
+enum { ROUNDS_KEPT = 32 };
+
+struct detector_rounds {
+    uint64_t latest, ended; /* the timers of the rounds up to `ended` have stopped */
+    int64_t began[ROUNDS_KEPT];
+    bool open;    /* some live member has not answered the latest round */
+    bool changed; /* something that the detector looks at */
+    bool any_unsent;
+    uint64_t (*unsent)[ROUND_COUNTERS]; /* by block: the members whose counters have risen */
+    int64_t gossip_at;
 };
 
 /* What this member has heard from one rank of a group. */
@@ -75,7 +113,7 @@ struct shrink_consensus {
     int culprit, present, suspected;
     int count;       /* of our views so far */
     uint64_t *votes; /* their hashes */
-    int64_t deadline, resend_at, resend_ns;
+    int64_t deadline, resend_at;
 };
 
 /* A group of members. The driver allocates it and its arrays, with the records zeroed. `shrink.votes` has
@@ -92,7 +130,11 @@ struct machine_group {
 
 struct logged_flood {
     struct control_message message;
+    char *text;
+    int64_t at;
 };
+
+enum { HEARTBEATS_PER_LIMIT = 25 };
 
 struct machine {
     int self, size;
@@ -102,11 +144,16 @@ struct machine {
 
     int64_t clock;          /* excludes the time in which this member was stopped */
     int64_t real_clock;     /* includes it */
-    int64_t distrust_until; /* after a long stop, a closed connection proves nothing until then */
+    int64_t distrust_until; /* after a long stop, a missing Unix socket proves nothing until then */
     int64_t repair_at;      /* when to choose neighbours again; 0 if none can be missing */
-    int64_t next_check, next_heartbeat;
-    bool leaving, expelled;
+    int64_t check_at, heartbeat_at;
+    int64_t round_trip_ns;     /* the longest in the job, by our estimate */
+    int64_t job_round_trip_ns; /* the part of that estimate which we pass on */
+    bool connected;            /* the connections that a job starts with have all been up */
+    bool leaving;
+    enum peer_state expelled; /* the state in which the others hold this member, if it is still running */
 
+    struct detector_rounds rounds;
     struct peer_liveness *peers;
     struct machine_connection *connections;
     struct machine_group *groups;
@@ -121,11 +168,9 @@ bool machine_init(struct machine *machine, int self, int size, int64_t silence_n
                   const struct machine_outputs *outputs, void *driver);
 void machine_free(struct machine *machine);
 
-/* Begins to monitor the other members. All members use the same `heartbeat_ns`. */
+/* Begins to monitor the other members. All members use the same `heartbeat_ns`, of which at least
+ * HEARTBEATS_PER_LIMIT fit into the silence limit of each. */
 void machine_start(struct machine *machine, int64_t heartbeat_ns, int64_t now);
-
-/* Whether the connections that a job starts with are all up. */
-bool machine_is_connected(const struct machine *machine);
 
 /* `now` is a positive time on a clock that never stands still. */
 void machine_advance(struct machine *machine, int64_t now);
@@ -135,14 +180,21 @@ void machine_advance(struct machine *machine, int64_t now);
 void machine_settle(struct machine *machine);
 int64_t machine_tick(struct machine *machine);
 
-/* Tells the others that this member leaves on purpose. They acknowledge that by closing their connections. */
-void machine_leave(struct machine *machine);
+/* Tells the others that this member leaves on purpose, as PEER_LEFT or PEER_STAYED. They acknowledge that by
+ * closing their connections. */
+void machine_leave(struct machine *machine, enum peer_state state);
 
-/* Connection events. A dial that fails in any other way than by a refusal needs no report. The driver gives a
- * dial up after machine_dial_limit. */
+/* Returns how long news may take to cross the overlay, apart from outages. Other waits add this to limits
+ * that suit a fast network. */
+int64_t machine_latency(const struct machine *machine);
+
+/* Returns how long after an outage begins its verdict may come. */
+int64_t machine_verdict_limit(const struct machine *machine);
+
+/* Connection events. The driver gives a dial up after machine_dial_limit, and need not report that. */
 void machine_connected(struct machine *machine, struct machine_connection *connection, int member,
                        uint32_t serial);
-void machine_refused(struct machine *machine, int member);
+void machine_dial_failed(struct machine *machine, int member, bool refused);
 void machine_disconnected(struct machine *machine, struct machine_connection *connection,
                           enum connection_end end);
 int64_t machine_dial_limit(const struct machine *machine);

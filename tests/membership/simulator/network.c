@@ -230,15 +230,19 @@ static void send_step(struct world *world, struct socket *dialler, struct socket
     world_post(world, at + delay(world, here, there), next, dialler, from->peer->node->process);
 }
 
-static void end_dial(struct socket *dialler) {
-    int member = dialler->peer->node->machine.self;
-    if (dialler->node->dial_serial[member] == dialler->serial) dialler->node->dial_until[member] = 0;
+static void fail_dial(struct world *world, struct socket *dialler, bool refused) {
+    if (dialler->node->closed || world->now > dialler->gives_up_at) return;
+    ranks_wake(dialler->node);
+    machine_dial_failed(&dialler->node->machine, dialler->peer->node->machine.self, refused);
 }
+
+static void refusal_arrives(struct world *world, void *dialler) { fail_dial(world, dialler, true); }
+static void break_arrives(struct world *world, void *dialler) { fail_dial(world, dialler, false); }
 
 static void hello_arrives(struct world *world, void *subject) {
     struct socket *dialler = subject;
-    (void)world;
     if (!dialler->peer->node->closed) open_socket(dialler->peer, dialler->serial);
+    else send_step(world, dialler, dialler->peer, break_arrives);
 }
 
 static void challenge_arrives(struct world *world, void *subject) {
@@ -249,16 +253,8 @@ static void challenge_arrives(struct world *world, void *subject) {
 
 static void connection_is_accepted(struct world *world, void *subject) {
     struct socket *dialler = subject;
-    if (dialler->peer->node->closed) end_dial(dialler);
-    else send_step(world, dialler, dialler->peer, challenge_arrives);
-}
-
-static void refusal_arrives(struct world *world, void *subject) {
-    struct socket *dialler = subject;
-    end_dial(dialler);
-    if (dialler->node->closed || world->now > dialler->gives_up_at) return;
-    ranks_wake(dialler->node);
-    machine_refused(&dialler->node->machine, dialler->peer->node->machine.self);
+    if (!dialler->peer->node->closed) send_step(world, dialler, dialler->peer, challenge_arrives);
+    else send_step(world, dialler, dialler->peer, break_arrives);
 }
 
 static void syn_arrives(struct world *world, void *subject) {
@@ -274,11 +270,10 @@ void network_dial(void *driver, int member, uint32_t serial) {
     struct node *node = driver;
     struct world *world = node->world;
     struct node *listener = world->jobs[node->job].nodes[member];
-    if (node->dial_serial[member] == serial && world->now < node->dial_until[member]) return;
+
     int from = node->process->host, to = listener->process->host;
     int64_t answered, limit = world->now + machine_dial_limit(&node->machine);
-    node->dial_serial[member] = serial;
-    node->dial_until[member] = limit;
+
     const struct fault *cut = find_cut(world, from, to, world->now);
     bool refused = cut && cut->refuses;
     transmit(world, from, to, world->now, SYN_RTO_NS, &answered);

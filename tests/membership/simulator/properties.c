@@ -11,7 +11,8 @@
 #include "world.h"
 
 void check_verdict(struct world *world, const struct node *node, int member) {
-    static const char *const WORDS[PEER_STATES] = {"expelled", "leaving", "dead", "silent", "unreachable"};
+    static const char *const WORDS[PEER_STATES] = {
+        "expelled", "leaving", "dead", "resigning", "silent", "unreachable", "staying in its old job"};
     const struct simulated_job *job = &world->jobs[node->job];
     const struct node *subject = job->nodes[member];
     enum peer_state state = node->machine.peers[member].state;

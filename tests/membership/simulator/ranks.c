@@ -5,7 +5,7 @@
 
 #include "world.h"
 
-enum { WORLD_ID = 1, HEARTBEATS_PER_LIMIT = 8 };
+enum { WORLD_ID = 1 };
 
 static const int64_t LONGEST_WAKE_NS = 2 * NS_PER_MS, LINGER_NS = 500 * NS_PER_MS;
 
@@ -95,7 +95,7 @@ static void leave_job(struct group **group) {
     if (!*group) return;
     struct node *node = (*group)->node;
     destroy_group(*group);
-    machine_leave(&node->machine);
+    machine_leave(&node->machine, PEER_LEFT);
     node->close_at = node->world->now + LINGER_NS;
     *group = NULL;
 }
@@ -170,15 +170,21 @@ static void report_failure(struct group *group) {
                   NULL);
 }
 
+static void abandon(struct process *process) {
+    ranks_wake(process->candidate->node);
+    machine_leave(&process->candidate->node->machine, PEER_STAYED);
+    leave_job(&process->candidate);
+}
+
 static void finish_shrink(struct world *world, struct process *process) {
     struct group *failed = process->group;
     enum shrink_state state = failed->base.shrink.state;
     int members[PROCESSES_MAX];
+    if (state != SHRINK_MOVED && process->candidate) abandon(process);
     if (state == SHRINK_MOVED) {
         if (process->candidate) enter_candidate(world, process);
         else world_violation(world, "process %d is told to move to a job that it lacks", process->id);
     } else if (state == SHRINK_DECIDED) {
-        leave_job(&process->candidate);
         int size = machine_survivors(&failed->base, members);
         uint64_t id = failed->records[failed->base.rank].decision;
         enter(world, process, create_group(failed->node, id, members, size, failed->view));
@@ -269,8 +275,8 @@ static void finish_forming(struct world *world, void *subject) {
     for (int member = 0; member < job->size; member++) {
         const struct node *node = job->nodes[member];
         const struct group *candidate = node->process->candidate;
-        job->formed &= is_ready(world, node->process) && candidate && !has_failed(candidate) &&
-                       machine_is_connected(&node->machine);
+        job->formed &=
+            is_ready(world, node->process) && candidate && !has_failed(candidate) && node->machine.connected;
     }
     world_trace(world, "job %d %s", job->nodes[0]->job, job->formed ? "has formed" : "did not form");
     for (int member = 0; member < job->size; member++) {

@@ -72,8 +72,6 @@ struct node {
     bool closed;
     int64_t wake_at, close_at;
     struct socket *sockets;
-    uint32_t dial_serial[PROCESSES_MAX];
-    int64_t dial_until[PROCESSES_MAX];
 };
 
 enum phase {

@@ -1,0 +1,20 @@
+#include "os/tcp.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include "base/clock.h"
+#include "os/system.h"
+
+enum { OPTION_RTO_MAX_MS = 44 }; /* TCP_RTO_MAX_MS, which older headers lack */
+enum { LEAST_CAP_MS = 1000, DEFAULT_CAP_MS = 120000 };
+
+/* The kernel ends a connection after a number of retransmissions, so a lower cap also makes it give up
+ * sooner. The first few come before the backoff has reached the cap. */
+bool tcp_limit_backoff(int fd, int64_t survive_ns) {
+    enum { EARLY_RETRIES = 3 };
+    int retries = system_tcp_retries() - EARLY_RETRIES;
+    if (retries <= 0) return false;
+    int cap_ms = (int)min_ns(max_ns(survive_ns / retries / NS_PER_MS, LEAST_CAP_MS), DEFAULT_CAP_MS);
+    return setsockopt(fd, IPPROTO_TCP, OPTION_RTO_MAX_MS, &cap_ms, sizeof cap_ms) == 0;
+}

@@ -1,0 +1,13 @@
+/* TCP options that only Linux has. */
+#ifndef OS_TCP_H
+#define OS_TCP_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Caps TCP's retransmission backoff, so that data flows again soon after an outage, as far as that still lets
+ * the connection outlive an outage of `survive_ns`. Returns false if the kernel cannot, as before Linux 6.15.
+ */
+bool tcp_limit_backoff(int fd, int64_t survive_ns);
+
+#endif
