@@ -56,7 +56,7 @@ gsync_status health_error(struct health *health);
  * health_mismatch reports that `rank` made the call `theirs` instead. health_broken reports that a connection
  * to `rank` ended with `cause`, which is an errno, or 0 for end of file. It first waits briefly for the job
  * thread to learn the root cause, since that rank may have given up only because of another. A cause that
- * lies in this process, such as a bad pointer, is reported as this rank's own error. */
+ * lies in this process, such as a lack of memory, is reported as this rank's own error. */
 gsync_status health_mismatch(struct health *health, const struct call_signature *call, int rank,
                              const struct call_signature *theirs);
 gsync_status health_broken(struct health *health, const struct call_signature *call, int rank, int cause);

@@ -107,11 +107,6 @@ static gsync_status explain_own_error(const struct health *health, const struct 
     char start[PREFIX_MAX], who[RANK_TEXT_MAX], why[CAUSE_TEXT_MAX];
     prefix(call, start);
     health_describe(health, rank, who);
-    if (cause == EFAULT)
-        return FAIL(
-            GSYNC_ERR_ARGUMENT,
-            "%s: a buffer that rank %d passed is not valid memory, so it cannot exchange data with %s", start,
-            health->rank, who);
     return FAIL(cause == ENOMEM || cause == ENOBUFS ? GSYNC_ERR_MEMORY : GSYNC_ERR_SYSTEM,
                 "%s: rank %d cannot use its connection to %s: %s", start, health->rank, who,
                 socket_cause(cause, why));

@@ -304,7 +304,7 @@ static void break_a_connection(struct rank *self) {
 }
 
 TEST(a_local_error_on_a_connection_is_not_blamed_on_the_peer) {
-    struct local_error errors[] = {{EFAULT, GSYNC_ERR_ARGUMENT, "not valid memory"},
+    struct local_error errors[] = {{EFAULT, GSYNC_ERR_SYSTEM, "Bad address"},
                                    {ENOMEM, GSYNC_ERR_MEMORY, "rank 0 cannot use its connection"},
                                    {ENOBUFS, GSYNC_ERR_MEMORY, "rank 0 cannot use its connection"},
                                    {EBADF, GSYNC_ERR_SYSTEM, "Bad file descriptor"},

@@ -39,6 +39,11 @@ TEST(the_majority_outlives_a_one_way_cut_that_heals) {
     expect_clean_schedule(69, "at 11.1879 s: cut of hosts 0x1 towards 0x2, until 24.7266 s");
 }
 
+TEST(a_round_ends_when_ranks_are_lost_after_they_have_answered) {
+    expect_clean_schedule(3391, "at 39.8277 s: cut of hosts 0x1 from 0xfe, for good");
+    expect_clean_schedule(16924, "at 37.6728 s: kill of 0x1");
+}
+
 TEST(a_seed_replays_its_run) {
     char *first = trace_of(157), *again = trace_of(157), *other = trace_of(158);
     assert_string_equal(first, again);
@@ -64,6 +69,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_majority_outlives_a_partition_that_heals_just_before_the_limit),
         cmocka_unit_test(the_majority_outlives_a_one_way_cut_that_heals),
+        cmocka_unit_test(a_round_ends_when_ranks_are_lost_after_they_have_answered),
         cmocka_unit_test(a_seed_replays_its_run),
         cmocka_unit_test(every_property_holds_in_random_schedules),
     };

@@ -23,7 +23,9 @@
  * is ever declared in step 4, or is in a minority in step 5, whatever the others see and whenever it arrives.
  *
  * COMPLETENESS. If some members cannot be reached, one of them follows a reachable member on the ring, and
- * that one starts a round. It expires at all who are reachable, and they are a quorum or a minority.
+ * that one starts a round. It expires at all who are reachable, and they are a quorum or a minority. More may
+ * be lost after they have answered, with nobody left to watch them, so rounds are repeated for as long as one
+ * is open.
  *
  * COST. A healthy job has no rounds. In a round each member sends each neighbour O(n / 64) messages, at most
  * GOSSIPS_PER_HEARTBEAT times in a heartbeat interval, for the O(log n) hops that the answers need. */
@@ -145,7 +147,6 @@ static void expire(struct machine *machine, uint64_t round) {
     raise_counter(machine, machine->self, EXPIRED, round);
     for (struct peer_liveness *peer = machine->peers; peer < machine->peers + machine->size; peer++)
         if (peer->rounds[ANSWERED] < round) peer->doubted_until = machine->clock + machine->silence_ns / 2;
-    if (!quorum_has_reached(machine, ANSWERED, round)) detector_note_minority(machine, machine->self);
     if (machine->peers[machine->self].in_minority) declare_unanswered(machine, round);
 }
 
@@ -169,14 +170,24 @@ static void judge(struct machine *machine) {
     } else if (!rounds->open) {
         for (int member = 0; member < machine->size; member++)
             if (machine->peers[member].in_minority) machine_declare(machine, member, PEER_SILENT);
+    } else if (!quorum_has_reached(machine, ANSWERED, rounds->ended)) {
+        detector_note_minority(machine, machine->self);
+        declare_unanswered(machine, rounds->ended);
     } else if (quorum_has_reached(machine, EXPIRED, complete + 1)) {
         declare_unanswered(machine, complete + 1);
     }
 }
 
+static int64_t next_repeat(const struct machine *machine) {
+    const struct detector_rounds *rounds = &machine->rounds;
+    return rounds->open ? rounds->began[rounds->latest % ROUNDS_KEPT] + machine->silence_ns / 4 : INT64_MAX;
+}
+
 int64_t detector_tick(struct machine *machine) {
     struct detector_rounds *rounds = &machine->rounds;
     while (rounds->changed || machine->clock >= next_expiry(machine)) judge(machine);
+    if (machine->clock >= next_repeat(machine)) detector_join_round(machine, rounds->latest + 1);
     if (rounds->any_unsent && machine->clock >= rounds->gossip_at) gossip(machine);
-    return min_ns(next_expiry(machine), rounds->any_unsent ? rounds->gossip_at : INT64_MAX);
+    int64_t due = min_ns(next_expiry(machine), next_repeat(machine));
+    return min_ns(due, rounds->any_unsent ? rounds->gossip_at : INT64_MAX);
 }
