@@ -2,39 +2,57 @@
  * MPI_Comm_shrink. It is a leaderless, all-to-all agreement on a membership view, with a majority rule
  * against split brain as in primary-partition group membership.
  *
- * MODEL. Ranks fail by crashing and never lie, and the network may partition. At rank p, another rank is
- * present, suspected (silent or unreachable) or proven gone (dead, or it left the job or this group). A rank
- * that has ceased to be present never becomes present again. A view is a set of ranks. Messages name a view
- * by a hash, and we assume that hashes do not collide. Some of the properties below need more:
+ * MODEL. Ranks fail by crashing and never lie. The network may lose, delay and partition, and heal at any
+ * moment. At rank p, another rank is present, suspected or proven gone (is_proven, or it left this group with
+ * no decision). A rank that has ceased to be present never becomes present again. A view is a set of ranks.
+ * Messages name a view by a hash, and we assume that hashes do not collide. The layers below give this:
  *
- *   A1. Accuracy. No rank that is running is suspected. A partition or a long stop breaks this.
- *   A2. Sound proof. A rank counts as proven gone only if it takes part in no successor of the group. The
- *       failure detector aims at this (see was_heard_recently), but a forged TCP reset breaks it. So does a
- *       decider's leaving the old group, if a rank hears of that without having adopted the decision.
- *   A3. Delivery. What a running rank floods reaches every running rank at which it is present, and a
- *       decision arrives before the same rank's leaving. The overlay gives this while its connections hold.
- *       Votes are repeated, but a decision is sent only once.
- *   A4. Completeness. A rank that crashes ceases to be present everywhere, in the end.
+ *   D1. Accuracy for a majority. Let M be a quorum of the job whose members keep running and reach each other
+ *       within the detector's limit. No member of M is ever suspected by another (detector.c). Anybody else
+ * may be suspected wrongly, and may suspect anybody. D2. Completeness. A rank that has ended, or stays out of
+ * reach, ceases to be present in bounded time. D3. Causal delivery. A flood reaches every rank that stays
+ * connected to its origin through ranks that are present, however often connections break, and after all
+ * verdicts that its origin knew (overlay.c). D4. Sound proof. If q has voted for a view without a running
+ * rank p, then p does not count q as proven gone, unless p has been expelled. For q can drop p only after a
+ * verdict on p. If a quorum gave that verdict, it reaches p ahead of any news of q's end, by D3. The close of
+ * a connection can overtake it, but a close is proof only within q's lease, which ends before p's time to
+ * answer does (neighbours.c). If q gave the verdict alone, in a minority, it said so first, and its end is no
+ * proof to anybody outside a minority.
  *
- * PROTOCOL. Rank p repeats these steps (try_decide), under the job's lock:
+ * These rest on assumptions about the world:
+ *
+ *   A1. Nobody forges a close or a reset on an established connection. A refusal to connect can be forged, as
+ *       firewalls do, but not in the moment between a loss and the overlay's repair.
+ *   A2. The clock that times a lease runs while its member is stopped, and clocks run at nearly the same
+ * rate. Members have the same silence limit. A3. The lease covers the rounds that its giver knows of. A rank
+ * that has missed a whole round may still adopt its verdict and vote. We assume that it does not then die at
+ * once with all copies of that verdict towards p lost, while its reset gets through. A4. A group that is
+ * split between two minorities of the job has the quorum rule, but not D4. We assume that one of its sides
+ * does not get proof of the other's end. A5. The overlay within M can be joined up: it stays connected, or
+ * fewer than 128 members in a row are out of reach. The overlay's log holds the floods of one outage.
+ *
+ * PROTOCOL. Rank p repeats these steps (try_decide):
  *
  *   1. If p has been expelled, it fails.
  *   2. If a rank in the view that p last voted for has announced a decision, p adopts it. Before its first
- *      vote, p adopts from any rank.
+ * vote, p adopts from any rank.
  *   3. If p has not voted yet, or a rank of its view is no longer present, its new view is the ranks that are
  *      present. The view must have a quorum, or p fails: it must be larger than the set that p suspects, or
- *      as large and hold the lowest rank of the two. Ranks that are proven gone count for neither side.
- *   4. p floods a vote for its view, and repeats it with backoff.
+ * as large and hold the lowest rank of the two. Ranks that are proven gone count for neither side.
+ *   4. p floods a vote for its view.
  *   5. If the last vote received from every rank of the view is for that view, p decides on it.
  *   6. If p has not decided within the group's timeout, it fails.
  *
  * A rank that decides floods the decision and never votes again. It goes on only if it had voted for the
- * decided view, and so is in it. A rank that fails announces that it has left the group.
+ * decided view, and so is in it. A rank that leaves the group says so, and repeats its decision if it has
+ * one. A decided view opens as a group only when all its ranks have decided on it. If it cannot, those who
+ * did shrink it in turn (group/recovery.c).
  *
  * Two facts follow directly. F1: each new view of a rank is a strict subset of its previous one. F2: every
  * rank of a decided view has voted for it, since the first rank to decide it used step 5.
  *
- * AGREEMENT. If p decides V, q decides W, and both ranks are in both views, then V = W.
+ * AGREEMENT. If p decides V, q decides W, and both ranks are in both views, then V = W. This needs none of D1
+ * to D4.
  *
  * Proof. By F2, p voted for both, so by F1 one contains the other. Suppose that W is strictly smaller; the
  * other case is symmetric. Rank p is in W and decides V, so let r be the first rank of W to decide V. By F2
@@ -42,33 +60,34 @@
  * last vote. It adopted V in step 2 from a rank in that last view, which is a rank of W that decided V before
  * r did. That contradicts the choice of r.
  *
- * Under A1 to A3, a rank that goes on and keeps running is in every other such rank's decided view, so they
- * all decide alike. Agreement is not uniform: a rank that crashes or is suspected may decide a larger view
- * than the rest.
+ * AT MOST ONE SIDE GOES ON. Let two different views V and W be decided. Suppose first that they are disjoint.
+ * Take a rank p of V when it checks the quorum for V. It is not expelled, and no rank of W is present there.
+ * A rank of W votes for W before it ends, so by D4 it is not proven gone there either. So p suspects all of
+ * W, and |V| >= |W|. By symmetry |W| >= |V|. Then p suspects just W, and the tie rule puts the lowest rank of
+ * the two in V. By symmetry it is also in W, which is a contradiction.
  *
- * AT MOST ONE SIDE GOES ON. Without A1, two different views V and W can be decided. If they overlap, one
- * contains the other as above, say V contains W. No rank of W decides V, so V's group never opens, because
- * opening needs all its ranks. Those who decided V must then shrink V again without W (group/recovery.c),
- * which leads to the remaining case.
+ * So they overlap, and one contains the other, say V contains W. As above, no rank of W decides V, so V never
+ * opens. Its other ranks can go on only with a view of V that lacks all of W. W had a quorum against them,
+ * and by D4 they suspect all of W, so they have none.
  *
- * Suppose that V and W are disjoint, that A2 holds, and that the ranks of both keep running. When p of V
- * checked its quorum, all of W was neither present nor proven gone, and so was in p's suspected set S.
- * So |V| >= |S| >= |W|, and by symmetry |W| >= |V|. Then all three sizes are equal, S = W, and the tie rule
- * puts the lowest rank in V. By symmetry it is also in W, which is a contradiction.
+ * THE MAJORITY GOES ON, WHOLE. Let M of D1 be a quorum of the group too. Every view of a rank of M holds all
+ * of M, and so has a quorum. Every view that one of them adopts comes from a rank that is present in its
+ * view. Such a rank has dropped no rank of M, since that takes a verdict which no quorum gives, or it is in a
+ * minority and has no quorum in step 3.
  *
- * The condition that both keep running is needed. If ranks of V die after they voted, and W's side gets proof
- * of that without ever having suspected them, both sides discount them, and both can have a quorum.
+ * TERMINATION. Every call returns, by step 6 at the latest. Suppose that the faults stop and that all running
+ * ranks call it. By F1 a view changes fewer than n times. By D2, and because the majority adopts one set of
+ * verdicts, all views on its side end as the same set. By D3 each rank then receives all votes for that view,
+ * or a decision, and so decides. A rank on another side fails in step 1 or 3.
  *
- * TERMINATION. Every call returns, by step 6 at the latest. Suppose that A1 to A4 hold, that all running
- * ranks call it in time, and that they have a quorum against the ranks that crashed without proof, as when a
- * host loses power. By F1 a view changes fewer than n times, and by A1 and A4 all views end as the set of
- * running ranks. By A3 each rank then receives all votes for that view, or a decision, and so decides.
+ * MOVED is a decision outside the vote. A rank announces it when it knows that all ranks have formed a new
+ * job, and the others adopt it in step 2. It never votes, so a view W can be decided as well only without it.
+ * The new job's group then stands where V stood above. It never opens, so the ranks that were to join leave
+ * it, and do not add to the side that moved. The ranks of W leave it as PEER_STAYED, which is no proof. So
+ * those who moved have no quorum there.
  *
  * COST. Each view costs one flood for each rank, and so does the decision: O(n^2 log n) messages in all, and
- * O(log n) hops of latency, when the ranks start from the same view.
- *
- * MOVED is a decision outside this vote. A rank announces it when it knows that all ranks have formed a new
- * job, and the others adopt it in step 2. That all of them do so rests on A1 and A3, and on no quorum. */
+ * O(log n) hops of latency, when the ranks start from the same view. */
 #include "base/hash.h"
 #include "membership/machine/internal.h"
 
