@@ -13,8 +13,7 @@
  * memory, which may be short by then. */
 enum { FIRST_CAPACITY = 64 };
 
-static const int64_t LONGEST_POLL_NS = 250 * NS_PER_MS, LEAVE_LINGER_NS = 500 * NS_PER_MS,
-                     BACKLOG_NS = 10 * NS_PER_S;
+static const int64_t LONGEST_POLL_NS = 250 * NS_PER_MS, BACKLOG_NS = 10 * NS_PER_S;
 
 static void send_message(void *job, struct machine_connection *to, const struct control_message *message,
                          const char *text) {
@@ -126,14 +125,10 @@ static int64_t write_outputs(struct job *job) {
 /* Returns how long to wait for the neighbours to close. The wait is longer while messages are queued, because
  * a connection that ends before they have gone out makes this member look dead. */
 static int64_t linger_ns(const struct job *job) {
-    int64_t ns = 0;
-    for (int i = 0; i < job->control_count; i++) {
-        if (job->machine.peers[job->controls[i]->base.member].state != PEER_ALIVE) continue;
-        if (job->controls[i]->queued)
-            return min_ns(BACKLOG_NS, job->config.silence_ns + LEAVE_LINGER_NS) +
-                   2 * job->machine.round_trip_ns;
-        ns = LEAVE_LINGER_NS + 2 * job->machine.round_trip_ns;
-    }
+    int64_t ns = machine_linger(&job->machine);
+    for (int i = 0; i < job->control_count; i++)
+        if (job->controls[i]->queued && job->machine.peers[job->controls[i]->base.member].state == PEER_ALIVE)
+            return ns + min_ns(BACKLOG_NS, job->config.silence_ns);
     return ns;
 }
 

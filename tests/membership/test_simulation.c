@@ -44,6 +44,16 @@ TEST(a_round_ends_when_ranks_are_lost_after_they_have_answered) {
     expect_clean_schedule(16924, "at 37.6728 s: kill of 0x1");
 }
 
+TEST(only_one_side_goes_on_when_a_partition_heals_during_a_move) {
+    expect_clean_schedule(46441, "at 1.4615 s: cut of hosts 0x1 from 0x2, until 8.1902 s");
+    expect_clean_schedule(37250, "at 26.5622 s: cut of hosts 0x1 towards 0x6, until 50.5721 s");
+    expect_clean_schedule(18824, "at 25.2543 s: cut of hosts 0x1 from 0x2, until 47.1248 s");
+}
+
+TEST(a_cancelled_dial_is_not_taken_for_a_death) {
+    expect_clean_schedule(44538, "at 10.2496 s: cut of hosts 0x1 from 0x2, until 12.8301 s");
+}
+
 TEST(a_seed_replays_its_run) {
     char *first = trace_of(157), *again = trace_of(157), *other = trace_of(158);
     assert_string_equal(first, again);
@@ -70,6 +80,8 @@ int main(void) {
         cmocka_unit_test(the_majority_outlives_a_partition_that_heals_just_before_the_limit),
         cmocka_unit_test(the_majority_outlives_a_one_way_cut_that_heals),
         cmocka_unit_test(a_round_ends_when_ranks_are_lost_after_they_have_answered),
+        cmocka_unit_test(only_one_side_goes_on_when_a_partition_heals_during_a_move),
+        cmocka_unit_test(a_cancelled_dial_is_not_taken_for_a_death),
         cmocka_unit_test(a_seed_replays_its_run),
         cmocka_unit_test(every_property_holds_in_random_schedules),
     };

@@ -84,7 +84,9 @@
  * job, and the others adopt it in step 2. It never votes, so a view W can be decided as well only without it.
  * The new job's group then stands where V stood above. It never opens, so the ranks that were to join leave
  * it, and do not add to the side that moved. The ranks of W leave it as PEER_STAYED, which is no proof. So
- * those who moved have no quorum there.
+ * those who moved have no quorum there. A rank that leaves one job to go on in another keeps its connections
+ * until that news is acknowledged or its leases have ended (machine_linger). As in A3, we assume that it is
+ * not killed just then.
  *
  * COST. Each view costs one flood for each rank, and so does the decision: O(n^2 log n) messages in all, and
  * O(log n) hops of latency, when the ranks start from the same view. */
@@ -179,6 +181,7 @@ static int decided_view(const struct machine_group *group) {
 static enum shrink_state decide(struct machine *machine, struct machine_group *group, uint64_t decision) {
     group->records[group->rank].decision = decision;
     announce(machine, group, CONTROL_DECISION, decision);
+    machine->goes_on_elsewhere |= decision == MOVED;
     if (decision == MOVED) return SHRINK_MOVED;
     return decided_view(group) < group->shrink.count ? SHRINK_DECIDED : SHRINK_LEFT_OUT;
 }

@@ -56,6 +56,7 @@ int64_t machine_tick(struct machine *machine) {
 
 void machine_leave(struct machine *machine, enum peer_state state) {
     machine->leaving = true;
+    machine->goes_on_elsewhere |= state == PEER_STAYED;
     machine_declare(machine, machine->self, state);
 }
 

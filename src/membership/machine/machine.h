@@ -151,6 +151,7 @@ struct machine {
     int64_t job_round_trip_ns; /* the part of that estimate which we pass on */
     bool connected;            /* the connections that a job starts with have all been up */
     bool leaving;
+    bool goes_on_elsewhere;   /* in another job */
     enum peer_state expelled; /* the state in which the others hold this member, if it is still running */
 
     struct detector_rounds rounds;
@@ -181,8 +182,9 @@ void machine_settle(struct machine *machine);
 int64_t machine_tick(struct machine *machine);
 
 /* Tells the others that this member leaves on purpose, as PEER_LEFT or PEER_STAYED. They acknowledge that by
- * closing their connections. */
+ * closing their connections, for which the driver waits until machine_linger has passed since the call. */
 void machine_leave(struct machine *machine, enum peer_state state);
+int64_t machine_linger(const struct machine *machine);
 
 /* Returns how long news may take to cross the overlay, apart from outages. Other waits add this to limits
  * that suit a fast network. */

@@ -17,7 +17,8 @@ enum { SUCCESSORS_PROBED = 128, SAMPLES_TRUSTED = 4, DETOURS_MAX = 4 };
 
 /* These are the least values of limits that grow with the round trip. We tolerate refusals for a while so
  * that news of how the member ended can arrive first. */
-static const int64_t DIAL_LIMIT_NS = 500 * NS_PER_MS, REFUSAL_LIMIT_NS = 300 * NS_PER_MS;
+static const int64_t DIAL_LIMIT_NS = 500 * NS_PER_MS, REFUSAL_LIMIT_NS = 300 * NS_PER_MS,
+                     LINGER_NS = 500 * NS_PER_MS;
 static const int64_t RETRY_NS = 20 * NS_PER_MS;
 
 /* The first dials take as long as they need, since they come before the round trip is known. */
@@ -43,12 +44,13 @@ static void send_heartbeat(struct machine *machine, struct machine_connection *t
     int64_t lease_ns = detector_limit(machine) - detector_unanswered_for(machine, to->member);
     struct control_message message = {CONTROL_HEARTBEAT, .origin = machine->self, .to = to->member,
                                       .value = peer->finger || peer->probed};
-    message.heartbeat = (struct heartbeat){
-        .sent = machine->real_clock,
-        .echo = peer->has_offset ? machine->real_clock + peer->offset : 0,
-        .lease_ns =
-            peer->state != PEER_ALIVE || machine->clock < peer->doubted_until ? 0 : max_ns(lease_ns, 0),
-        .round_trip_ns = machine->job_round_trip_ns};
+    message.heartbeat = (struct heartbeat){.sent = machine->real_clock,
+                                           .echo = peer->has_offset ? machine->real_clock + peer->offset : 0,
+                                           .lease_ns = machine->leaving || peer->state != PEER_ALIVE ||
+                                                               machine->clock < peer->doubted_until
+                                                           ? 0
+                                                           : max_ns(lease_ns, 0),
+                                           .round_trip_ns = machine->job_round_trip_ns};
     send_on(machine, to, &message, NULL);
 }
 
@@ -134,9 +136,11 @@ bool neighbours_receive(struct machine *machine, struct machine_connection *from
     return message->kind == CONTROL_HEARTBEAT || message->kind == CONTROL_RETIRE;
 }
 
-static bool holds_newer(const struct machine *machine, const struct machine_connection *connection) {
+static bool holds_other(const struct machine *machine, const struct machine_connection *connection,
+                        uint32_t least_serial) {
     for (const struct machine_connection *other = machine->connections; other; other = other->next)
-        if (other->member == connection->member && other->serial > connection->serial && !other->ended)
+        if (other != connection && other->member == connection->member && other->serial >= least_serial &&
+            !other->ended)
             return true;
     return false;
 }
@@ -147,8 +151,10 @@ static bool holds_newer(const struct machine *machine, const struct machine_conn
 static bool close_is_final(struct machine *machine, const struct machine_connection *connection) {
     struct peer_liveness *peer = &machine->peers[connection->member];
     if (machine->leaving || connection->retired || connection->serial < peer->confirmed_serial) return false;
-    if (!holds_newer(machine, connection)) return connection->confirmed || peer->lost_older;
-    peer->lost_older |= connection->confirmed;
+    if (!connection->confirmed)
+        return peer->lost_older && !holds_other(machine, connection, peer->confirmed_serial);
+    if (!holds_other(machine, connection, connection->serial + 1)) return true;
+    peer->lost_older = true;
     return false;
 }
 
@@ -167,6 +173,19 @@ void machine_disconnected(struct machine *machine, struct machine_connection *co
     if (final)
         machine_declare(machine, connection->member,
                         peer->local || machine->real_clock < peer->lease_until ? PEER_DEAD : PEER_SILENT);
+}
+
+/* A close that overtakes our last messages looks like a death, which the others would discount. That is
+ * harmless unless we go on in another job, and then we outwait the leases that we gave. */
+int64_t machine_linger(const struct machine *machine) {
+    int64_t ns = 0;
+    for (const struct machine_connection *to = machine->connections; to; to = to->next) {
+        if (!is_alive(machine, to->member)) continue;
+        if (machine->goes_on_elsewhere && !machine->peers[to->member].local)
+            return detector_limit(machine) + machine->round_trip_ns;
+        ns = LINGER_NS + 2 * machine->round_trip_ns;
+    }
+    return ns;
 }
 
 /* A firewall can refuse too, so while there is other trouble, a refusal from another host is left to the

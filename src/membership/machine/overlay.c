@@ -106,17 +106,18 @@ static void replay_log(struct machine *machine, struct machine_connection *to) {
 }
 
 /* The order keeps delivery causal where the consensus needs it: suspicions, then votes and decisions, and
- * then proofs. Our own state comes last, because the other side stops listening at that. */
+ * then proofs. Our own state comes last of its kind, because the other side may stop listening at that. */
 void overlay_synchronize(struct machine *machine, struct machine_connection *to) {
     detector_synchronize(machine, to);
     for (int member = 0; member < machine->size; member++)
         if (machine->peers[member].in_minority) send_fact(machine, to, CONTROL_MINORITY, member, 0);
     send_states(machine, to, false);
     if (machine->expelled) send_fact(machine, to, CONTROL_PEER_STATE, machine->self, machine->expelled);
+    enum peer_state own = machine->peers[machine->self].state;
+    if (own == PEER_STAYED) send_fact(machine, to, CONTROL_PEER_STATE, machine->self, own);
     replay_log(machine, to);
     send_states(machine, to, true);
-    if (!is_alive(machine, machine->self))
-        send_fact(machine, to, CONTROL_PEER_STATE, machine->self, machine->peers[machine->self].state);
+    if (own == PEER_LEFT) send_fact(machine, to, CONTROL_PEER_STATE, machine->self, own);
 }
 
 /* A member of a minority may have gone on in a group of its own side, so to the majority its end is no proof.

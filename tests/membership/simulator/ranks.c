@@ -7,7 +7,7 @@
 
 enum { WORLD_ID = 1 };
 
-static const int64_t LONGEST_WAKE_NS = 2 * NS_PER_MS, LINGER_NS = 500 * NS_PER_MS;
+static const int64_t LONGEST_WAKE_NS = 2 * NS_PER_MS;
 
 static void take_turn(struct world *world, void *subject);
 static void act(struct world *world, void *subject);
@@ -96,7 +96,7 @@ static void leave_job(struct group **group) {
     struct node *node = (*group)->node;
     destroy_group(*group);
     machine_leave(&node->machine, PEER_LEFT);
-    node->close_at = node->world->now + LINGER_NS;
+    node->left_at = node->machine.clock;
     *group = NULL;
 }
 
@@ -112,7 +112,7 @@ static void create_job(struct world *world, const int *ids, int size) {
                               .process = &world->processes[ids[member]],
                               .job = world->job_count,
                               .wake_at = NEVER,
-                              .close_at = NEVER};
+                              .left_at = NEVER};
         if (!machine_init(&node->machine, member, size, silence_ns, &OUTPUTS, node))
             world_violation(world, "out of memory");
         for (int other = 0; other < size; other++)
@@ -225,8 +225,10 @@ static void take_turn(struct world *world, void *subject) {
     machine_advance(&node->machine, world->now);
     int64_t wait_ns = machine_tick(&node->machine);
     network_flush(node);
-    if (node->close_at != NEVER && (world->now >= node->close_at || !node->sockets)) network_close_all(node);
-    else wake_at(node, min_ns(world->now + wait_ns + 1, node->close_at));
+    int64_t lingers_ns =
+        node->left_at == NEVER ? NEVER : node->left_at + machine_linger(&node->machine) - node->machine.clock;
+    if (lingers_ns <= 0) network_close_all(node);
+    else wake_at(node, world->now + min_ns(wait_ns + 1, lingers_ns));
     observe(world, node->process);
 }
 

@@ -70,7 +70,8 @@ struct node {
     struct process *process;
     int job;
     bool closed;
-    int64_t wake_at, close_at;
+    int64_t wake_at;
+    int64_t left_at; /* on the machine's clock */
     struct socket *sockets;
 };
 
