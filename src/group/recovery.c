@@ -97,7 +97,7 @@ static gsync_status shrink(gsync_group *failed, gsync_group *candidate, gsync_gr
 
 gsync_status gsync_group_shrink(gsync_group *failed, gsync_group **survivors) {
     TRY(check_arguments("gsync_group_shrink", failed, survivors));
-    gsync_group *next;
+    gsync_group *next = NULL;
     TRY(shrink(failed, NULL, &next));
     if (!next)
         return recovery_abandon(failed, FAIL(GSYNC_ERR_PEER, "shrink: the others went on without this rank"));

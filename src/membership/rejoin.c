@@ -204,7 +204,7 @@ gsync_status job_invite(struct health *health, const uint8_t *leaving, int least
         memcpy(plan->restarted, state->restarted, (size_t)job->config.launch_size);
     }
     int size = staying + waiting.restarted + waiting.newcomers;
-    if (size == health->size || size < least) return GSYNC_OK;
+    if (size == 0 || size == health->size || size < least) return GSYNC_OK;
 
     struct unique_id unique_id = {0};
     if (size > 1) TRY(endpoint_open_with_id(&job->config, &state->endpoint, &unique_id));
