@@ -299,7 +299,7 @@ static void start_admission(struct world *world, uint64_t joining) {
     const struct view *view = world->newest;
     if (world->job_count == JOBS_MAX || !network_connects(world, view->processes | joining)) return;
     const struct simulated_job *old = &world->jobs[view->job];
-    int ids[PROCESSES_MAX], size = 0;
+    int ids[PROCESSES_MAX] = {0}, size = 0;
     for (int member = 0; member < old->size; member++) {
         const struct process *process = old->nodes[member]->process;
         if (!(view->processes & bit(process->id))) continue;
