@@ -1,15 +1,10 @@
 /* The fault campaign:  test_campaign_faults [FIRST_SEED [RUNS [AT_ONCE]]]
  * In each run, real ranks make checked calls until a fault strikes at a random moment. With no arguments,
  * each fault strikes each transport once. */
-#include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "base/clock.h"
+#include "campaign/seeds.h"
 #include "campaign/verdict.h"
 #include "support/ranks.h"
 
@@ -17,8 +12,6 @@ enum { STATUSES = GSYNC_ERR_STATE + 1 };
 
 /* Shared by the processes that take turns at the seeds. */
 static struct totals {
-    _Atomic uint64_t next_seed;
-    uint64_t end_seed;
     atomic_int runs[WAYS][FAULTS], outcomes[FAULTS][STATUSES + 1], broken, skipped;
     _Atomic uint64_t calls;
     _Atomic int64_t slowest_notice_ns; /* of a kill */
@@ -39,10 +32,9 @@ static void count(const struct board *board, const struct observation *seen) {
     }
 }
 
-_Noreturn static void work(void) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+static void work(void) {
     struct site *site = site_open();
-    for (uint64_t seed; (seed = totals->next_seed++) < totals->end_seed;) {
+    for (uint64_t seed; seeds_next(&seed);) {
         struct script script = script_draw(seed);
         struct observation seen;
         if (!way_is_installed(script.way)) {
@@ -56,7 +48,6 @@ _Noreturn static void work(void) {
         if (broken) verdict_explain(board, broken);
     }
     site_close(site);
-    exit(0);
 }
 
 static void print_totals(void) {
@@ -76,30 +67,9 @@ static void print_totals(void) {
     if (totals->skipped) printf("skipped: %d runs need an MPI that is not installed\n", totals->skipped);
 }
 
-static uint64_t argument(int argc, char **argv, int index, uint64_t fallback) {
-    if (index >= argc) return fallback;
-    char *end;
-    uint64_t value = strtoull(argv[index], &end, 10);
-    if (end > argv[index] && !*end && (value > 0 || index == 1) && value < INT32_MAX) return value;
-    fprintf(stderr, "usage: %s [FIRST_SEED [RUNS [AT_ONCE]]]\n", argv[0]);
-    exit(2);
-}
-
 int main(int argc, char **argv) {
-    totals = mmap(NULL, sizeof *totals, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    CHECK(totals != MAP_FAILED);
-    totals->next_seed = argument(argc, argv, 1, 0);
-    totals->end_seed = totals->next_seed + argument(argc, argv, 2, PAIRINGS);
-    for (uint64_t left = argument(argc, argv, 3, 4); left > 0; left--) {
-        pid_t worker = fork();
-        CHECK(worker >= 0);
-        if (worker == 0) work();
-    }
-    bool failed = false, skipped = false;
-    for (int status; wait(&status) > 0;) {
-        if (WIFEXITED(status) && WEXITSTATUS(status) == EXIT_SKIPPED) skipped = true;
-        else failed |= status != 0;
-    }
-    if (!skipped) print_totals();
-    return failed || totals->broken ? 1 : skipped || totals->skipped ? EXIT_SKIPPED : 0;
+    totals = shared_zeroes(sizeof *totals);
+    int status = seeds_run(argc, argv, PAIRINGS, 4, work);
+    if (status != EXIT_SKIPPED) print_totals();
+    return status == 1 || totals->broken ? 1 : totals->skipped ? EXIT_SKIPPED : status;
 }
