@@ -26,8 +26,7 @@ struct checkpoint_file {
     size_t ranks, chunk_bytes;
     char *mine; /* this rank's records, with room for a whole chunk past them */
     uint64_t bytes;
-    bool refused;                     /* the ranks have agreed on an error */
-    struct state_selection selection; /* loading: of `mine` */
+    bool refused; /* the ranks have agreed on an error */
 
     /* Only rank 0 uses the rest. */
     uint64_t *sizes; /* of each rank's records */
@@ -223,7 +222,8 @@ static void read_chunks(const struct checkpoint_file *file, size_t offset, size_
     }
 }
 
-static gsync_status load(struct checkpoint_file *file, gsync_status status, const char *path) {
+static gsync_status load(struct checkpoint_file *file, gsync_status status, const char *path,
+                         struct state_selection *selection) {
     gsync_optimizer *optimizer = file->optimizer;
     TRY(agree_on_status(file, status == GSYNC_OK && file->is_root ? begin_loading(file, path) : status,
                         NULL));
@@ -235,8 +235,7 @@ static gsync_status load(struct checkpoint_file *file, gsync_status status, cons
         if (file->is_root) read_chunks(file, offset, bytes);
         TRY(optimizer_scatter(optimizer, file->chunks, chunk_at(file, offset), bytes));
     }
-    return agree_on_status(file, checkpoint_select(optimizer, file->mine, file->bytes, &file->selection),
-                           NULL);
+    return agree_on_status(file, checkpoint_select(optimizer, file->mine, file->bytes, selection), NULL);
 }
 
 static gsync_status run_file_call(gsync_optimizer *optimizer, const char *path, bool loads) {
@@ -244,13 +243,14 @@ static gsync_status run_file_call(gsync_optimizer *optimizer, const char *path, 
     gsync_status status;
     if (outcome_answers(optimizer, key, &status)) return status;
     struct checkpoint_file file;
+    struct state_selection selection;
     status = file_init(&file, optimizer, path);
-    status = (loads ? load : save)(&file, status, path);
+    status = loads ? load(&file, status, path, &selection) : save(&file, status, path);
     char *records = NULL;
     if (loads && status == GSYNC_OK) records = file.mine, file.mine = NULL;
     file_release(&file);
     if (status != GSYNC_OK && !file.refused) return status;
-    return outcome_commit(optimizer, key, status, records, &file.selection);
+    return outcome_commit(optimizer, key, status, records, &selection);
 }
 
 gsync_status gsync_optimizer_save_file(gsync_optimizer *optimizer, const char *path) {
