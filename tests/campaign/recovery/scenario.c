@@ -18,7 +18,7 @@ static void draw_outage(struct scenario *scenario, uint64_t *seed) {
     int percent = scenario->kind == SHORT_OUTAGE ? draw_between(seed, 30, 85) : draw_between(seed, 85, 160);
     scenario->size = scenario->kind == KILL_IN_OUTAGE ? RANKS_MAX : SIZES[random_below(seed, 3)];
     if (scenario->kind == KILL_IN_OUTAGE) scenario->victim = draw_between(seed, 0, scenario->size - 1);
-    scenario->cut_host = draw_between(seed, 0, HOST_COUNT - 1);
+    scenario->cut_host = draw_between(seed, 0, NEAR_HOSTS - 1);
     scenario->config.silence_ms = OUTAGE_SILENCE_MS;
     scenario->outage_ns = OUTAGE_SILENCE_MS * NS_PER_MS * percent / 100;
 }
@@ -53,9 +53,11 @@ struct scenario scenario_draw(uint64_t seed) {
     if (scenario.kind <= KILL_IN_OUTAGE) draw_outage(&scenario, &seed);
     else if (scenario.kind == LONG_LINK) draw_long_link(&scenario, &seed);
     else draw_two_kills(&scenario, &seed);
-    int first_host = draw_between(&seed, 0, HOST_COUNT - 1);
-    for (int rank = 0; rank < scenario.size; rank++)
-        scenario.host_of[rank] = (first_host + rank) % HOST_COUNT;
+    int first_host = draw_between(&seed, 0, NEAR_HOSTS - 1);
+    for (int rank = 0; rank < scenario.size; rank++) {
+        int host = (first_host + rank) % NEAR_HOSTS;
+        scenario.host_of[rank] = scenario.kind == LONG_LINK && host == NEAR_HOSTS - 1 ? FAR_HOST : host;
+    }
     scenario.start_ns =
         draw_between(&seed, 0, 100) * NS_PER_MS + scenario.round_trip_ns * draw_between(&seed, 0, 4);
     if (random_below(&seed, 2)) scenario.config.transport = GSYNC_TRANSPORT_TCP;

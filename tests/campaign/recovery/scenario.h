@@ -5,7 +5,11 @@
 #include <gradsync.h>
 #include <stdatomic.h>
 
-enum { HOST_COUNT = 3, FAR_HOST = HOST_COUNT - 1, RANKS_MAX = 6, STEPS_MAX = 1 << 16, REASON_MAX = 512 };
+/* Only the runs over a long link use the far host. Its frames pass through a process, and a busy machine that
+ * holds up that process would add an outage of its own to the runs with a short silence limit. */
+enum { NEAR_HOSTS = 3, FAR_HOST = NEAR_HOSTS, HOST_COUNT };
+
+enum { RANKS_MAX = 6, STEPS_MAX = 1 << 16, REASON_MAX = 512 };
 
 enum kind {
     SHORT_OUTAGE,   /* a host is cut off for less than the silence limit */
