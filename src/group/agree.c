@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "group/group.h"
+#include "group/recovery.h"
 
 static gsync_status gather_bytes(void *group, const void *send, void *recv, size_t bytes_per_rank, int root) {
     return gsync_gather(group, send, recv, bytes_per_rank, GSYNC_U8, root);
@@ -86,5 +87,5 @@ gsync_status agree_on_facts(gsync_group *group, const struct facts *facts, uint6
     bool equal;
     TRY(compare_digests(group, digest, highest, &equal));
     struct channel channel = channel_of(group);
-    return equal ? GSYNC_OK : agree_explain(&channel, facts);
+    return equal ? GSYNC_OK : recovery_blame_joiners(group, digest, agree_explain(&channel, facts));
 }

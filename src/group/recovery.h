@@ -8,6 +8,11 @@
  * shrink returns `status` and this thread's last error, as this call does. */
 gsync_status recovery_abandon(gsync_group *group, gsync_status status);
 
+/* Collective, after the ranks' digests were found to differ, with `status` as the error. If only ranks that
+ * have yet to catch up differ from the rest, they get that error and drop out, and the others get
+ * GSYNC_ERR_PEER. */
+gsync_status recovery_blame_joiners(gsync_group *group, uint64_t digest, gsync_status status);
+
 /* More sources would not fill a receiver's link any better, and each costs it a connection. */
 enum { TRANSFER_SOURCES_MAX = 16 };
 

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "base/hash.h"
+#include "group/agree.h"
 #include "group/recovery.h"
 #include "group/state.h"
 #include "membership/recovery.h"
@@ -66,24 +67,59 @@ static gsync_status explain_sizes(const struct health *health, const struct repl
                      (size_t)theirs->bytes, (size_t)good->regions, (size_t)good->bytes);
 }
 
-/* A rank that came into the running job with other sizes fails alone. To the others that is the loss of a
- * rank. They leave it to that rank to fail the group, so that it is sure to have seen the reports, and wait
- * for that in a barrier which it never enters. */
+/* Returns the first rank that differs from `reference` and did not come into the running job, or NO_RANK. */
+static int first_differing_member(const struct replica_report *reports, int size, int reference) {
+    for (int rank = 0; rank < size; rank++)
+        if (reports[rank].digest != reports[reference].digest && reports[rank].replica != REPLICA_MISSING)
+            return rank;
+    return NO_RANK;
+}
+
+/* A rank that came into the running job and does not fit it fails alone, with this thread's last error. To
+ * the others that is the loss of a rank. They leave it to that rank to fail the group, so that it is sure to
+ * know why, and wait for that in a barrier which it never enters. */
+static gsync_status turn_away(gsync_group *group, bool this_rank) {
+    if (!this_rank) return gsync_barrier(group);
+    struct saved_error cause;
+    error_save(GSYNC_ERR_MISMATCH, &cause);
+    int self = gsync_rank(group);
+    health_fail(group_health(group),
+                FAIL_RANK(GSYNC_ERR_PEER, self, "%s, so rank %d was turned away", cause.text, self));
+    return recovery_abandon(group, error_restore(&cause));
+}
+
 static gsync_status check_sizes(gsync_group *group, const struct replica_report *reports, int reference) {
     struct health *health = group_health(group);
-    bool any = false;
-    for (int rank = 0; rank < health->size; rank++) {
-        if (reports[rank].digest == reports[reference].digest) continue;
-        if (reports[rank].replica != REPLICA_MISSING)
-            return health_fail(health, explain_sizes(health, reports, rank, reference));
-        any = true;
-    }
-    if (reports[health->rank].digest == reports[reference].digest)
-        return any ? gsync_barrier(group) : GSYNC_OK;
-    explain_sizes(health, reports, health->rank, reference);
-    health_fail(health,
-                FAIL_RANK(GSYNC_ERR_PEER, health->rank, "%s, so it was turned away", gsync_last_error()));
-    return recovery_abandon(group, explain_sizes(health, reports, health->rank, reference));
+    int rank = first_differing_member(reports, health->size, reference);
+    if (rank != NO_RANK) return health_fail(health, explain_sizes(health, reports, rank, reference));
+    if (agree_first_differing(&reports->digest, health->size, sizeof *reports, sizeof reports->digest,
+                              reference) == NO_RANK)
+        return GSYNC_OK;
+    bool differs = reports[health->rank].digest != reports[reference].digest;
+    if (differs) explain_sizes(health, reports, health->rank, reference);
+    return turn_away(group, differs);
+}
+
+static gsync_status blame_joiners(gsync_group *group, uint64_t digest, struct replica_report *reports) {
+    struct saved_error mismatch;
+    error_save(GSYNC_ERR_MISMATCH, &mismatch);
+    int size = gsync_world_size(group);
+    struct replica_report own = {gsync_group_rejoined(group) ? REPLICA_MISSING : REPLICA_CURRENT,
+                                 .digest = digest};
+    TRY(gsync_allgather(group, &own, reports, sizeof own, GSYNC_U8));
+    int reference = first_with(reports, size, REPLICA_CURRENT);
+    gsync_status status = error_restore(&mismatch);
+    if (reference == NO_RANK || first_differing_member(reports, size, reference) != NO_RANK) return status;
+    return turn_away(group, digest != reports[reference].digest);
+}
+
+gsync_status recovery_blame_joiners(gsync_group *group, uint64_t digest, gsync_status status) {
+    if (status != GSYNC_ERR_MISMATCH) return status;
+    struct replica_report *reports = malloc((size_t)gsync_world_size(group) * sizeof *reports);
+    if (!reports) return health_fail(group_health(group), status);
+    status = blame_joiners(group, digest, reports);
+    free(reports);
+    return status;
 }
 
 static void set_replica(gsync_group *group, enum replica_state replica) {

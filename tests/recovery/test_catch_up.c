@@ -93,6 +93,30 @@ TEST(a_newcomer_whose_regions_differ_in_size_fails_alone) {
     run_alone((struct ranks){3, .no_group = true, .config.max_world_size = 3}, come_with_other_sizes);
 }
 
+static void come_with_another_compression(struct rank *self) {
+    gsync_reducer_config other = {sizeof other, .compression = "int8"};
+    gsync_reducer *reducer;
+    gsync_group *next;
+    cast_rank(self, 2);
+    CHECK_OK(gsync_group_join(&self->config, &self->group));
+    if (self->config.newcomer)
+        return CHECK_ERROR(gsync_reducer_create(self->group, &other, 100, &reducer), GSYNC_ERR_MISMATCH,
+                           "configs differ");
+    CHECK_OK(gsync_reducer_create(self->group, NULL, 100, &reducer));
+    for (uint64_t step = 0; !admit_into(&self->group, step);) step++;
+    CHECK_ERROR(gsync_reducer_move(reducer, self->group), GSYNC_ERR_PEER, "rank 2 was turned away");
+    CHECK_OK(gsync_group_shrink(self->group, &next));
+    gsync_group_destroy(self->group);
+    self->group = next;
+    CHECK_OK(gsync_reducer_move(reducer, self->group));
+    CHECK(gsync_world_size(self->group) == 2);
+    gsync_reducer_destroy(reducer);
+}
+
+TEST(a_newcomer_whose_reducer_differs_fails_alone) {
+    run_alone((struct ranks){3, .no_group = true, .config.max_world_size = 3}, come_with_another_compression);
+}
+
 enum { REGIONS = 700 };
 
 /* Cuts the state into regions of very different sizes, some of them empty. */
@@ -139,6 +163,7 @@ int main(void) {
         cmocka_unit_test(the_first_copy_is_made_again_if_a_receiver_dies),
         cmocka_unit_test(only_the_survivors_whose_catch_up_failed_need_repeat_it),
         cmocka_unit_test(a_newcomer_whose_regions_differ_in_size_fails_alone),
+        cmocka_unit_test(a_newcomer_whose_reducer_differs_fails_alone),
         cmocka_unit_test(only_holders_with_the_lowest_ranks_bytes_share_the_sending),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
