@@ -11,7 +11,7 @@
  *
  * The ranks meet through MPI, which also hands out a secret, so they need no address. Their data moves as
  * `config` says, through MPI only with GSYNC_TRANSPORT_MPI. `config` may be NULL; its rank, world_size and
- * meeting place are not read. The communicator stays the caller's, and may be freed at once.
+ * rendezvous are not read. The communicator stays the caller's, and may be freed at once.
  *
  * Fails with GSYNC_ERR_STATE unless MPI is running, and with GSYNC_ERR_ARGUMENT for MPI_COMM_NULL or an
  * intercommunicator. */

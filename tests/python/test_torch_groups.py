@@ -165,7 +165,7 @@ def test_subgroups_overlap_and_are_destroyed_apart():
 def test_split_group():
     def body(_rank):
         total = sum_of_ranks(dist.split_group(split_ranks=[[0, 2], [1, 3]]))
-        dist.barrier()  # rank 0 holds the store, through which the other half is still meeting
+        dist.barrier()  # rank 0 holds the store, through which the other half still holds its rendezvous
         return total
 
     assert in_process_group(4, body) == [2, 4, 2, 4]

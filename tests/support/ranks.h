@@ -7,7 +7,7 @@
 struct rank {
     int rank, size;
     gsync_group *group;        /* destroyed afterwards; set it to NULL or to another if you replace it */
-    gsync_group_config config; /* with this rank's identity and the meeting place filled in */
+    gsync_group_config config; /* with this rank's identity and the rendezvous address filled in */
     void *context;
     void *shared; /* RANKS_SHARED_BYTES of zeroes that all ranks, and the test afterwards, see */
 };
