@@ -1,14 +1,16 @@
 """What torch.profiler and the flight recorder see of our calls, against what they see of Gloo's."""
 
+import gc
 import json
 import sys
+import threading
 import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, schedule
 
 from gradsync.torch import _profiler
 from ranks import FORK
@@ -101,6 +103,94 @@ def test_a_call_may_outlast_the_profile():
         return total.item()
 
     assert in_process_group(2, body) == [2, 2]
+
+
+def names_and_ends(profiler):
+    """An event that was never ended has no end thread."""
+    events = profiler.profiler.kineto_results.events()
+    return [(e.name(), e.end_thread_id() != 0) for e in events if e.name().startswith("gradsync:")]
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_unfinished_calls_end_with_their_cycle_and_leave_the_next_ones_alone(dropped):
+    """A later end would write to freed records, which the next cycle is likely to be using again."""
+    next_cycle, calls, cycles = FORK.Barrier(2), 50, []
+
+    def start(rank):
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(calls)]
+        return [*works, (dist.irecv if rank else dist.isend)(torch.ones(1), 1 - rank)]
+
+    def body(rank):
+        if rank == 1:
+            for _ in range(3):
+                next_cycle.wait()
+                for work in start(rank):
+                    work.wait()
+                dist.barrier()
+            return None
+        with profile(
+            activities=[ProfilerActivity.CPU],
+            schedule=schedule(wait=0, warmup=0, active=1, repeat=6),
+            on_trace_ready=lambda profiler: cycles.append(names_and_ends(profiler)),
+        ) as profiler:
+            for _ in range(3):
+                works = start(rank)
+                profiler.step()
+                next_cycle.wait()
+                while works and not dropped:
+                    works.pop().wait()
+                dist.barrier()
+                works.clear()
+                gc.collect(0)
+                profiler.step()
+        return cycles
+
+    started = [("gradsync:all_reduce", True)] * calls + [("gradsync:send", True)]
+    assert in_process_group(2, body)[0] == [started, [("gradsync:barrier", True)]] * 3
+
+
+def test_a_profile_stops_only_after_an_event_that_is_ending():
+    ending, stopping, set_result = threading.Event(), threading.Event(), torch.futures.Future.set_result
+
+    def slow_set_result(future, result):
+        ending.set()
+        stopping.wait()
+        time.sleep(0.1)  # This gives the profile time to stop, if nothing holds it back.
+        set_result(future, result)
+
+    def body(_rank):
+        torch.futures.Future.set_result = slow_set_result
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            ending.wait()
+            stopping.set()
+        work.wait()
+        return names_and_ends(profiler)
+
+    assert in_process_group(1, body) == [[("gradsync:all_reduce", True)]]
+
+
+def test_an_event_ends_with_the_last_group():
+    def body(_rank):
+        stop = torch.autograd._disable_profiler
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            work = dist.irecv(torch.ones(1))
+            dist.destroy_process_group()
+            assert torch.autograd.profiler._disable_profiler is stop
+        del work
+        return names_and_ends(profiler)
+
+    assert in_process_group(2, body) == [[("gradsync:recvAnySource", True)]] * 2
+
+
+def test_without_patches_an_asynchronous_call_is_recorded_as_it_starts(monkeypatch):
+    monkeypatch.setenv("GRADSYNC_PATCH_TORCH", "off")
+
+    def body(_rank):
+        assert torch.autograd.profiler._disable_profiler is torch.autograd._disable_profiler
+        return [event.is_async for event in recorded(lambda: every_call(None, True), "gradsync:")]
+
+    assert in_process_group(2, body) == [[False] * 12] * 2
 
 
 def test_no_profiling_code_runs_while_nobody_profiles():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from _gradsync_startup import setting_flag
 
-from . import _callbacks, _negative_views
+from . import _callbacks, _negative_views, _profiler
 from ._private import private, warn_of_loss
 
 _ORDERING = "order the collectives that futures' callbacks start"
@@ -51,6 +51,11 @@ def _wrap_futures() -> None:
         _patches.append(_Patch(torch._C, "_collect_all", _callbacks.wrap_collect_all))
 
 
+def _wrap_profiler() -> None:
+    if private("autograd.profiler._disable_profiler", "record how long asynchronous calls take"):
+        _patches.append(_Patch(torch.autograd.profiler, "_disable_profiler", _profiler.wrap_stop))
+
+
 def _register_kernels() -> None:
     try:
         _kernels.append(_negative_views.register())
@@ -67,12 +72,15 @@ def acquire(user: object) -> None:
         _users.add(user)
         if not _patches and not _kernels:
             _wrap_futures()
+            _wrap_profiler()
             _register_kernels()
 
 
 def release(user: object) -> None:
     with _lock:
         _users.discard(user)
+        if not _users:
+            _profiler.end_open_events()
         while _patches and not _users:
             _patches.pop().undo()
         if not _users:
