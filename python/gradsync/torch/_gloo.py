@@ -39,20 +39,6 @@ def _gloo_options() -> Any:
     return _ORIGINAL._Options() if hasattr(_ORIGINAL, "_Options") else c10d.Backend.Options(_GLOO)
 
 
-def _with_overloads(name: str) -> Callable[..., Any]:
-    """Lets a collective take the short forms of PyTorch's binding, such as allreduce(tensor, op).
-
-    The binding fills in the options, and calls the method again with them as the last argument.
-    """
-
-    def collective(self: Backend, *arguments: Any, **keywords: Any) -> Any:
-        if not keywords and arguments and hasattr(arguments[-1], "asyncOp"):
-            return getattr(Backend, name)(self, *arguments)
-        return getattr(c10d.Backend, name)(self, *arguments, **keywords)
-
-    return collective
-
-
 class ProcessGroupGloo(Backend):
     """gradsync's backend with Gloo's name, constructor and options. Of those, only the timeout is used."""
 
@@ -90,17 +76,6 @@ class ProcessGroupGloo(Backend):
 
     def getBackendName(self) -> str:
         return _GLOO
-
-    def _set_default_timeout(self, timeout: timedelta) -> None:
-        self.set_timeout(timeout)
-
-    allgather = _with_overloads("allgather")
-    allreduce = _with_overloads("allreduce")
-    broadcast = _with_overloads("broadcast")
-    gather = _with_overloads("gather")
-    reduce = _with_overloads("reduce")
-    reduce_scatter = _with_overloads("reduce_scatter")
-    scatter = _with_overloads("scatter")
 
 
 class _WholeGroup(ProcessGroup):
