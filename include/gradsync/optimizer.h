@@ -36,6 +36,7 @@ typedef struct gsync_optimizer_config {
     int accumulation_steps; /* micro-batches until gsync_optimizer_should_sync; 1 */
     double clip_norm;       /* a result of a larger global 2-norm is scaled down to it; 0 never clips.
                                Equal on all ranks */
+    bool repeats_calls;     /* the program repeats a save or load that failed; see gsync_optimizer_move */
 } gsync_optimizer_config;
 
 /* Collective. Copies the table. `config` may be NULL. */
@@ -100,7 +101,11 @@ GSYNC_API gsync_status gsync_optimizer_drain(gsync_optimizer *optimizer, const g
  * The same holds for every collective call here: repeat the one that failed, with the same arguments, before
  * any other collective. A drain, a save or a load that had finished on any survivor returns the same status
  * as there, without communicating. If this call fails, shrink and call it again. A rank whose
- * gsync_optimizer_create failed creates its reducer and optimizer again while the others move. */
+ * gsync_optimizer_create failed creates its reducer and optimizer again while the others move.
+ *
+ * A program may instead save or load on all ranks after the move. The two look alike if the survivors that
+ * had finished the call failed next in a collective of the program's own, or in an identical call. The call
+ * is then taken for a new one, unless config.repeats_calls is set: so set that if you repeat. */
 GSYNC_API gsync_status gsync_optimizer_move(gsync_optimizer *optimizer, gsync_group *group, bool *committed);
 
 /* Local. As gsync_reducer_save and gsync_reducer_load; a record also holds what this rank has accumulated

@@ -29,18 +29,29 @@ class SyncResult:
 class Optimizer(Handle):
     """Collective. Syncs through `reducer`, which nothing else may then use. Without one, it is local.
 
-    The trainer applies the mean to the weights. All methods are thread-safe.
+    The trainer applies the mean to the weights. All methods are thread-safe. Set `repeats_calls` if the
+    program repeats a save_file or load_file that failed, after shrinking and moving.
     """
 
     def __init__(
-        self, reducer: Reducer | None = None, *, accumulation_steps: int = 1, clip_norm: float | None = None
+        self,
+        reducer: Reducer | None = None,
+        *,
+        accumulation_steps: int = 1,
+        clip_norm: float | None = None,
+        repeats_calls: bool = False,
     ) -> None:
         backend = Struct("gsync_optimizer_backend")
         if reducer is None:
             check(lib.gsync_optimizer_backend_single(backend.pointer))
         else:
             reducer._call(lib.gsync_optimizer_backend_from_reducer, backend.pointer)
-        config = Struct("gsync_optimizer_config", accumulation_steps=accumulation_steps, clip_norm=clip_norm)
+        config = Struct(
+            "gsync_optimizer_config",
+            accumulation_steps=accumulation_steps,
+            clip_norm=clip_norm,
+            repeats_calls=repeats_calls,
+        )
         pointer = create("gsync_optimizer", lib.gsync_optimizer_create, backend.pointer, config.pointer)
         super().__init__(pointer, lib.gsync_optimizer_destroy, reducer=reducer and reducer._pointer)
 

@@ -73,6 +73,7 @@ static struct optimizer_position position_of(const gsync_optimizer *optimizer) {
         .reducer_step = reducer ? reducer_steps(reducer) : 0,
         .pending = optimizer->buffers.pending,
         .interrupted = outcome->interrupted,
+        .repeats_calls = optimizer->config.repeats_calls,
         .awaited = prepared || outcome->state == OUTCOME_OWED ? outcome->count + prepared : 0,
         .awaited_key = outcome->key,
         .awaited_status = (uint64_t)outcome->result.status};
@@ -94,6 +95,7 @@ static struct optimizer_position furthest_of(const struct optimizer_position *po
             total.awaited_key = rank->awaited_key;
             total.awaited_status = rank->awaited_status;
         }
+        total.repeats_calls |= rank->repeats_calls;
         if (is_behind(rank, &total)) continue;
         total.pending |= rank->pending;
         if (rank->interrupted) total.interrupted = rank->interrupted;
@@ -122,20 +124,24 @@ static void offer_to_new_rank(struct call_outcome *outcome, const struct optimiz
 
 /* Some programs save or load on all ranks after every move, rather than repeat the call that failed. A rank
  * that is owed the outcome cannot tell, and answers locally, so the ranks ahead must then do the same. They
- * can if they were interrupted in another call: a program that repeats would make that one first. */
+ * can if they were interrupted in another call: a program that repeats would make that one first. Otherwise
+ * no rank can tell, and the late rank's next call is a new one unless the config says that it is a repeat. */
 gsync_status outcome_catch_up(gsync_optimizer *optimizer, bool is_new, struct optimizer_position *furthest) {
     struct call_outcome *outcome = &optimizer->outcome;
     TRY(find_furthest(optimizer, furthest));
     bool is_late = outcome->state == OUTCOME_PREPARED && furthest->outcomes == outcome->count + 1;
+    bool expects_repeat =
+        furthest->repeats_calls || (furthest->interrupted && furthest->interrupted != furthest->awaited_key);
     outcome->count = furthest->outcomes;
     if (is_late) {
-        outcome->state = OUTCOME_OWED;
+        outcome->state = expects_repeat ? OUTCOME_OWED : OUTCOME_RETURNED;
         outcome->interrupted = CALL_KEY_NONE;
         return apply(optimizer);
     }
     if (outcome->state == OUTCOME_PREPARED) outcome_forget(outcome);
     if (outcome->state == OUTCOME_OFFERED) outcome->state = OUTCOME_RETURNED;
-    if (!furthest->awaited || furthest->interrupted == furthest->awaited_key) return GSYNC_OK;
+    if (!furthest->awaited || !expects_repeat || furthest->interrupted == furthest->awaited_key)
+        return GSYNC_OK;
     if (is_new) offer_to_new_rank(outcome, furthest);
     else if (outcome->state == OUTCOME_RETURNED && (furthest->interrupted || outcome->is_inherited))
         outcome->state = OUTCOME_OFFERED;

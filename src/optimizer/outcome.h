@@ -40,7 +40,7 @@ struct call_outcome {
 /* How far a rank is, and as a total how far the furthest ranks are. */
 struct optimizer_position {
     uint64_t outcomes, step, reducer_step, pending;
-    uint64_t interrupted;
+    uint64_t interrupted, repeats_calls;
     /* The outcome that a rank has prepared or is owed: its number from 1 on, its call and its status. */
     uint64_t awaited, awaited_key, awaited_status;
 };

@@ -66,6 +66,7 @@ static struct {
     struct trainer trainer;
     struct expectation now, saved;
     int broadcasts_to_failure;
+    bool repeats_calls;
 } run;
 
 static int survivor(void) { return run.self->rank - (run.self->rank > run.scenario.victim); }
@@ -111,7 +112,8 @@ static gsync_status create(void) {
     backend.gather = fateful_gather;
     backend.scatter = fateful_scatter;
     backend.barrier = fateful_barrier;
-    return gsync_optimizer_create(&backend, NULL, &trainer->optimizer);
+    gsync_optimizer_config config = {sizeof config, .repeats_calls = run.repeats_calls};
+    return gsync_optimizer_create(&backend, &config, &trainer->optimizer);
 }
 
 /* A rank that shrinks a group before it has seen it fail aborts it. */
@@ -203,6 +205,7 @@ static void begin(struct rank *self) {
 
 static void run_program(struct rank *self) {
     begin(self);
+    run.repeats_calls = true;
     for (int at = 0; at < ACTIONS; at++)
         for (gsync_status status; (status = act(PROGRAM[at])) != GSYNC_OK;) {
             if (!is_loss(status)) fprintf(stderr, "action %d failed\n", at);
@@ -275,9 +278,8 @@ TEST(repeating_the_call_that_failed_is_right_wherever_a_rank_dies) {
     assert_int_equal(failures, 0);
 }
 
-/* Makes `call`, with a death at its end that only survivors 1 and 2 notice. Survivor 0 fails in the next
- * sync. */
-static void fall_a_call_apart(struct rank *self, gsync_status (*call)(void)) {
+/* Makes `call`, with a death at its end that only survivors 1 and 2 notice. Survivor 0 fails in `next`. */
+static void fall_a_call_apart(struct rank *self, gsync_status (*call)(void), enum action next) {
     begin(self);
     run.scenario.fatal_call = 0;
     CHECK_OK(create());
@@ -291,7 +293,7 @@ static void fall_a_call_apart(struct rank *self, gsync_status (*call)(void)) {
     run.scenario.fatal_call = run.tally.calls + (run.tally.calls - before);
     gsync_status status = call();
     CHECK((status == GSYNC_OK) == (survivor() == 0));
-    if (status == GSYNC_OK) add(), CHECK(is_loss(act(SYNC)));
+    if (status == GSYNC_OK) add(), CHECK(is_loss(act(next)));
     recover(false);
 }
 
@@ -305,23 +307,46 @@ static void finish_with_step(uint64_t step, uint64_t micro_batches) {
 }
 
 static void skip_the_save(struct rank *self) {
-    fall_a_call_apart(self, save);
+    fall_a_call_apart(self, save, SYNC);
     if (survivor() != 0) add();
     finish_with_step(3, RANKS - 1);
 }
 
-static void all_save(struct rank *self) {
-    fall_a_call_apart(self, save);
+static void repeat_the_save(struct rank *self) {
+    fall_a_call_apart(self, save, SYNC);
+    if (survivor() != 0) CHECK_OK(save());
+    if (survivor() != 0) add();
+    finish_with_step(3, RANKS - 1);
+}
+
+static void all_save_after(struct rank *self, enum action next) {
+    fall_a_call_apart(self, save, next);
     CHECK_OK(save());
     if (survivor() != 0) add();
     finish_with_step(3, RANKS - 1);
 }
 
-static void all_load(struct rank *self) {
-    fall_a_call_apart(self, load);
+static void all_load_after(struct rank *self, enum action next) {
+    fall_a_call_apart(self, load, next);
     CHECK_OK(load());
     add();
     finish_with_step(2, RANKS - 1);
+}
+
+static void all_save(struct rank *self) { all_save_after(self, SYNC); }
+static void all_load(struct rank *self) { all_load_after(self, SYNC); }
+static void all_save_after_own_barrier(struct rank *self) { all_save_after(self, OWN_BARRIER); }
+static void all_save_after_a_save(struct rank *self) { all_save_after(self, SAVE); }
+static void all_load_after_own_barrier(struct rank *self) { all_load_after(self, OWN_BARRIER); }
+static void all_load_after_a_load(struct rank *self) { all_load_after(self, LOAD); }
+
+TEST(without_repeats_calls_a_call_that_could_be_either_is_a_new_one) {
+    struct scenario scenario = {CONFIGS[0], {.succeed = 1}, .victim = 1, .fatal_call = 1};
+    run_scenario(scenario, repeat_the_save);
+    run_scenario(scenario, all_save_after_own_barrier);
+    run_scenario(scenario, all_save_after_a_save);
+    run_scenario(scenario, all_load_after_own_barrier);
+    run_scenario(scenario, all_load_after_a_load);
 }
 
 TEST(survivors_a_call_apart_may_also_skip_a_save_or_all_save_or_load_after_the_move) {
@@ -354,6 +379,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(repeating_the_call_that_failed_is_right_wherever_a_rank_dies),
         cmocka_unit_test(survivors_a_call_apart_may_also_skip_a_save_or_all_save_or_load_after_the_move),
+        cmocka_unit_test(without_repeats_calls_a_call_that_could_be_either_is_a_new_one),
         cmocka_unit_test(saving_removes_only_the_temporary_files_of_its_path_that_nobody_is_writing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
