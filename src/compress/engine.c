@@ -89,8 +89,8 @@ gsync_status engine_create(gsync_group *group, const struct engine_config *confi
     TRY(gsync_group_get_stats(group, &stats));
     struct compression_engine *made = malloc(sizeof *made);
     if (!made) return FAIL_MEMORY("a compressor");
-    *made =
-        (struct compression_engine){*config, .common = {group, gsync_rank(group), gsync_world_size(group)}};
+    *made = (struct compression_engine){
+        *config, .common = {group, gsync_rank(group), .ranks = gsync_world_size(group)}};
     made->common.parameter = config->compression.parameter;
     struct autotuner tuner = {1, config->interval > 0 ? config->interval : DEFAULT_INTERVAL, GSYNC_MAX,
                               .margin = CLEAR_WIN};

@@ -10,7 +10,8 @@ struct trainer {
     gsync_optimizer *optimizer;
 };
 
-#define OPTIONS(...) ((gsync_optimizer_config){sizeof(gsync_optimizer_config), __VA_ARGS__})
+#define OPTIONS(steps, norm) \
+    ((gsync_optimizer_config){sizeof(gsync_optimizer_config), steps, .clip_norm = (norm)})
 
 static inline struct trainer trainer_create(struct rank *self, gsync_reducer_config config,
                                             gsync_optimizer_config options, size_t max_count) {
