@@ -8,7 +8,11 @@ target_link_libraries(simulate PRIVATE membership_simulator gradsync_testing)
 
 gradsync_test(simulation)
 target_link_libraries(test_membership_simulation PRIVATE membership_simulator)
-target_compile_definitions(test_membership_simulation PRIVATE SCHEDULES=$<IF:$<BOOL:${GRADSYNC_SANITIZE}>,300,3000>)
+if(GRADSYNC_SANITIZE)
+  target_compile_definitions(test_membership_simulation PRIVATE SCHEDULES=300)
+else()
+  target_compile_definitions(test_membership_simulation PRIVATE SCHEDULES=3000)
+endif()
 
 gradsync_test(outages LABELS release-only)
 target_link_options(test_membership_outages PRIVATE LINKER:--wrap=setsockopt)
