@@ -52,7 +52,7 @@ static void parse_master(const char *option, char *text, struct launch_config *l
     launch->master_port = has_port ? option_number(port_name, colon + 1, 1, PORT_MAX) : DEFAULT_PORT;
     if (has_port) *colon = '\0';
     if (bracket) *bracket = '\0', text++;
-    if (!*text) die_of_usage("%s needs an address", option);
+    if (!*text || *text == '-') die_of_usage("%s needs an address", option);
     launch->master_addr = text;
 }
 

@@ -27,26 +27,44 @@ static gsync_status hold_rendezvous(struct bootstrap_config config, struct rejoi
     return job_form(&config, NULL, cancel, job);
 }
 
+/* A job that may grow can outlive every rank of its launch, so even a complete rendezvous does not show that
+ * the job is starting. Its rank 0 therefore first gives the survivors time to probe it, and holds no
+ * rendezvous for as long as one of them is connected. */
+static gsync_status rule_out_running_job(const struct bootstrap_config *config,
+                                         struct rejoin_listener *listener,
+                                         const _Atomic gsync_status *invited) {
+    if (config->rank != 0 || !config->sizes.most) return GSYNC_OK;
+    int64_t probe_ns = bootstrap_round_trip_limit(config) / (bootstrap_is_local(config) ? 6 : 1);
+    struct deadline deadline = {.limit = config->timeout_ns, .cancel = invited};
+    while (deadline.spent < min_ns(probe_ns, deadline.limit / 2) || rejoin_listener_reached_job(listener) ||
+           deadline_cancelled(&deadline))
+        TRY(deadline_poll(&deadline, NULL, 0, NS_PER_S));
+    return GSYNC_OK;
+}
+
 /* Gives either a job, or in `*fd` the connection on which an invitation has come. */
 static gsync_status start_or_await_invitation(const struct bootstrap_config *config, int *fd,
                                               struct job **job) {
     _Atomic gsync_status invited = GSYNC_OK;
     struct rejoin_listener *listener;
     TRY(rejoin_listener_open(config, NULL, &invited, &listener));
-    gsync_status status = hold_rendezvous(*config, listener, &invited, job);
+    gsync_status status = rule_out_running_job(config, listener, &invited);
+    if (status == GSYNC_OK) status = hold_rendezvous(*config, listener, &invited, job);
     if (status != GSYNC_OK && atomic_load(&invited) != GSYNC_OK) *fd = rejoin_listener_take(listener, 0);
     rejoin_listener_close(listener);
     if (*fd >= 0) return GSYNC_OK;
     if (status != GSYNC_ERR_TIMEOUT) return status;
-    return FAIL_RANK(status, gsync_last_error_rank(), "%s; and no running job has admitted this rank",
-                     gsync_last_error());
+    return FAIL_RANK(
+        status, gsync_last_error_rank(),
+        "%s; and no running job has admitted this rank, which takes the same job id, secret and world size",
+        gsync_last_error());
 }
 
 gsync_status job_join(const gsync_group_config *config, bool *invited, struct job **job) {
     struct bootstrap_config bootstrap;
     *invited = false;
     TRY(bootstrap_read_elastic(config, &bootstrap));
-    if (bootstrap.size == 1) return job_form(&bootstrap, NULL, NULL, job);
+    if (bootstrap.size == 1 && !bootstrap.sizes.most) return job_form(&bootstrap, NULL, NULL, job);
     if (!bootstrap.has_job_id && bootstrap.rank == 0)
         log_line(LOG_INFO,
                  "GRADSYNC_JOB_ID is not set, so this rank could end up with ranks of another job that "

@@ -164,11 +164,13 @@ static bool is_refused(const struct newcomer *self) {
 
 static gsync_status explain_timeout(const struct newcomer *self) {
     const struct bootstrap_config *config = self->config;
-    const char *why = self->count      ? "the job has its max_world_size, or does not call gsync_group_admit"
-                      : self->reached  ? "the job has ended, or its rank 0 cannot be reached"
-                      : *self->problem ? self->problem
-                                       : "no rank of a job that may grow is there; the job needs "
-                                         "GRADSYNC_MAX_WORLD_SIZE, or gradsync run --max-world-size";
+    const char *why = self->count     ? "the job has its max_world_size, or does not call gsync_group_admit"
+                      : self->reached ? "the job has ended, or its lowest rank cannot be reached"
+                      : *self->problem
+                          ? self->problem
+                          : "no rank of a job that may grow is there. The job needs "
+                            "GRADSYNC_MAX_WORLD_SIZE, or gradsync run --max-world-size; or else it "
+                            "has ended, or has another port or GRADSYNC_LISTEN_PORTS";
     return FAIL(GSYNC_ERR_TIMEOUT,
                 "timed out after %g s waiting for the job at %s, port %d, to admit this newcomer: %s",
                 seconds_of(config->timeout_ns), config->master, config->port, why);

@@ -57,6 +57,8 @@ test_nodes_number_their_ranks_in_turn() {
     expect_equal "$(node -n 1 --nodes 2 --node-rank 0 --master 'tcp://[::1]')" "0/2 0/1 ::1 29500"
     expect_status 2 gradsync run -n 1 --nodes 2 --node-rank 0 --master file:///shared/store -- true
     expect_text err 'expected ADDR\[:PORT\] or tcp://'
+    expect_status 2 gradsync run -n 1 --join -- true
+    expect_text err 'needs an address'
 }
 
 test_a_script_with_a_bad_first_line_is_not_called_missing() {

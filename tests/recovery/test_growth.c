@@ -65,7 +65,7 @@ TEST(a_job_outlives_its_launch_and_never_repeats_a_launch_rank) {
 /* Process 1 is restarted while the only other rank is a newcomer, which never had the launch's config. */
 static void train_with_newcomer_and_die(struct rank *self) {
     start_trainer(&trainer, &self->config);
-    train_until_size(&trainer, 3);
+    train_until_size(&trainer, self->size);
     raise(SIGKILL);
 }
 
@@ -86,6 +86,23 @@ static void return_to_a_newcomer(struct rank *self) {
 }
 
 TEST(a_newcomer_takes_a_restarted_rank_back) { run_job(3, 2, 0, 3, return_to_a_newcomer); }
+
+/* The whole launch is restarted, so its rendezvous would be complete. The last process is the newcomer. */
+static void restart_the_launch(struct rank *self) {
+    atomic_int *alone = self->shared;
+    cast(self);
+    if (!self->config.newcomer) live_once(self, train_with_newcomer_and_die), await_count(alone, 1);
+    start_trainer(&trainer, &self->config);
+    CHECK(trainer.rejoined);
+    if (self->config.newcomer) train_until_size(&trainer, 1), atomic_store(alone, 1);
+    train_until_size(&trainer, self->size);
+    finish_trainer(&trainer, self->rank);
+}
+
+TEST(a_restarted_launch_rejoins_the_newcomers_that_outlived_it) {
+    run_job(2, 1, 0, 3, restart_the_launch);
+    run_job(3, 2, 0, 3, restart_the_launch);
+}
 
 static void be_turned_away(struct rank *self) {
     gsync_group_config wrong = self->config;
@@ -295,6 +312,7 @@ int main(void) {
         cmocka_unit_test(with_no_secret_a_job_grows_on_loopback),
         cmocka_unit_test(a_job_outlives_its_launch_and_never_repeats_a_launch_rank),
         cmocka_unit_test(a_newcomer_takes_a_restarted_rank_back),
+        cmocka_unit_test(a_restarted_launch_rejoins_the_newcomers_that_outlived_it),
         cmocka_unit_test(a_newcomer_with_another_secret_job_id_or_setting_stays_out),
         cmocka_unit_test(a_job_waits_for_its_least_size_and_one_newcomers_fault_ends_no_other),
         cmocka_unit_test(a_newcomer_waits_until_there_is_room),
