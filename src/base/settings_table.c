@@ -47,7 +47,7 @@ static const struct setting SETTINGS[SETTING_COUNT] = {
     TEXT(TRACE_FILE, "", "Collectives and reducers write a timeline to this file"),
     CHOICE(LOG, "off", LOG_LEVELS, "What the library says on standard error"),
     FLAG(REPLACE_GLOO, "off", "In PyTorch, every Gloo group runs on gradsync"),
-    FLAG(PATCH_TORCH, "on", "Wrap PyTorch's futures while a process group lives, to order their callbacks"),
+    FLAG(PATCH_TORCH, "on", "Wrap PyTorch's futures and profiler while a process group lives"),
 };
 
 const struct setting *setting_get(enum setting_id id) { return &SETTINGS[id]; }

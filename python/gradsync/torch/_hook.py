@@ -294,4 +294,6 @@ def compression_hook(state: CompressionState, bucket: dist.GradBucket) -> Future
     The reducer overlaps its transfers with the backward pass. DDP waits for no bucket until it has passed
     the last one to the hook, so the step is synchronized there.
     """
+    if not isinstance(state, CompressionState):
+        raise ArgumentError(f"compression_hook needs a CompressionState as its state, not {state!r}")
     return state._reduce(bucket)

@@ -10,8 +10,10 @@ from ._communicator import Communicator
 
 def _communicator(group: dist.ProcessGroup | None) -> Communicator:
     group = dist.distributed_c10d._get_default_group() if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ArgumentError("this rank is not in the process group")
+    if not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError(f"expected a process group, not a {type(group).__name__}")
     comm = communicator_of(group)
     if comm is None:
         raise ArgumentError("the process group's backend for CPU tensors is not gradsync")
