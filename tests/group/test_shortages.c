@@ -82,10 +82,7 @@ TEST(any_allocation_may_fail) { raise_until_it_suffices(ration_allocations, "mem
 
 TEST(descriptors_may_run_out_at_any_point) { raise_until_it_suffices(cap_descriptors, "ulimit -n", 5); }
 
-TEST(address_space_may_run_out_at_any_point) {
-#ifdef __SANITIZE_ADDRESS__
-    skip();
-#endif
+__attribute__((unused)) TEST(address_space_may_run_out_at_any_point) {
     raise_until_it_suffices(cap_address_space, "cannot start the thread", 9);
 }
 
@@ -138,7 +135,9 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_allocation_may_fail),
         cmocka_unit_test(descriptors_may_run_out_at_any_point),
+#ifndef __SANITIZE_ADDRESS__ /* which reserves terabytes of address space */
         cmocka_unit_test(address_space_may_run_out_at_any_point),
+#endif
         cmocka_unit_test(all_hear_of_a_thread_that_cannot_start),
         cmocka_unit_test(more_ranks_than_can_share_memory_are_refused),
         cmocka_unit_test(groups_can_be_made_until_descriptors_run_out),

@@ -2,7 +2,7 @@
 #include <mpi.h>
 #include <stdio.h>
 
-__attribute__((visibility("default"))) int MPI_Get_library_version(char *version, int *length) {
-    *length = snprintf(version, MPI_MAX_LIBRARY_VERSION_STRING, "MVAPICH Version:\t4.0\n");
+__attribute__((visibility("default"))) int MPI_Get_library_version(char *version, int *resultlen) {
+    *resultlen = snprintf(version, MPI_MAX_LIBRARY_VERSION_STRING, "MVAPICH Version:\t4.0\n");
     return MPI_SUCCESS;
 }
