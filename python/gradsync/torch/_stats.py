@@ -10,7 +10,7 @@ from ._communicator import Communicator
 
 def _communicator(group: dist.ProcessGroup | None) -> Communicator:
     group = dist.distributed_c10d._get_default_group() if group is None else group
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
+    if isinstance(group, int):  # new_group gives NON_GROUP_MEMBER to the ranks outside the group
         raise ArgumentError("this rank is not in the process group")
     if not isinstance(group, dist.ProcessGroup):
         raise ArgumentError(f"expected a process group, not a {type(group).__name__}")
