@@ -1,5 +1,5 @@
-/* Data connections. The thread that needs one dials it. At the other end the job thread accepts it, and keeps
- * it in the accept queue until the group takes it with job_take. */
+/* Data connections. The thread that needs one claims a spare, or else dials it. At the other end the job
+ * thread accepts it, and keeps it in the accept queue until the group takes it with job_take. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -24,7 +24,7 @@ struct accepted_connection {
 /* A control connection is dialled again after an outage, but a data connection cannot be, since nobody knows
  * how much of its data has arrived. It must last until the failure detector has had its say. It must also
  * outlast a long computation, and a NAT may forget a connection that has been idle for four minutes. */
-static void prepare_for_outages(const struct job *job, int member, int fd) {
+void data_connection_prepare(const struct job *job, int member, int fd) {
     if (job_control_address(job, member)->family == FAMILY_UNIX) return;
     tcp_limit_backoff(fd, job->config.silence_ns + job->config.silence_ns / 2);
     socket_keep_alive(fd, max_ns(2 * job->config.silence_ns, KEEPALIVE_LIMIT_NS));
@@ -42,12 +42,16 @@ static void count_change(struct job *job, uint64_t group, int change) {
         if (health->id == group) atomic_fetch_add(&health->state->accepted, change);
 }
 
+bool accept_queue_wants(const struct job *job, const struct connect_request *request) {
+    return request->purpose == CONNECT_DATA && !job->leaving && !health_was_left(job, request->group);
+}
+
 void accept_queue_add(struct job *job, const struct connect_request *request, int *fd) {
     struct accepted_connection *accepted = malloc(sizeof *accepted), **end = &job->accepted;
     struct health *health = accepted ? NULL : health_find(job, request->group);
     if (health) health_fail_locked(health, FAIL_MEMORY("a connection"));
     if (!accepted) return;
-    prepare_for_outages(job, request->from, *fd);
+    data_connection_prepare(job, request->from, *fd);
     *accepted = (struct accepted_connection){NULL, *request, *fd};
     *fd = -1;
     while (*end) end = &(*end)->next;
@@ -168,9 +172,11 @@ static gsync_status keep_dialling(struct data_dial *dial, struct connect_request
 gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t channel, int *fd) {
     struct job *job = health->job;
     int member = health->members[rank];
+    struct connect_request request = {CONNECT_DATA, job->config.rank, member, channel, health->id};
+    pthread_mutex_lock(&job->lock);
+    int spare = route == ROUTE_TCP ? spares_claim(job, &request) : -1;
     /* The limit is a little over the failure detector's, so that a rank which has fallen silent is reported
      * as such. */
-    pthread_mutex_lock(&job->lock);
     int64_t limit_ns = min_ns(health->timeout_ns, machine_verdict_limit(&job->machine) + NS_PER_S);
     struct data_dial dial = {health,
                              rank,
@@ -180,9 +186,12 @@ gsync_status job_dial(struct health *health, int rank, enum route route, uint32_
                              .refusal_limit_ns = REFUSAL_LIMIT_NS + machine_latency(&job->machine),
                              .attempt_limit_ns = machine_dial_limit(&job->machine)};
     pthread_mutex_unlock(&job->lock);
-    gsync_status status = keep_dialling(
-        &dial, (struct connect_request){CONNECT_DATA, job->config.rank, member, channel, health->id});
-    if (status == GSYNC_OK) prepare_for_outages(job, member, *fd = dial.handshake.fd);
+    if (spare >= 0) {
+        *fd = spare;
+        return GSYNC_OK;
+    }
+    gsync_status status = keep_dialling(&dial, request);
+    if (status == GSYNC_OK) data_connection_prepare(job, member, *fd = dial.handshake.fd);
     else fd_close(&dial.handshake.fd);
     return status == GSYNC_OK ? status : health_fail(health, status);
 }

@@ -38,6 +38,7 @@ void job_release(struct job *job) {
     detector_stop(job);
     acceptor_close(&job->acceptor);
     accept_queue_close(job, NULL);
+    spares_close(job);
     while (job->control_count) control_remove(job, job->controls[0]);
     fd_close(&job->wake);
     pthread_cond_destroy(&job->changed);

@@ -7,6 +7,7 @@
 
 #include <gradsync/group.h>
 
+#include "base/clock.h"
 #include "bootstrap/member.h"
 
 struct job;
@@ -33,6 +34,9 @@ uint64_t job_nonce(const struct job *job);
 /* Whether the job's TCP connections are in TLS. All members agree on that. */
 bool job_is_encrypted(const struct job *job);
 
+/* A link counts as long from this round trip on. */
+static const int64_t LONG_ROUND_TRIP_NS = 5 * NS_PER_MS;
+
 /* Returns the network's longest round trip between the rendezvous root and a member, as the root's kernel
  * measured it. It is the same on all members. */
 int64_t job_network_round_trip_ns(const struct job *job);
@@ -47,7 +51,8 @@ const struct job_member *job_member(const struct job *job, int member);
 enum route { ROUTE_TCP, ROUTE_UNIX }; /* a Unix socket reaches only this host; TCP has TCP_NODELAY set */
 
 /* Connects to `rank`. That rank's job thread accepts the connection, so the rank need not be in a call, nor
- * even have created the group yet. A failure here fails the group. */
+ * even have created the group yet. Over a long link this mostly takes no time, as a spare connection is
+ * ready. A failure here fails the group. */
 gsync_status job_dial(struct health *health, int rank, enum route route, uint32_t channel, int *fd);
 
 /* Returns a connection that `*rank` dialled on `channel`, or -1 if none comes within `wait_ns`. If `*rank` is

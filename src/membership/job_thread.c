@@ -14,6 +14,8 @@
  * memory, which may be short by then. */
 enum { FIRST_CAPACITY = 64 };
 
+enum { OTHER_POLLS_MAX = 1 + ACCEPTED_SPARES_MAX + ACCEPTOR_POLLS_MAX };
+
 static const int64_t LONGEST_POLL_NS = 250 * NS_PER_MS, BACKLOG_NS = 10 * NS_PER_S;
 
 static void send_message(void *job, struct machine_connection *to, const struct control_message *message,
@@ -58,7 +60,7 @@ static bool admit_connection(void *context, const struct connect_request *reques
     if (request->to != job->config.rank || request->from < 0 || request->from >= job->config.size)
         return false;
     if (request->purpose == CONNECT_CONTROL) return request->from != job->config.rank;
-    return request->purpose == CONNECT_DATA && !job->leaving && !health_was_left(job, request->group);
+    return request->purpose == CONNECT_SPARE ? spares_have_room(job) : accept_queue_wants(job, request);
 }
 
 static void note_failed_dial(struct job *job, const struct handshake *handshake) {
@@ -72,7 +74,9 @@ static void finish_handshake(void *context, struct pending_connection *pending) 
     struct job *job = context;
     struct handshake *handshake = &pending->handshake;
     const struct connect_request *request = &handshake->hello.request;
-    if (handshake->result != HANDSHAKE_ADMITTED) {
+    if (request->purpose == CONNECT_SPARE) {
+        spares_finish_handshake(job, handshake);
+    } else if (handshake->result != HANDSHAKE_ADMITTED) {
         if (handshake->dialled) note_failed_dial(job, handshake);
     } else if (request->purpose == CONNECT_DATA) {
         accept_queue_add(job, request, &handshake->fd);
@@ -85,7 +89,7 @@ static void finish_handshake(void *context, struct pending_connection *pending) 
 static int reserve_poll_fds(struct job *job) {
     int count = job->control_count;
     if (count <= job->poll_capacity) return count;
-    struct pollfd *fds = realloc(job->poll_fds, (size_t)(1 + ACCEPTOR_POLLS_MAX + 2 * count) * sizeof *fds);
+    struct pollfd *fds = realloc(job->poll_fds, (size_t)(OTHER_POLLS_MAX + 2 * count) * sizeof *fds);
     if (!fds) return job->poll_capacity;
     job->poll_fds = fds;
     job->poll_capacity = 2 * count;
@@ -95,12 +99,13 @@ static int reserve_poll_fds(struct job *job) {
 /* Sleeps until there is input or `wait_ns` has passed, and feeds the machine the time and the input. */
 static void read_inputs(struct job *job, int64_t wait_ns) {
     int polled = reserve_poll_fds(job);
-    struct pollfd *wake = job->poll_fds, *control = wake + 1, *pending = control + polled;
+    struct pollfd *wake = job->poll_fds, *control = wake + 1, *spares = control + polled;
     *wake = (struct pollfd){job->wake, POLLIN, 0};
     for (int i = 0; i < polled; i++)
         control[i] =
             (struct pollfd){job->controls[i]->fd, job->controls[i]->queued ? POLLIN | POLLOUT : POLLIN, 0};
-    size_t count = 1 + (size_t)polled + acceptor_poll_fds(&job->acceptor, pending);
+    struct pollfd *pending = spares + spares_poll_fds(job, spares);
+    size_t count = (size_t)(pending - job->poll_fds) + acceptor_poll_fds(&job->acceptor, pending);
 
     struct timespec wait = clock_timespec(min_ns(wait_ns, LONGEST_POLL_NS));
     pthread_mutex_unlock(&job->lock);
@@ -113,6 +118,7 @@ static void read_inputs(struct job *job, int64_t wait_ns) {
         if (control[i].revents & POLLOUT) control_flush(job->controls[i]);
         if (control[i].revents & ~POLLOUT) control_read(job, job->controls[i]);
     }
+    spares_read_claims(job, spares);
     acceptor_serve(&job->acceptor, pending);
 }
 
@@ -120,6 +126,7 @@ static int64_t write_outputs(struct job *job) {
     acceptor_cancel_dials(&job->acceptor, machine_dial_limit(&job->machine));
     int64_t wait_ns = machine_tick(&job->machine);
     control_flush_all(job);
+    if (!job->leaving) spares_replenish(job);
     return wait_ns;
 }
 
@@ -163,7 +170,7 @@ gsync_status detector_start(struct job *job) {
     job->poll_capacity = FIRST_CAPACITY;
     job->wake = wakeup_open();
     if (job->wake < 0) return FAIL_ERRNO("cannot create an event descriptor");
-    job->poll_fds = malloc((1 + ACCEPTOR_POLLS_MAX + FIRST_CAPACITY) * sizeof *job->poll_fds);
+    job->poll_fds = malloc((OTHER_POLLS_MAX + FIRST_CAPACITY) * sizeof *job->poll_fds);
     if (!job->poll_fds) return FAIL_MEMORY("the job thread");
     TRY(thread_start("gsync-job", run_job_thread, job, &job->thread));
     job->running = true;

@@ -79,6 +79,9 @@ gsync_status consensus_shrink(struct health *failed, struct health **survivors) 
     free(members);
     pthread_mutex_lock(&failed->job->lock);
     if (status != GSYNC_OK) health_withdraw(failed);
+    /* A group that loses no rank may have failed because a router forgot its connections, and the spares too.
+     */
+    else if (*survivors && (*survivors)->size == failed->size) spares_renew(failed->job);
     pthread_mutex_unlock(&failed->job->lock);
     return status;
 }

@@ -8,6 +8,7 @@
 #include "bootstrap/rendezvous.h"
 #include "membership/control_connection.h"
 #include "membership/rejoin_state.h"
+#include "membership/spare_connections.h"
 #include "net/acceptor.h"
 
 /* The job keeps recent failures of groups that this rank has not created yet, and applies them when it does.
@@ -47,6 +48,7 @@ struct job {
 
     struct health *healths;
     struct accepted_connection *accepted;
+    struct spare_connections spares;
     size_t failures_total; /* counts all that were added; the array is a ring */
     struct group_failure failures[FAILURES_MAX];
 };
@@ -77,9 +79,14 @@ void job_advance(struct job *job);
 
 /* The accept queue holds data connections until job_take takes them (data_connection.c). accept_queue_add
  * takes over `*fd`. accept_queue_close closes those of one group, or of all if `group` is NULL. */
+bool accept_queue_wants(const struct job *job, const struct connect_request *request);
 void accept_queue_add(struct job *job, const struct connect_request *request, int *fd);
 int accept_queue_count(const struct job *job, uint64_t group);
 void accept_queue_close(struct job *job, const uint64_t *group);
+
+/* Sets the options with which a data connection to `member` outlasts outages and idleness. No lock is needed.
+ */
+void data_connection_prepare(const struct job *job, int member, int fd);
 
 /* With these, the machine hands health.c each message about a group, and each change of a peer's state. */
 void health_receive(struct job *job, const struct control_message *message, const char *text);

@@ -36,7 +36,8 @@ enum connect_purpose {
     CONNECT_FROM_SURVIVOR,  /* a survivor probes for a restarted rank */
     CONNECT_FROM_RESTARTED, /* a restarted rank probes for a survivor */
     CONNECT_FROM_NEWCOMER,  /* a newcomer asks a running job to admit it */
-    CONNECT_TO_NEWCOMER     /* a running job shows a newcomer where it is */
+    CONNECT_TO_NEWCOMER,    /* a running job shows a newcomer where it is */
+    CONNECT_SPARE           /* a data connection that no group has claimed yet */
 };
 
 /* What the dialler wants the connection for. */

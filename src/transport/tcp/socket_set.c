@@ -14,11 +14,6 @@
 /* One connection carries about 10 Gbit/s, because one core handles its packets and clouds cap each flow. */
 enum { CONNECTION_MEGABITS = 10000, DESCRIPTORS_MAX = 256 };
 
-/* From this round trip on, the usual send buffer of 4 MiB may be in flight all at once. That limits the rate.
- * It also makes every non-blocking send look like a pause to BBR, which then never leaves its startup phase
- * and loses a fifth of its packets. */
-static const int64_t LONG_ROUND_TRIP_NS = 5 * NS_PER_MS;
-
 /* Numbers a connection for job_dial. The numbers below TCP_CONNECTIONS_MAX are left for shared memory's
  * setup. */
 static uint32_t dial_channel(const struct link_request *request, int index) {
@@ -69,6 +64,9 @@ static gsync_status accept_sockets(struct health *health, const struct link_requ
     return GSYNC_OK;
 }
 
+/* On a long link, the usual send buffer of 4 MiB may be in flight all at once. That limits the rate. It also
+ * makes every non-blocking send look like a pause to BBR, which then never leaves its startup phase and loses
+ * a fifth of its packets. */
 gsync_status socket_set_open(const struct transport_context *context, const struct link_request *request,
                              bool dials, struct socket_set *set) {
     set->count = 0;
