@@ -9,8 +9,12 @@ enum { EVERY_SIZE_UP_TO = 24, MANY = 256 };
 enum { EVERY_SIZE_UP_TO = 130, MANY = 4096 };
 #endif
 
-static const struct schedule *const SCHEDULES[] = {
-    &DISSEMINATION, &DOUBLING, &HALVING, &TREE, &BINOMIAL, &RING, &CHAIN, &HIERARCHICAL, &PAIRWISE};
+static const struct schedule *const SCHEDULES[] = {&DISSEMINATION, &DOUBLING, &HALVING, &TREE,
+                                                   &BINOMIAL,      &RING,     &CHAIN,   &HIERARCHICAL,
+                                                   &PAIRWISE,      &ONE_SHOT};
+
+/* This schedule is never chosen for more ranks, and simulating it takes the square of their number. */
+enum { ONE_SHOT_RANKS_MAX = 32 };
 
 enum placement { ONE_HOST, RANK_A_HOST, EVEN_HOSTS, SCATTERED, PLACEMENTS };
 
@@ -65,7 +69,8 @@ static void simulate_every_form(int size, enum placement placement, uint64_t *se
     struct topology topology = position(size, placement, seed);
     for (size_t i = 0; i < COUNT_OF(SCHEDULES); i++)
         for (int kind = 0; kind <= CALL_ALLTOALL; kind++)
-            if (SCHEDULES[i]->kinds >> kind & 1) simulate_form(SCHEDULES[i], kind, &topology, seed);
+            if (SCHEDULES[i]->kinds >> kind & 1 && (SCHEDULES[i] != &ONE_SHOT || size <= ONE_SHOT_RANKS_MAX))
+                simulate_form(SCHEDULES[i], kind, &topology, seed);
     topology_destroy(&topology);
 }
 

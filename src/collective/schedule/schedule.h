@@ -52,7 +52,7 @@ struct schedule {
 };
 
 extern const struct schedule DISSEMINATION, DOUBLING, HALVING, TREE, BINOMIAL, RING, CHAIN, HIERARCHICAL,
-    PAIRWISE;
+    PAIRWISE, ONE_SHOT;
 
 #define KIND_BIT(name) (1U << CALL_##name)
 

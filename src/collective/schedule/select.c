@@ -1,8 +1,9 @@
 #include "collective/schedule/select.h"
 
 /* If two schedules cost the same, the earlier one is chosen. */
-static const struct schedule *const SCHEDULES[] = {
-    &DOUBLING, &HALVING, &TREE, &DISSEMINATION, &BINOMIAL, &RING, &CHAIN, &HIERARCHICAL, &PAIRWISE};
+static const struct schedule *const SCHEDULES[] = {&DOUBLING, &HALVING, &TREE,  &DISSEMINATION,
+                                                   &BINOMIAL, &RING,    &CHAIN, &HIERARCHICAL,
+                                                   &PAIRWISE, &ONE_SHOT};
 
 /* These model loopback TCP and 10 Gbit/s Ethernet. */
 const struct network_model LOOPBACK_MODEL = {
@@ -31,11 +32,20 @@ const struct schedule *schedule_named(gsync_algorithm algorithm, enum call_kind 
     return NULL;
 }
 
+/* Short calls do not measure the bandwidth, so a limit keeps a wrong estimate of it from costing much. */
+static bool suits_one_shot(const struct schedule_args *params, const struct network_model *network) {
+    enum { HOST_BYTES_MAX = 32 << 10 };
+    const struct topology *topology = params->topology;
+    return network->delay >= LONG_TRIP_NS && topology->hosts > 2 && topology->size <= ALL_PAIRS_RANKS_MAX &&
+           schedule_bytes(params) * topology->max_local_size * (topology->size - 1) <= HOST_BYTES_MAX;
+}
+
 static bool is_eligible(const struct schedule *schedule, const struct schedule_args *params,
                         const struct network_model *network) {
     enum call_kind kind = params->args->kind;
     if (!serves(schedule, kind)) return false;
     if (schedule == &RING) return !args_reduces(params->args);
+    if (schedule == &ONE_SHOT) return suits_one_shot(params, network);
     /* A barrier is worth a connection to every host only if that saves long trips. */
     if (schedule == &HIERARCHICAL && kind == CALL_BARRIER && network->delay < LONG_TRIP_NS) return false;
     return schedule != &HIERARCHICAL || kind == CALL_REDUCE_SCATTER ||
