@@ -156,19 +156,18 @@ static void add_summary(struct rank_summary *total, const struct rank_summary *s
     total->next_weight += summary->next_weight;
 }
 
-static gsync_status gather_summaries(gsync_optimizer *optimizer, const struct rank_summary *mine) {
+gsync_status optimizer_allgather(gsync_optimizer *optimizer, const void *own, void *all,
+                                 size_t bytes_per_rank) {
     if (optimizer->commits_by_combining)
-        return gsync_allgather(reducer_group(context_of(optimizer)), mine, optimizer->summaries, sizeof *mine,
-                               GSYNC_U8);
-    TRY(optimizer_gather(optimizer, mine, optimizer->summaries, sizeof *mine, 0));
-    return optimizer_broadcast(optimizer, optimizer->summaries,
-                               (size_t)optimizer->channel.ranks * sizeof *mine, 0);
+        return gsync_allgather(reducer_group(context_of(optimizer)), own, all, bytes_per_rank, GSYNC_U8);
+    TRY(optimizer_gather(optimizer, own, all, bytes_per_rank, 0));
+    return optimizer_broadcast(optimizer, all, (size_t)optimizer->channel.ranks * bytes_per_rank, 0);
 }
 
 gsync_status optimizer_combine(gsync_optimizer *optimizer, struct rank_summary *summary,
                                const struct facts *facts) {
     int ranks = optimizer->channel.ranks;
-    TRY(gather_summaries(optimizer, summary));
+    TRY(optimizer_allgather(optimizer, summary, optimizer->summaries, sizeof *summary));
     *summary = optimizer->summaries[0];
     float_mode callers = float_mode_enter();
     for (int rank = 1; rank < ranks; rank++) add_summary(summary, &optimizer->summaries[rank]);

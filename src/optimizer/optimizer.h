@@ -84,6 +84,8 @@ optimizer_connect(gsync_optimizer *optimizer); /* asks for the rank and size, an
 gsync_status optimizer_allreduce(gsync_optimizer *optimizer, void *buffer, size_t count, gsync_dtype dtype);
 gsync_status optimizer_scatter(gsync_optimizer *optimizer, const void *send, void *recv,
                                size_t bytes_per_rank);
+gsync_status optimizer_allgather(gsync_optimizer *optimizer, const void *own, void *all,
+                                 size_t bytes_per_rank);
 gsync_status optimizer_barrier(gsync_optimizer *optimizer);
 
 /* Collective. Gathers the summaries of all ranks in `summaries`, and replaces this rank's with their total.

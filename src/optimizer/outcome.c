@@ -106,11 +106,10 @@ static struct optimizer_position furthest_of(const struct optimizer_position *po
 }
 
 static gsync_status find_furthest(gsync_optimizer *optimizer, struct optimizer_position *furthest) {
-    const struct channel *channel = &optimizer->channel;
-    *furthest = position_of(optimizer);
-    TRY(channel->gather(channel->context, furthest, optimizer->positions, sizeof *furthest, 0));
-    if (channel->rank == 0) *furthest = furthest_of(optimizer->positions, channel->ranks);
-    return channel->broadcast(channel->context, furthest, sizeof *furthest, 0);
+    struct optimizer_position own = position_of(optimizer);
+    TRY(optimizer_allgather(optimizer, &own, optimizer->positions, sizeof own));
+    *furthest = furthest_of(optimizer->positions, optimizer->channel.ranks);
+    return GSYNC_OK;
 }
 
 /* A new rank takes the trainer's state from a survivor, which may be one that has yet to repeat the call. */

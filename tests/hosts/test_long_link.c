@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "group/state.h"
 #include "hosts/counted_calls.h"
+#include "membership/state.h"
 #include "os/tcp.h"
 #include "support/calls.h"
 
@@ -30,11 +31,64 @@ TEST(many_blocks_cross_a_long_link_in_one_trip) {
 
 static void count_trips_to_all_hosts(struct rank *self) {
     CHECK_TRIPS(lockstep, self, barrier, 1);
+    CHECK_TRIPS(lockstep, self, allreduce, 1);
     CHECK_TRIPS(lockstep, self, allgather, 1);
 }
 
 TEST(a_long_link_favours_the_schedule_with_the_fewest_trips) {
     run_ranks_on_hosts(lockstep, (int[]){2, 1, 2}, (struct ranks){0}, count_trips_to_all_hosts);
+}
+
+static void use_a_new_group(struct rank *self) {
+    gsync_group *duplicate;
+    CHECK_OK(gsync_group_duplicate(self->group, NULL, &duplicate));
+    CHECK_OK(gsync_barrier(duplicate));
+    gsync_group_destroy(duplicate);
+}
+
+/* Each call takes a trip, and so does the claim before its receiver can send. A handshake takes six. The
+ * spares are replaced while count_trips waits for silence. */
+static void count_trips_of_a_new_group(struct rank *self) { CHECK_TRIPS(lockstep, self, use_a_new_group, 3); }
+
+TEST(a_new_group_takes_spare_connections_and_needs_no_handshake) {
+    run_ranks_on_hosts(lockstep, (int[]){1, 1, 1}, (struct ranks){0}, count_trips_of_a_new_group);
+}
+
+static int count_ready_spares(struct job *job) {
+    int count = 0;
+    pthread_mutex_lock(&job->lock);
+    for (int place = 0; place < SPARES_PER_MEMBER; place++)
+        count += job->spares.dialled[!job_self(job)][place].state == SPARE_READY;
+    pthread_mutex_unlock(&job->lock);
+    return count;
+}
+
+static void await_spares(struct rank *self) {
+    while (count_ready_spares(self->group->health->job) < SPARES_PER_MEMBER) clock_sleep(NS_PER_MS);
+    meet_outside(self);
+}
+
+/* Rank 1 stops listening on its spares without telling rank 0, as when a router forgets them. */
+static void lose_the_spares(struct rank *self) {
+    struct job *job = self->group->health->job;
+    await_spares(self);
+    pthread_mutex_lock(&job->lock);
+    if (self->rank == 1) job->spares.accepted_count = 0;
+    pthread_mutex_unlock(&job->lock);
+    meet_outside(self);
+    CHECK_OK(gsync_group_set_timeout(self->group, 200));
+    CHECK(gsync_barrier(self->group) != GSYNC_OK);
+    CHECK_OK(gsync_group_set_timeout(self->group, 0));
+    gsync_group *next;
+    CHECK_OK(gsync_group_shrink(self->group, &next));
+    gsync_group_destroy(self->group);
+    self->group = next;
+    await_spares(self);
+    use_a_new_group(self);
+}
+
+TEST(a_shrink_that_loses_no_rank_replaces_spares_that_have_stopped_working) {
+    run_ranks_on_hosts(limited, (int[]){1, 1}, (struct ranks){0}, lose_the_spares);
 }
 
 static void count_trips_around_the_ring(struct rank *self) {
@@ -116,6 +170,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(many_blocks_cross_a_long_link_in_one_trip),
         cmocka_unit_test(a_long_link_favours_the_schedule_with_the_fewest_trips),
+        cmocka_unit_test(a_new_group_takes_spare_connections_and_needs_no_handshake),
+        cmocka_unit_test(a_shrink_that_loses_no_rank_replaces_spares_that_have_stopped_working),
         cmocka_unit_test(blocks_that_are_forwarded_add_no_trips),
         cmocka_unit_test(a_window_of_ticks_gives_the_same_bits),
         cmocka_unit_test(all_ranks_agree_on_the_measured_delay_and_bandwidth),
