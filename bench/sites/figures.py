@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).resolve().parent
 HOSTS, BATCH, CONTEXT, LOCAL_STEPS = 4, 8, 32, 24
-OURS = f"--local-steps {LOCAL_STEPS} --compression topk-2bit:0.03 --outer-rate 4"
+OURS = f"--local-steps {LOCAL_STEPS} --compression topk-2bit:0.04 --outer-rate 3"
 TORCHFT = "--torchft --outer-rate 1 --outer-momentum 0.6"
 WARM_UP = 2  # steps that a run which is cut short does not count
 RESTARTING = ["bash", "-c", 'while "$@"; status=$?; ((status == 137)); do :; done; exit $status', "rank"]
@@ -232,7 +232,7 @@ def main() -> None:
     streaming = run_whole(options, "local steps, overlap", f"{OURS} --overlap --fragments 3")
     peers = [
         run_whole(options, f"torchft DiLoCo, H = {steps}", f"{TORCHFT} --local-steps {steps}")
-        for steps in (() if options.without_torchft else (LOCAL_STEPS, 4 * LOCAL_STEPS))
+        for steps in (() if options.without_torchft else (LOCAL_STEPS, 2 * LOCAL_STEPS, 4 * LOCAL_STEPS))
     ]
     dense, topk = run_cut(options, {"dense": "", "topk:0.01": "--compression topk:0.01"})
     runs, loss = [ours, streaming, *peers, topk, dense], ours.curve[-1][1]

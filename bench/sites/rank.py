@@ -60,7 +60,8 @@ class Training:
         self.batch = self.elastic.loader(TensorDataset(rows), options.batch)
 
     def _method(self) -> dict[str, Any]:
-        names = ("local_steps", "compression", "overlap", "fragments", "outer_rate", "outer_momentum")
+        names = ["local_steps", "compression", "overlap", "fragments"]
+        names += ["outer_rate", "outer_momentum", "local_residual"]
         return {name: getattr(self.options, name) for name in names}
 
     def update(self) -> None:

@@ -89,6 +89,7 @@ static gsync_status start_optimizer(struct trainer *self) {
     if (self->options.micro_batches) optimizer_config.micro_batches = (size_t)self->options.micro_batches;
     else optimizer_config.accumulation_steps = self->options.accumulate;
     optimizer_config.local_steps = self->options.local_steps;
+    optimizer_config.local_residual = self->options.local_steps ? 0.5 : 0;
     return gsync_optimizer_create(&backend, &optimizer_config, &self->optimizer);
 }
 

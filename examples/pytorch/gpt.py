@@ -114,6 +114,7 @@ def train(options: argparse.Namespace, after_step: Callable[[int, Elastic], None
         compression=options.compression,
         outer_rate=options.outer_rate,
         outer_momentum=options.outer_momentum,
+        local_residual=options.local_residual,
         fragments=options.fragments,
         overlap=options.overlap,
         keeps_pace=options.keeps_pace,
@@ -156,6 +157,7 @@ def make_parser(description: str | None = __doc__) -> argparse.ArgumentParser:
     parser.add_argument("--compression", help="such as topk-2bit:0.03")
     parser.add_argument("--outer-rate", type=float, help="by which the mean change is multiplied")
     parser.add_argument("--outer-momentum", type=float)
+    parser.add_argument("--local-residual", type=float, help="share of the unsent change that a rank keeps")
     parser.add_argument("--fragments", type=int, help="parts of the weights that are synced in turn")
     parser.add_argument(
         "--overlap", action="store_true", default=None, help="sync during the next local steps"

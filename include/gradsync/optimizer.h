@@ -40,12 +40,14 @@ typedef struct gsync_optimizer_config {
     bool repeats_calls;     /* the program repeats a save or load that failed; see gsync_optimizer_move */
     size_t micro_batches;   /* of all ranks in a step, if they have numbers; see below. Equal on all ranks */
 
-    /* For local steps; see below. All but the last are equal on all ranks. */
+    /* For local steps; see below. All but the last two are equal on all ranks. */
     int local_steps;       /* that a rank takes alone for each sync of a weight; 0 syncs gradients instead */
     int fragments;         /* the weights are synced in this many parts, in turn; 1. It divides local_steps */
     double outer_rate;     /* 1, which without momentum averages the ranks' weights */
     double outer_momentum; /* Nesterov's, below 1; 0 is none */
     bool keeps_pace;       /* if this rank is slow, it takes fewer steps rather than hold up the others */
+    double local_residual; /* the share of what compression has not sent that stays in this rank's parameters,
+                              from 0 to 1; 0 */
 } gsync_optimizer_config;
 
 /* Collective. Copies the table. `config` may be NULL. */

@@ -59,6 +59,7 @@ class Optimizer(Handle):
         outer_rate: float | None = None,
         outer_momentum: float | None = None,
         keeps_pace: bool = False,
+        local_residual: float | None = None,
     ) -> None:
         backend = Struct("gsync_optimizer_backend")
         if reducer is None:
@@ -76,6 +77,7 @@ class Optimizer(Handle):
             outer_rate=outer_rate,
             outer_momentum=outer_momentum,
             keeps_pace=keeps_pace,
+            local_residual=local_residual,
         )
         pointer = create("gsync_optimizer", lib.gsync_optimizer_create, backend.pointer, config.pointer)
         super().__init__(pointer, lib.gsync_optimizer_destroy, reducer=reducer and reducer._pointer)

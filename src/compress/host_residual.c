@@ -165,6 +165,16 @@ static void revert(struct residual *base) {
     if (residual->step++ == residual->step_after_commit) swap_copies(residual);
 }
 
+static gsync_memory expose(struct residual *base, size_t first, size_t count) {
+    struct host_residual *residual = host_of(base);
+    uint64_t *versions = residual->committed.versions;
+    for (size_t page = first / PAGE_FLOATS; page < pages_end(first, count); page++)
+        if (versions[page] != ALL_ZERO) versions[page] = residual->step;
+    widen(&residual->differing, first / PAGE_FLOATS, pages_end(first, count));
+    residual->step++;
+    return (gsync_memory){residual->committed.values + first, 0};
+}
+
 static gsync_status read_values(struct residual *base, size_t first, size_t count, void *values) {
     memcpy(values, host_of(base)->committed.values + first, count * sizeof(float));
     return GSYNC_OK;
@@ -206,10 +216,10 @@ static gsync_status add(struct residual *base, size_t first, size_t count, const
 gsync_status residual_create_host(size_t count, struct residual **residual) {
     struct host_residual *made = count <= SIZE_MAX / 2 / sizeof(float) ? malloc(sizeof *made) : NULL;
     if (made) {
-        *made =
-            (struct host_residual){{open_operand, flush, end_step, revert, read_values, clear, add, destroy},
-                                   divide_up(count, PAGE_FLOATS),
-                                   .step = 1};
+        *made = (struct host_residual){
+            {open_operand, flush, end_step, revert, expose, read_values, clear, add, destroy},
+            divide_up(count, PAGE_FLOATS),
+            .step = 1};
         *residual = &made->calls;
         made->opened = calloc(made->page_count + 1, sizeof *made->opened);
         if (made->opened && copy_create(made, &made->committed) && copy_create(made, &made->next))

@@ -28,6 +28,10 @@ struct residual {
     /* Undoes a commit, if nothing has happened to the residual since. Otherwise it does nothing. */
     void (*revert)(struct residual *residual);
 
+    /* Between steps, returns `count` committed floats from `first` on, which the caller may scale in place.
+     */
+    gsync_memory (*expose)(struct residual *residual, size_t first, size_t count);
+
     /* These serve checkpoints, between steps. Loading is a clear and then an add for each record. `values` is
      * host memory and needs no alignment. */
     gsync_status (*read)(struct residual *residual, size_t first, size_t count, void *values);

@@ -13,10 +13,10 @@ gsync_status local_read_config(gsync_optimizer_config *config) {
         return FAIL(GSYNC_ERR_ARGUMENT, "local_steps is %d: expected 0 or more", config->local_steps);
     if (config->local_steps == 0) {
         bool unused = !config->fragments && config->outer_rate == 0 && config->outer_momentum == 0 &&
-                      !config->keeps_pace;
+                      !config->keeps_pace && config->local_residual == 0;
         return unused ? GSYNC_OK
-                      : FAIL(GSYNC_ERR_ARGUMENT,
-                             "fragments, outer_rate, outer_momentum and keeps_pace need local_steps");
+                      : FAIL(GSYNC_ERR_ARGUMENT, "fragments, outer_rate, outer_momentum, keeps_pace and "
+                                                 "local_residual need local_steps");
     }
     if (config->micro_batches) return FAIL(GSYNC_ERR_ARGUMENT, "local_steps does not go with micro_batches");
     if (config->fragments == 0) config->fragments = 1;
@@ -29,6 +29,8 @@ gsync_status local_read_config(gsync_optimizer_config *config) {
     if (!(config->outer_momentum >= 0 && config->outer_momentum < 1))
         return FAIL(GSYNC_ERR_ARGUMENT, "outer_momentum is %g: expected 0 or more, and less than 1",
                     config->outer_momentum);
+    if (!(config->local_residual >= 0 && config->local_residual <= 1))
+        return FAIL(GSYNC_ERR_ARGUMENT, "local_residual is %g: expected 0 to 1", config->local_residual);
     return GSYNC_OK;
 }
 
@@ -56,11 +58,15 @@ void local_destroy(gsync_optimizer *optimizer) {
     free(optimizer->local);
 }
 
+static uint64_t speed_of(const struct local_steps *local) {
+    return local->meter.pace ? ~local->meter.pace : 0;
+}
+
 /* A rank that keeps pace takes the steps that fit in the time of the fastest rank's, and at least one. */
 void local_start_round(gsync_optimizer *optimizer) {
     struct local_steps *local = optimizer->local;
     local->quota = optimizer->config.local_steps / optimizer->config.fragments;
-    if (optimizer->config.keeps_pace && local->meter.pace && local->highest_speed > ~local->meter.pace)
+    if (optimizer->config.keeps_pace && local->meter.pace && local->highest_speed > speed_of(local))
         local->quota =
             (int)fmax(1, round(local->quota * (double)~local->highest_speed / (double)local->meter.pace));
     local->timed_steps = 0;
@@ -285,11 +291,41 @@ void local_commit(gsync_optimizer *optimizer) {
     struct outer_counters *counters = &optimizer->local->outer.counters;
     if (updates(optimizer)) reducer_fail_group(optimizer->backend.reducer, update_weights(optimizer));
     optimizer->local->applied = counters->reduced;
+    optimizer->local->weight_share =
+        updates(optimizer) ? reduction_input(optimizer)->totals.weight / optimizer->prepared.result.weight
+                           : 0;
     counters->set_back = false;
     counters->ending = optimizer->asynchronous && optimizer->prepared.ends;
     if (optimizer->prepared.drains) return;
     counters->reduced = next_fragment(optimizer);
     counters->fragment = (uint64_t)fragment_at(optimizer, 1);
+}
+
+/* The residual is in units of the mean, and so is a change times the rank's share of the weight. A rank with
+ * less than an even share moves less, since its residual may come from rounds in which it weighed far more.
+ */
+static gsync_status move_residual_to_parameters(gsync_optimizer *optimizer, const gsync_tensor *parameters) {
+    const struct local_steps *local = optimizer->local;
+    const struct bucket_layout *layout = optimizer->layout;
+    struct memory_backend *memory = optimizer->memory;
+    double moved =
+        optimizer->config.local_residual * fmin(1, local->weight_share * optimizer->prepared.ranks);
+    if (!memory->residual || moved == 0) return GSYNC_OK;
+    for (size_t i = 0; i < layout->tensor_count; i++) {
+        struct range range = layout_tensor_fragment(layout, i, &local->applied);
+        if (range.count == 0 || layout->buckets[layout->tensors[i].bucket].dense) continue;
+        struct tensor_view view;
+        TRY(layout_view(layout, memory, &parameters[i], i, TYPES_WIDENED, &view));
+        struct vector unsent = vector_of(
+            memory->residual->expose(memory->residual, layout_position(layout, i) + range.start, range.count),
+            GSYNC_F32, 0);
+        TRY(backend_move(memory, 0, STREAM_CALLER, view_vector(&view, range.start), unsent, range.count,
+                         plus(-moved / local->weight_share)));
+        TRY(backend_move(memory, 0, STREAM_CALLER, unsent, unsent, range.count, times(1 - moved)));
+    }
+    gsync_event *scaled = NULL;
+    TRY(backend_record_event(memory, 0, &scaled));
+    return backend_wait_event(memory, 0, &scaled);
 }
 
 gsync_status local_write(gsync_optimizer *optimizer, const gsync_tensor *parameters) {
@@ -302,12 +338,13 @@ gsync_status local_write(gsync_optimizer *optimizer, const gsync_tensor *paramet
                           false, VECTOR_COPY));
     else if (updates(optimizer))
         TRY(move_fragment(optimizer, parameters, &optimizer->result, &local->applied, false, plus(1)));
+    if (!resets && !prepared->ends) TRY(move_residual_to_parameters(optimizer, parameters));
     double *sent_weight = &counters->weights[fragment_at(optimizer, -1)];
     if (optimizer->buffers.pending) TRY(collect_change(optimizer, parameters, *sent_weight));
     if (prepared->ends || prepared->drains) memset(counters->weights, 0, sizeof counters->weights);
     *sent_weight = 0;
     counters->steps = 0;
-    local->speed = local->meter.pace ? ~local->meter.pace : 0;
+    local->speed = speed_of(local);
     local_start_round(optimizer);
     return GSYNC_OK;
 }
@@ -322,7 +359,7 @@ static gsync_status outer_step(gsync_optimizer *optimizer, const gsync_tensor *p
     if (local->timed_steps)
         pace_record(&local->meter, local->stepped_ns - local->started_ns, local->timed_steps);
     local->timed_steps = 0;
-    if (!optimizer->asynchronous && local->meter.pace) local->speed = ~local->meter.pace;
+    if (!optimizer->asynchronous) local->speed = speed_of(local);
     do {
         bool drains = last && optimizer->buffers.pending && local->outer.counters.ending;
         TRY(sync_run(optimizer, parameters, count, drains, last && !drains, result));

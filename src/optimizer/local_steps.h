@@ -9,7 +9,11 @@
  *
  * The parameters then become the shared weights. With overlap they have moved on meanwhile. Where the paper
  * averages the two, we keep that progress whole: the parameters lose only the change that they sent, and gain
- * the update. */
+ * the update.
+ *
+ * What compression has not sent leaves the parameters too, and waits in the residual. The rank then learns
+ * the same change again, and sends it twice. With local_residual, a share of the residual moves back into the
+ * parameters, so the next change holds it instead. */
 #ifndef OPTIMIZER_LOCAL_STEPS_H
 #define OPTIMIZER_LOCAL_STEPS_H
 
@@ -21,6 +25,7 @@
 struct local_steps {
     struct outer_state outer;
     struct range applied; /* the fragment of the last commit */
+    double weight_share;  /* this rank's part of that commit's weight */
 
     struct pace_meter meter;
     int64_t started_ns, stepped_ns; /* of this round's steps: when the first began, and when the last ended */

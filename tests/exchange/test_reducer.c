@@ -372,8 +372,8 @@ static void step_locally(struct rank *self) {
     gsync_memory memory = upload(node.devices[0], parameters, sizeof parameters);
     for (int side = 1; side >= 0; side--) {
         gsync_optimizer_backend table = GSYNC_INIT(gsync_optimizer_backend);
-        gsync_optimizer_config config = {sizeof config, .local_steps = 2, .fragments = 2, .outer_rate = 0.7,
-                                         .outer_momentum = 0.6};
+        gsync_optimizer_config config = {sizeof config,     .local_steps = 2,      .fragments = 2,
+                                         .outer_rate = 0.7, .outer_momentum = 0.6, .local_residual = 0.5};
         gsync_optimizer *optimizer;
         gsync_tensor tensor;
         CHECK_OK(gsync_optimizer_backend_from_reducer(side ? pair.device : pair.host, &table));

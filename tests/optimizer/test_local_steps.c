@@ -70,12 +70,12 @@ static double simulate(struct method method, int i, int rank, int steps) {
 }
 
 static struct trainer trainer_for(struct rank *self, struct method method, const char *compression) {
-    return trainer_create(
-        self,
-        CONFIG(.async_updates = method.overlaps, .bucket_bytes = 512, .dense_below = 2,
-               .compression = compression),
-        LOCAL(.fragments = method.fragments, .outer_rate = method.rate, .outer_momentum = method.momentum),
-        COUNT);
+    return trainer_create(self,
+                          CONFIG(.async_updates = method.overlaps, .bucket_bytes = 512, .dense_below = 2,
+                                 .compression = compression),
+                          LOCAL(.fragments = method.fragments, .outer_rate = method.rate,
+                                .outer_momentum = method.momentum, .local_residual = 0.5),
+                          COUNT);
 }
 
 static void take_step(struct rank *self, gsync_optimizer *optimizer, struct parameters *parameters,
@@ -114,6 +114,48 @@ static void match_the_simulation(struct rank *self) {
 
 TEST(every_step_matches_a_simulation_and_the_last_leaves_equal_weights) {
     run_ranks((struct ranks){.size = RANKS, .threads = true}, match_the_simulation);
+}
+
+static void add_and_sync(gsync_optimizer *optimizer, struct parameters *parameters, const float *change,
+                         double weight) {
+    for (int i = 0; i < COUNT; i++) parameters->values[i] += change[i];
+    CHECK_OK(gsync_optimizer_local_step(optimizer, weight));
+    CHECK_OK(gsync_optimizer_outer_step(optimizer, parameters->tensors, TENSORS, false, NULL));
+}
+
+/* Both ranks make the same changes, whatever their parameters are. So the shared weights gain just what a
+ * rank has sent, and must be those of an optimizer without local_residual. The rest decays by 0.95. */
+static void keep_unsent_changes(struct rank *self) {
+    const double *weights = self->context, share = weights[self->rank] / (weights[0] + weights[1]);
+    gsync_reducer_config config = CONFIG(.dense_below = 2, .compression = "topk-2bit:0.1");
+    struct trainer plain = trainer_create(self, config, LOCAL(.fragments = 1), COUNT),
+                   keeping = trainer_create(self, config, LOCAL(.local_residual = 0.5), COUNT);
+    struct parameters shared, own, before;
+    parameters_init(&shared), parameters_init(&own);
+    CHECK_OK(gsync_optimizer_begin_local_steps(plain.optimizer, shared.tensors, TENSORS));
+    CHECK_OK(gsync_optimizer_begin_local_steps(keeping.optimizer, own.tensors, TENSORS));
+    float change[COUNT];
+    double unsent[COUNT] = {0};
+    uint64_t seed = 5;
+    for (int round = 0; round < 4; round++) {
+        for (int i = 0; i < COUNT; i++) change[i] = (float)random_real(&seed);
+        before = shared;
+        add_and_sync(plain.optimizer, &shared, change, weights[self->rank]);
+        add_and_sync(keeping.optimizer, &own, change, weights[self->rank]);
+        for (int i = 0; i < COUNT; i++) {
+            unsent[i] = 0.95 * (unsent[i] + change[i] - (shared.values[i] - before.values[i]));
+            CHECK(fabs(own.values[i] - shared.values[i] - 0.5 * fmin(1, 2 * share) * unsent[i]) < 0.01);
+        }
+    }
+    CHECK_OK(gsync_optimizer_outer_step(keeping.optimizer, own.tensors, TENSORS, true, NULL));
+    check_equal_everywhere(self, &own);
+    trainer_destroy(&keeping);
+    trainer_destroy(&plain);
+}
+
+TEST(a_share_of_the_unsent_change_stays_in_the_parameters_and_is_sent_once) {
+    run_ranks((struct ranks){.size = 2, .context = (double[]){3, 3}}, keep_unsent_changes);
+    run_ranks((struct ranks){.size = 2, .context = (double[]){1, 2}}, keep_unsent_changes);
 }
 
 /* A second optimizer that is given the first one's outer state takes the same outer step. */
@@ -295,6 +337,7 @@ static void misuse(struct rank *self) {
     gsync_optimizer_destroy(optimizer);
     refuse_config(&trainer.backend, LOCAL(.fragments = 4), "a divisor of local_steps (6)");
     refuse_config(&trainer.backend, LOCAL(.outer_momentum = 1), "outer_momentum is 1");
+    refuse_config(&trainer.backend, LOCAL(.local_residual = 1.5), "local_residual is 1.5");
     refuse_config(&trainer.backend, LOCAL(.outer_rate = NAN), "outer_rate is");
     refuse_config(&trainer.backend, LOCAL(.micro_batches = 2), "micro_batches");
     refuse_config(&trainer.backend, (gsync_optimizer_config){sizeof(gsync_optimizer_config), .outer_rate = 2},
@@ -385,6 +428,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_step_matches_a_simulation_and_the_last_leaves_equal_weights),
         cmocka_unit_test(a_saved_state_resumes_with_the_same_bits_in_the_middle_of_a_round),
+        cmocka_unit_test(a_share_of_the_unsent_change_stays_in_the_parameters_and_is_sent_once),
         cmocka_unit_test(the_outer_state_can_be_copied_out_and_in),
         cmocka_unit_test(format_version_2_still_loads),
         cmocka_unit_test(a_change_in_flight_counts_once_after_the_parameters_are_set_back),

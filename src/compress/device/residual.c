@@ -68,6 +68,11 @@ static void revert(struct residual *base) {
     residual->can_revert = false;
 }
 
+static gsync_memory expose(struct residual *base, size_t first, __attribute__((unused)) size_t count) {
+    self_of(base)->can_revert = false;
+    return float_at(self_of(base)->committed, first);
+}
+
 static gsync_status read_values(struct residual *base, size_t first, size_t count, void *values) {
     struct device_residual *residual = self_of(base);
     return device_read_now(residual->device, residual->queue, values, float_at(residual->committed, first),
@@ -101,11 +106,11 @@ gsync_status residual_create_device(gsync_device *device, gsync_queue *queue, si
                                     struct residual **residual) {
     struct device_residual *made = malloc(sizeof *made);
     if (!made) return FAIL_MEMORY("a reducer");
-    *made =
-        (struct device_residual){{open_operand, flush, end_step, revert, read_values, clear, add, destroy},
-                                 device,
-                                 queue,
-                                 .count = count};
+    *made = (struct device_residual){
+        {open_operand, flush, end_step, revert, expose, read_values, clear, add, destroy},
+        device,
+        queue,
+        .count = count};
     *residual = &made->calls;
     TRY(gsync_device_alloc(device, count * sizeof(float), &made->committed));
     TRY(gsync_device_alloc(device, count * sizeof(float), &made->next));

@@ -85,6 +85,7 @@ class Elastic:
         fragments: int | None = None,
         outer_rate: float | None = None,
         outer_momentum: float | None = None,
+        local_residual: float | None = None,
         keeps_pace: bool = False,
         **config: "Unpack[GroupConfig]",
     ) -> None:
@@ -103,14 +104,17 @@ class Elastic:
                 _integer("fragments", 1 if fragments is None else fragments, 1),
                 outer_rate,
                 outer_momentum,
+                local_residual,
                 bool(overlap),
                 keeps_pace,
                 compression,
                 bucket_bytes,
             )
             self._steps = LocalSteps(self._state, micro_batches, self._check_every, outer)
-        elif keeps_pace or (fragments, outer_rate, outer_momentum) != (None, None, None):
-            raise ArgumentError("fragments, outer_rate, outer_momentum and keeps_pace need local_steps")
+        elif keeps_pace or (fragments, outer_rate, outer_momentum, local_residual) != (None,) * 4:
+            raise ArgumentError(
+                "fragments, outer_rate, outer_momentum, keeps_pace and local_residual need local_steps"
+            )
         else:
             overlap = overlap is None or overlap
             self._steps = NumberedSteps(

@@ -15,9 +15,10 @@ from ..state import OuterState, TrainingState
 _FRAGMENTS_MAX = 64
 
 
-def _default_rate_and_momentum(compression: str | None) -> tuple[float, float]:
-    """docs/performance/sites.md has the measurements that these come from."""
-    return (2.0, 0.0) if (compression or "").startswith("topk") else (1.0, 0.6)
+def _defaults(compression: str | None) -> tuple[float, float, float]:
+    """Gives the rate, the momentum and the local residual. docs/performance/sites.md has the measurements."""
+    name = (compression or "").partition(":")[0].strip().lower()
+    return {"topk": (2.0, 0.0, 0.0), "topk-2bit": (2.0, 0.0, 0.5)}.get(name, (1.0, 0.6, 0.0))
 
 
 class OuterOptimizer:
@@ -28,14 +29,16 @@ class OuterOptimizer:
         fragments: int,
         rate: float | None,
         momentum: float | None,
+        local_residual: float | None,
         overlap: bool,
         keeps_pace: bool,
         compression: str | None,
         bucket_bytes: int | None,
     ) -> None:
-        default_rate, default_momentum = _default_rate_and_momentum(compression)
+        default_rate, default_momentum, default_residual = _defaults(compression)
         rate = default_rate if rate is None else rate
         momentum = default_momentum if momentum is None else momentum
+        local_residual = default_residual if local_residual is None else local_residual
         if fragments > _FRAGMENTS_MAX or local_steps % fragments:
             raise ArgumentError(
                 f"fragments is {fragments}: expected a divisor of local_steps ({local_steps}), "
@@ -45,6 +48,9 @@ class OuterOptimizer:
             raise ArgumentError(f"outer_rate is {rate!r}: expected a positive number")
         if not isinstance(momentum, int | float) or not 0 <= momentum < 1:
             raise ArgumentError(f"outer_momentum is {momentum!r}: expected 0 or more, and less than 1")
+        if not isinstance(local_residual, int | float) or not 0 <= local_residual <= 1:
+            raise ArgumentError(f"local_residual is {local_residual!r}: expected 0 to 1")
+        self._local_residual = float(local_residual)
         self._state, self._local_steps, self._fragments = state, local_steps, fragments
         self._rate, self._momentum, self._keeps_pace = float(rate), float(momentum), bool(keeps_pace)
         self._compression, self._bucket_bytes = compression, bucket_bytes
@@ -90,6 +96,7 @@ class OuterOptimizer:
             outer_rate=self._rate,
             outer_momentum=self._momentum,
             keeps_pace=self._keeps_pace,
+            local_residual=self._local_residual,
         )
 
     def detach(self) -> None:
