@@ -35,11 +35,22 @@ __attribute__((target("avx2"))) static void copy_by_vectors(char *to, const char
     copy_line(to + bytes - LINE, from + bytes - LINE);
 }
 
-__attribute__((target("avx2"))) static size_t copy_both_by_vectors(struct copy_pair pair, size_t bytes) {
-    size_t at = 0;
-    for (; at + LINE <= bytes; at += LINE)
-        for (int i = 0; i < 2; i++) copy_line((char *)pair.to[i] + at, (const char *)pair.from[i] + at);
-    return at;
+/* Stores that straddle two lines cost more than such loads, so each copy aligns its own, as above. */
+__attribute__((target("avx2"))) static void copy_both_by_vectors(struct copy_pair pair, size_t bytes) {
+    char *to[2];
+    const char *from[2];
+    for (int i = 0; i < 2; i++) {
+        size_t head = -(uintptr_t)pair.to[i] % LINE;
+        copy_line(pair.to[i], pair.from[i]);
+        to[i] = (char *)pair.to[i] + head;
+        from[i] = (const char *)pair.from[i] + head;
+    }
+    size_t lines = bytes / LINE - 1;
+    for (size_t at = 0; at < lines * LINE; at += LINE)
+        for (int i = 0; i < 2; i++) copy_line(to[i] + at, from[i] + at);
+    for (int i = 0; i < 2; i++)
+        for (size_t at = bytes - 2 * LINE; at < bytes; at += LINE)
+            copy_line((char *)pair.to[i] + at, (const char *)pair.from[i] + at);
 }
 
 /* Taking lines back from another of AMD's core complexes is three times slower than going through memory, so
@@ -86,9 +97,9 @@ void copy_bytes_taken(void *to, const void *from, size_t bytes) {
 }
 
 void copy_both(const struct copy_pair *pair, size_t bytes) {
-    size_t done = cache_kind == CACHE_MOVING ? copy_both_by_vectors(*pair, bytes) : 0;
-    for (int i = 0; i < 2; i++)
-        memcpy((char *)pair->to[i] + done, (const char *)pair->from[i] + done, bytes - done);
+    if (cache_kind == CACHE_MOVING && bytes >= 2 * (size_t)LINE) copy_both_by_vectors(*pair, bytes);
+    else
+        for (int i = 0; i < 2; i++) memcpy(pair->to[i], pair->from[i], bytes);
 }
 
 /* The distance between two ranks changes when the scheduler or a hypervisor moves them, so every so often a

@@ -111,6 +111,7 @@ void kernel_reduce(const struct reduction *reduction, size_t count) {
     else reduce_any(reduction, count);
 }
 
+/* The vector loop starts at a cache line of the first output. */
 void kernel_reduce_and_copy(const struct reduction *reduction, const struct copy_pair *copies, size_t count) {
     if (!dtype_is_float(reduction->dtype) || !is_plain_pair(reduction)) {
         copy_both(copies, count * dtype_size(reduction->dtype));
@@ -118,7 +119,9 @@ void kernel_reduce_and_copy(const struct reduction *reduction, const struct copy
         return;
     }
     float_mode callers = float_mode_enter();
-    size_t done = 0;
+    size_t head = -(uintptr_t)reduction->outputs[0] % CACHE_LINE / dtype_size(reduction->dtype);
+    size_t done =
+        head ? isa_scalar.reduce_and_copy[reduction->dtype](reduction, copies, 0, min_size(head, count)) : 0;
     for (const struct isa *isa = isa_current(); done < count; isa = isa->narrower)
         done = isa->reduce_and_copy[reduction->dtype](reduction, copies, done, count);
     float_mode_leave(callers);

@@ -48,7 +48,8 @@ static gsync_status find_buffers(const struct pipelined_call *call, int peer) {
                               args_input_count(call->args, comm->base.size, peer) * call->element, &send));
     if (line->flags & SHM_RECV_SHARED)
         TRY(peer_mapping_find(peer_arenas, location, call->args->count * call->element, &recv));
-    comm->shm.buffers[peer] = (struct peer_buffers){send, line->flags & SHM_RECV_IS_SEND ? send : recv};
+    comm->shm.buffers[peer] = (struct peer_buffers){send, line->flags & SHM_RECV_IS_SEND ? send : recv,
+                                                    (line->flags >> SHM_SKEW_SHIFT) % CACHE_LINE};
     return GSYNC_OK;
 }
 
@@ -65,7 +66,6 @@ static gsync_status find_all_buffers(const struct pipelined_call *call, bool sta
         *slots_used |= (!buffers->send && args_input_count(call->args, comm->base.size, peer) > 0) ||
                        (!buffers->recv && peers_write_recv(call->args, peer));
     }
-    comm->shm.buffers[comm->base.rank] = (struct peer_buffers){call->args->send, call->args->recv};
     return GSYNC_OK;
 }
 
@@ -80,7 +80,9 @@ static gsync_status announce_buffers(const struct pipelined_call *call) {
     struct control_line *line = sync_prepare(call->comm);
     if (call->flags) line->locations[0] = call->locations[0];
     if (call->locations[1].length) line->locations[1] = call->locations[1];
-    return sync_all(call->comm, &call->args->signature, call->flags | (call->finds_busy ? SHM_HOST_BUSY : 0));
+    uint32_t skew = (uint32_t)call->comm->shm.buffers[call->comm->base.rank].skew << SHM_SKEW_SHIFT;
+    return sync_all(call->comm, &call->args->signature,
+                    call->flags | skew | (call->finds_busy ? SHM_HOST_BUSY : 0));
 }
 
 /* A rank that has finished round k - 1 has also staged round k, so one counter orders both. With three slots
@@ -95,6 +97,7 @@ static gsync_status run_rounds(const struct pipelined_call *call, const struct s
     bool collects =
         peers_write_recv(args, comm->base.rank) && !(call->flags & (SHM_RECV_SHARED | SHM_RECV_IS_SEND));
 
+    comm->shm.buffers[comm->base.rank] = (struct peer_buffers){args->send, args->recv, two_ranks_skew(call)};
     if (stages) ops->stage(call, 0);
     TRY(announce_buffers(call));
     if (two_ranks_peer_tried_eager(comm)) TRY(announce_buffers(call));

@@ -11,7 +11,9 @@ enum {
     SHM_INLINE_BYTES = CACHE_LINE / 2,
     SHM_EAGER_BUFFER_BYTES = 32 << 10,
     SHM_SLOTS = 3,
-    SHM_SLOT_BYTES = 1 << 20
+    SHM_SLOT_BYTES = 1 << 20,
+    /* In huge pages, slots that lay a power of two apart would all use the same sets of the caches. */
+    SHM_SLOT_PADDING = 45 << 10
 };
 
 /* A rank announces each call in a control line. A payload of up to SHM_INLINE_BYTES travels inline, in the
@@ -35,7 +37,7 @@ struct rank_block {
     /* Those who wait for this rank sleep here, so that its progress wakes no other sleeper. */
     alignas(LINE_PAIR_BYTES) struct event_count event_count;
     alignas(4096) char eager_buffers[2][SHM_EAGER_BUFFER_BYTES];
-    char slots[SHM_SLOTS][SHM_SLOT_BYTES]; /* for staging in the pipelined protocol */
+    char slots[SHM_SLOTS][SHM_SLOT_BYTES + SHM_SLOT_PADDING]; /* for staging in the pipelined protocol */
 };
 
 /* The layout of the area that the shm transport reserves at the start of its segment. The abort flag is
@@ -50,6 +52,7 @@ struct shm_area {
 struct peer_buffers {
     const char *send;
     char *recv;
+    size_t skew; /* bytes by which its pieces are shifted in its slots */
 };
 
 /* These are where a rank writes, indexed by `sequence` and by `eager_uses`. They are computed once, to keep
@@ -65,7 +68,8 @@ enum {
     SHM_RECV_SHARED = 2,
     SHM_RECV_IS_SEND = 4,
     SHM_TRIED_EAGER = 8,
-    SHM_HOST_BUSY = 16
+    SHM_HOST_BUSY = 16,
+    SHM_SKEW_SHIFT = 8 /* the bits from here on hold the skew; see two_ranks.h */
 };
 
 /* The state of one call in the pipelined protocol. */
@@ -112,7 +116,8 @@ static inline char *pipelined_slot(const struct pipelined_call *call, int source
     size_t slot = (comm->shm.rounds_done + round) % SHM_SLOTS,
            swaps = (comm->shm.slots_swapped >> slot) + (call->swaps ? round / SHM_SLOTS : 0);
     int index = reader == source ? 0 : reader - (reader > source);
-    return rank_block_of(comm, source, swaps)->slots[slot] + index * call->piece * call->element;
+    return rank_block_of(comm, source, swaps)->slots[slot] + comm->shm.buffers[source].skew +
+           index * call->piece * call->element;
 }
 
 static inline struct range pipelined_piece(const struct pipelined_call *call, struct range part,

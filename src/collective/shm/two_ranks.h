@@ -2,7 +2,7 @@
  * result. They are inline because several are on the small-message path.
  *
  * With two ranks, the cost of a call is mostly that of moving cache lines between two cores, and each line
- * has just one reader. That allows three things.
+ * has just one reader. That allows four things.
  *
  * 1. Swapped blocks. A core that reads a line which the other has written takes the line over, and the writer
  * would have to take it back to write there again. So the ranks swap control lines, eager buffers and slots
@@ -15,7 +15,10 @@
  * announce again and run the pipelined protocol.
  *
  * 3. Fused rounds. An all-reduce or all-gather stages the next piece, works on the current one and collects
- * the previous one in a single loop, which keeps more cache misses in flight than three loops do. */
+ * the previous one in a single loop, which keeps more cache misses in flight than three loops do.
+ *
+ * 4. Skewed slots. A buffer from malloc starts within a cache line. A rank shifts what it stages by as much,
+ * so that if both ranks' buffers are alike, the fused loop can align all its arrays at once. */
 #ifndef COLLECTIVE_SHM_TWO_RANKS_H
 #define COLLECTIVE_SHM_TWO_RANKS_H
 
@@ -62,6 +65,13 @@ static inline bool two_ranks_peer_tried_eager(const struct communicator *comm) {
 static inline bool two_ranks_can_fuse(const struct pipelined_call *call) {
     return two_ranks(call->comm) &&
            (call->args->kind == CALL_ALLREDUCE || call->args->kind == CALL_ALLGATHER);
+}
+
+static inline size_t two_ranks_skew(const struct pipelined_call *call) {
+    const struct collective_args *args = call->args;
+    if (!two_ranks_can_fuse(call) || cache_kind == CACHE_SHARING) return 0;
+    size_t staged = args->kind == CALL_ALLREDUCE ? args_part(args, 2, !call->comm->base.rank).start : 0;
+    return ((uintptr_t)args->send + staged * call->element) % CACHE_LINE & -call->element;
 }
 
 /* The rounds from 1 to below the result are fused, since a fused round needs whole pieces before and after
