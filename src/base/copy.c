@@ -96,6 +96,11 @@ void copy_bytes_taken(void *to, const void *from, size_t bytes) {
     else copy_bytes(to, from, bytes);
 }
 
+void copy_bytes_uncached(void *to, const void *from, size_t bytes) {
+    if (bytes >= STREAMED_BYTES && cache_kind == CACHE_MOVING) copy_past_the_cache(to, from, bytes);
+    else copy_bytes(to, from, bytes);
+}
+
 void copy_both(const struct copy_pair *pair, size_t bytes) {
     if (cache_kind == CACHE_MOVING && bytes >= 2 * (size_t)LINE) copy_both_by_vectors(*pair, bytes);
     else
@@ -129,6 +134,8 @@ void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distanc
 void copy_bytes(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 
 void copy_bytes_taken(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
+
+void copy_bytes_uncached(void *to, const void *from, size_t bytes) { memcpy(to, from, bytes); }
 
 void copy_both(const struct copy_pair *pair, size_t bytes) {
     for (int i = 0; i < 2; i++) memcpy(pair->to[i], pair->from[i], bytes);

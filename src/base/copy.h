@@ -14,6 +14,10 @@ void copy_bytes_taken(void *to, const void *from, size_t bytes);
  * copies use non-temporal stores. `distance` starts at 0, and counts how many more of them will. */
 void copy_bytes_away(void *to, const void *from, size_t bytes, unsigned *distance);
 
+/* Copies into lines that are in no cache and will not be read soon. A plain store would first read each from
+ * memory. */
+void copy_bytes_uncached(void *to, const void *from, size_t bytes);
+
 /* Two copies of the same length, whose four arrays do not overlap. One loop over both keeps more cache misses
  * in flight than two loops would. */
 struct copy_pair {

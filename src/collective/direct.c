@@ -7,6 +7,9 @@
 /* Below DIRECT_BYTES, the receipt costs more than the copy that it saves. */
 enum { DIRECT_BYTES = 32 << 10, STAGING_STEP_BYTES = 256 << 10 };
 
+/* From this size on, the outputs of a host's ranks do not stay in the cache. */
+enum { UNCACHED_BYTES = 8 << 20 };
+
 static struct shm_segment *shared_segment(const struct communicator *comm) {
     return comm->base.topology.hosts > 1 ? segment_of(&comm->base) : NULL;
 }
@@ -105,10 +108,12 @@ static gsync_status map_receives(const struct communicator *comm, const struct b
 
 static void copy_receives(const struct tick_window *window, const struct block_stage *stage,
                           struct arena_location *const *locations) {
+    bool is_large = window->args->count * dtype_size(window->args->dtype) >= UNCACHED_BYTES;
     for (size_t i = 0; i < stage->count; i++) {
         const struct plan_step *step = &stage->steps[i];
-        if (locations[i] && step->kind == STEP_RECV && step->span.buffer != SPAN_IN_INBOX)
-            copy_bytes(window_address(window, stage, step->span), locations[i]->address, step->span.bytes);
+        if (!locations[i] || step->kind != STEP_RECV || step->span.buffer == SPAN_IN_INBOX) continue;
+        (is_large && step->span.buffer == SPAN_IN_RECV ? copy_bytes_uncached : copy_bytes)(
+            window_address(window, stage, step->span), locations[i]->address, step->span.bytes);
     }
 }
 
