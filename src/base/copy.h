@@ -4,6 +4,9 @@
 
 #include <stddef.h>
 
+/* Buffers of this size do not fit one rank's share of the cache. */
+enum { UNCACHED_BYTES = 16 << 20 };
+
 /* Copies a piece that stays in cache on its way between two cores. */
 void copy_bytes(void *to, const void *from, size_t bytes);
 

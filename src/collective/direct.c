@@ -7,9 +7,6 @@
 /* Below DIRECT_BYTES, the receipt costs more than the copy that it saves. */
 enum { DIRECT_BYTES = 32 << 10, STAGING_STEP_BYTES = 256 << 10 };
 
-/* From this size on, the outputs of a host's ranks do not stay in the cache. */
-enum { UNCACHED_BYTES = 8 << 20 };
-
 static struct shm_segment *shared_segment(const struct communicator *comm) {
     return comm->base.topology.hosts > 1 ? segment_of(&comm->base) : NULL;
 }

@@ -1,5 +1,5 @@
-/* All-reduce, reduce and reduce-scatter in shared memory. Streaming stores, and software prefetch outside the
- * fused loop, were no faster here. */
+/* All-reduce, reduce and reduce-scatter in shared memory. Streaming stores in place, and software prefetch
+ * outside the fused loop, were no faster here. */
 #include "base/cache.h"
 #include "collective/shm/state.h"
 
@@ -13,6 +13,30 @@ static void reduce_eager(struct communicator *comm, const struct collective_args
     comm->shm.outputs[0] = args->recv;
     struct reduction reduction = shm_reduction(comm, args, 1);
     kernel_reduce(&reduction, range.count);
+}
+
+/* Outputs that are not also inputs are in no cache, and a plain store would first read each of their lines.
+ * So a large call sums one tile at a time, and streams that to all outputs. */
+static bool streams_results(const struct pipelined_call *call) {
+    return cache_kind == CACHE_MOVING && call->flags & SHM_RECV_SHARED &&
+           call->args->count * call->element >= UNCACHED_BYTES;
+}
+
+static void reduce_and_stream(const struct pipelined_call *call, struct reduction reduction, size_t count) {
+    enum { TILE_BYTES = 16 << 10 };
+    const struct communicator *comm = call->comm;
+    alignas(CACHE_LINE) char tile[TILE_BYTES];
+    int outputs = reduction.output_count;
+    reduction.outputs = &(void *){tile};
+    reduction.output_count = 1;
+    for (size_t done = 0, bytes = count * call->element; done < bytes; done += TILE_BYTES) {
+        size_t part = min_size(TILE_BYTES, bytes - done);
+        kernel_reduce(&reduction, part / call->element);
+        for (int i = 0; i < outputs; i++)
+            copy_bytes_uncached((char *)comm->shm.outputs[i] + done, tile, part);
+        for (int i = 0; i < reduction.input_count; i++)
+            comm->shm.inputs[i] = (const char *)comm->shm.inputs[i] + part;
+    }
 }
 
 /* A staged result overwrites the slot that the input came from, because this core has just fetched those
@@ -39,7 +63,8 @@ static void reduce_piece(const struct pipelined_call *call, size_t round) {
     struct reduction reduction = shm_reduction(comm, args, outputs);
     reduction.claims = comm->shm.claims;
     if (cache_kind == CACHE_SHARING) reduction.claim_count = claims;
-    kernel_reduce(&reduction, piece.count);
+    if (streams_results(call)) reduce_and_stream(call, reduction, piece.count);
+    else kernel_reduce(&reduction, piece.count);
 }
 
 static void collect_pieces(const struct pipelined_call *call, size_t round) {

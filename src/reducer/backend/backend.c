@@ -5,10 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/copy.h"
 #include "reducer/backend/host_vector.h"
-
-/* A flat buffer of this size and its tensors do not fit one rank's share of the cache. */
-enum { UNCACHED_BYTES = 16 << 20 };
 
 DLDevice backend_dlpack_device(const struct memory_backend *backend, int device) {
     static const DLDeviceType TYPES[] = {
