@@ -19,7 +19,7 @@
 #include "group/group.h"
 #include "kernels/topk.h"
 
-enum { TILE_COUNT = 1024 };
+enum { TILE_COUNT = 4096 };
 
 /* A sparse vector in coordinate form. Its indices count from the start of the chunk. */
 struct sparse_vector {

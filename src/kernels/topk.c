@@ -24,6 +24,7 @@ enum {
     SAMPLE_SPACING = 128,
     SAMPLE_MIN = 32,
     RADIX_BITS = 11,
+    FEW_KEYS = 256,
 };
 
 struct topk_key_format {
@@ -65,7 +66,8 @@ static inline uint64_t bits_at(const void *values, size_t size, size_t index) {
 }
 
 /* Finds the k-th largest key. Each pass builds a histogram of the range that holds it, and narrows that
- * range by RADIX_BITS. */
+ * range by RADIX_BITS. Once few keys are left in it, they are copied out, and later passes read only those.
+ */
 __attribute__((noinline)) static struct topk_threshold radix_select(const struct topk_candidates *list,
                                                                     size_t k) {
     struct topk_key_format format = list->format;
@@ -75,19 +77,27 @@ __attribute__((noinline)) static struct topk_threshold radix_select(const struct
         low = key < low ? key : low;
         high = key > high ? key : high;
     }
+    uint64_t few[FEW_KEYS + 1];
+    const uint64_t *bits = list->bits;
+    size_t count = list->count;
     for (uint64_t span = high - low; span > 0;) {
         int span_bits = 64 - __builtin_clzll(span),
             shift = span_bits > RADIX_BITS ? span_bits - RADIX_BITS : 0;
         uint32_t bins[1 << RADIX_BITS];
         size_t bin = span >> shift;
         memset(bins, 0, (bin + 1) * sizeof *bins);
-        for (size_t i = 0; i < list->count; i++) {
-            uint64_t above_low = key_of(format, list->bits[i]) - low;
+        for (size_t i = 0; i < count; i++) {
+            uint64_t above_low = key_of(format, bits[i]) - low;
             if (above_low <= span) bins[above_low >> shift]++;
         }
         for (; bin > 0 && bins[bin] < k; bin--) k -= bins[bin];
         low += (uint64_t)bin << shift;
         span = (UINT64_C(1) << shift) - 1;
+        if (span == 0 || bins[bin] > FEW_KEYS || bits == few) continue;
+        size_t left = 0;
+        for (size_t i = 0; i < count && left <= FEW_KEYS; i++)
+            if (key_of(format, bits[i]) - low <= span) few[left++] = bits[i];
+        bits = few, count = left;
     }
     return (struct topk_threshold){low, k};
 }
