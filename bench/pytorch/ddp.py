@@ -3,9 +3,9 @@
     gradsync run --no-bind -n 2 -- python bench/pytorch/ddp.py
 
 The baseline is the same forward and backward pass without DDP, on all ranks at once. So the time added
-includes DDP's own copies into and out of its buckets, which no backend can save. The limit is DDP with a
-hook that sends nothing, which makes only those. The buckets are in shared memory, unless
-DDP_DISABLE_COMM_MEM=1.
+includes DDP's own copies into and out of its buckets, which no backend can save. A hook that sends
+nothing shows those. The limit is a hook that also passes once over each bucket, as any reduction must. The
+buckets are in shared memory, unless DDP_DISABLE_COMM_MEM=1.
 """
 
 import argparse
@@ -42,6 +42,11 @@ def step(model: nn.Module, batch: torch.Tensor) -> None:
     model(batch).sum().backward()
 
 
+def one_pass_hook(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    bucket.buffer().neg_()
+    return noop_hook(state, bucket)
+
+
 def shares(
     groups: dict[str, dist.ProcessGroup], rounds: int, width: int = WIDTH, batch_size: int = BATCH
 ) -> list[tuple[float, float]]:
@@ -53,22 +58,23 @@ def shares(
     report(f"\nDDP, {parameters / 1e6:.1f} M parameters, {dist.get_world_size()} ranks, milliseconds")
     report(
         f"{'gradient_as_bucket_view':23} {'no DDP':>8} {'gloo adds':>10} {'gradsync adds':>14} {'share':>6} "
-        f"{'limit':>10} {'share':>6}"
+        f"{'copies':>8} {'limit':>8} {'share':>6}"
     )
     found = []
     for views in (False, True):
         wrapped = {
             name: DistributedDataParallel(network(width), process_group=group, gradient_as_bucket_view=views)
-            for name, group in (groups | {"limit": groups["gradsync"]}).items()
+            for name, group in (groups | dict.fromkeys(("copies", "limit"), groups["gradsync"])).items()
         }
-        wrapped["limit"].register_comm_hook(None, noop_hook)
+        wrapped["copies"].register_comm_hook(None, noop_hook)
+        wrapped["limit"].register_comm_hook(None, one_pass_hook)
         models = {"alone": alone, **wrapped}
         actions = {name: partial(step, model, batch) for name, model in models.items()}
         base, *totals = (1e3 * seconds for seconds in compare(actions, rounds, 0).values())
-        gloo, ours, limit = (total - base for total in totals)
+        gloo, ours, copies, limit = (total - base for total in totals)
         report(
             f"{views!s:23} {base:8.1f} {gloo:10.1f} {ours:14.1f} {ours / gloo:6.2f} "
-            f"{limit:10.1f} {limit / gloo:6.2f}"
+            f"{copies:8.1f} {limit:8.1f} {limit / gloo:6.2f}"
         )
         found.append((ours / gloo, limit / gloo))
     return found

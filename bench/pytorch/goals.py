@@ -3,7 +3,7 @@
     gradsync run --no-bind -n 2 -- python bench/pytorch/goals.py
 
 It times the smallest all_reduce beside PyTorch's fake backend, which does nothing, and then runs
-allreduce.py on float32, and ddp.py. A limit is the figure of a backend that would take no time of its own.
+allreduce.py on float32, and ddp.py. A limit is the figure of a backend that only passes once over the data.
 
 PyTorch's flight recorder follows our calls but not the fake backend's. "Unrecorded" is a group without it.
 """

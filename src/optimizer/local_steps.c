@@ -116,15 +116,8 @@ static gsync_status move_fragment(gsync_optimizer *optimizer, const gsync_tensor
 /* Applies `step` from one buffer to another, over the fragment that is being reduced. */
 static gsync_status move_between(gsync_optimizer *optimizer, const struct flat_buffer *to,
                                  const struct flat_buffer *from, struct vector_step step) {
-    const struct bucket_layout *layout = optimizer->layout;
-    for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
-         bucket++) {
-        struct range range =
-            layout_bucket_fragment(layout, bucket, &optimizer->local->outer.counters.reduced);
-        TRY(backend_move(optimizer->memory, 0, STREAM_CALLER, flat_buffer_vector(to, 0, bucket, range.start),
-                         flat_buffer_vector(from, 0, bucket, range.start), range.count, step));
-    }
-    return GSYNC_OK;
+    return flat_buffer_move(optimizer->memory, optimizer->layout, STREAM_CALLER, to, from,
+                            &optimizer->local->outer.counters.reduced, step);
 }
 
 static struct vector_step times(double factor) { return (struct vector_step){factor, 1, .add = false}; }

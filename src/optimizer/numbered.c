@@ -232,7 +232,7 @@ static gsync_status mark_ready(gsync_optimizer *optimizer, int64_t index, size_t
         TRY(numbered_open(optimizer, (int)index, weight));
         outcome_note_accumulation(&optimizer->outcome);
         /* A start that fails has failed the group, and the sync reports that. */
-        if (numbered->left == 1 && optimizer->backend.reducer && !optimizer->memory->residual)
+        if (numbered->left == 1 && optimizer->backend.reducer && reduction_sums_subtrees(optimizer))
             numbered_start_reduction(optimizer, START_AS_MARKED);
     }
     return add_tensor(optimizer, tensor, &view);

@@ -14,8 +14,7 @@ struct gradient_buffer *reduction_input(gsync_optimizer *optimizer) {
     return optimizer->buffers.pending ? &optimizer->buffers.sums[BUFFER_IN_FLIGHT] : NULL;
 }
 
-/* Compressed micro-batches are reduced like those without numbers. */
-static bool sums_subtrees(const gsync_optimizer *optimizer) {
+bool reduction_sums_subtrees(const gsync_optimizer *optimizer) {
     return optimizer->numbered && !optimizer->memory->residual;
 }
 
@@ -45,18 +44,9 @@ gsync_status reduction_combine(gsync_optimizer *optimizer, struct rank_summary *
 /* A residual outlives its step, and the next step may have far less weight. So each rank divides its sums by
  * the total weight first, and compresses its share of the mean. */
 static gsync_status divide_by_weight(gsync_optimizer *optimizer, double weight) {
-    const struct bucket_layout *layout = optimizer->layout;
-    const struct flat_buffer *input = &reduction_input(optimizer)->buffer;
-    struct vector_step step = {1, weight > 0 ? weight : 1, false};
-    for (int device = 0; device < optimizer->memory->devices; device++)
-        for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
-             bucket++) {
-            struct range range = layout_bucket_fragment(layout, bucket, fragment_of(optimizer));
-            TRY(backend_move(optimizer->memory, device, STREAM_REDUCER,
-                             flat_buffer_vector(&optimizer->result, device, bucket, range.start),
-                             flat_buffer_vector(input, device, bucket, range.start), range.count, step));
-        }
-    return GSYNC_OK;
+    return flat_buffer_move(optimizer->memory, optimizer->layout, STREAM_REDUCER, &optimizer->result,
+                            &reduction_input(optimizer)->buffer, fragment_of(optimizer),
+                            (struct vector_step){1, weight > 0 ? weight : 1, false});
 }
 
 static gsync_status add_squares(gsync_optimizer *optimizer, struct vector from, size_t count,
@@ -70,7 +60,7 @@ static gsync_status add_squares(gsync_optimizer *optimizer, struct vector from, 
  * bits do not depend on the buckets. We take a share of each bucket instead with shard_only, where a rank has
  * only that, and on a device, where each sum waits for the stream. */
 static gsync_status measure_share(gsync_optimizer *optimizer, struct sum_of_squares *squares) {
-    if (sums_subtrees(optimizer)) return numbered_measure(optimizer, squares);
+    if (reduction_sums_subtrees(optimizer)) return numbered_measure(optimizer, squares);
     const struct bucket_layout *layout = optimizer->layout;
     bool by_tensor = optimizer->memory->is_host && !optimizer->shard_only;
     for (size_t i = 0; by_tensor && i < layout->tensor_count; i++) {
@@ -146,7 +136,7 @@ static gsync_status start_now(gsync_optimizer *optimizer) {
     struct sync_reduction *reduction = &optimizer->reduction;
     struct weight_guess *guess = &reduction->guess;
     bool compresses = optimizer->memory->residual;
-    if (sums_subtrees(optimizer)) return numbered_start_reduction(optimizer, START_NOW);
+    if (reduction_sums_subtrees(optimizer)) return numbered_start_reduction(optimizer, START_NOW);
     guess->in_use = compresses && !optimizer->asynchronous && guess->repeats > guess->patience;
     reduction->opens = compresses && !guess->in_use;
     reduction->opening = (struct rank_summary){

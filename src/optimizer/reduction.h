@@ -48,6 +48,10 @@ struct sync_reduction {
 /* The sums that a sync reduces, or NULL in an asynchronous sync with no step in flight. */
 struct gradient_buffer *reduction_input(gsync_optimizer *optimizer);
 
+/* Whether the sync follows the tree of numbered micro-batches. Compressed ones are reduced like any others.
+ */
+bool reduction_sums_subtrees(const gsync_optimizer *optimizer);
+
 /* Starts the step in flight. The sync that has just committed has set the opening. */
 gsync_status reduction_start_in_background(gsync_optimizer *optimizer);
 

@@ -17,6 +17,20 @@ void flat_buffer_release(struct memory_backend *backend, struct flat_buffer *buf
     *buffer = (struct flat_buffer){0};
 }
 
+gsync_status flat_buffer_move(struct memory_backend *backend, const struct bucket_layout *layout,
+                              enum backend_stream stream, const struct flat_buffer *to,
+                              const struct flat_buffer *from, const struct range *fragment,
+                              struct vector_step step) {
+    for (int device = 0; device < backend->devices; device++)
+        for (const struct bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
+             bucket++) {
+            struct range range = layout_bucket_fragment(layout, bucket, fragment);
+            TRY(backend_move(backend, device, stream, flat_buffer_vector(to, device, bucket, range.start),
+                             flat_buffer_vector(from, device, bucket, range.start), range.count, step));
+        }
+    return GSYNC_OK;
+}
+
 gsync_status flat_buffer_zero(struct memory_backend *backend, const struct flat_buffer *buffer,
                               size_t bytes) {
     for (int device = 0; device < backend->devices; device++)

@@ -19,6 +19,12 @@ static inline struct vector flat_buffer_vector(const struct flat_buffer *buffer,
     return vector_of(memory_at(buffer->on[device], bucket->offset), bucket->dtype, first);
 }
 
+/* Applies `step` from one buffer to another on every device, over a fragment; see bucket_layout.h. */
+gsync_status flat_buffer_move(struct memory_backend *backend, const struct bucket_layout *layout,
+                              enum backend_stream stream, const struct flat_buffer *to,
+                              const struct flat_buffer *from, const struct range *fragment,
+                              struct vector_step step);
+
 /* The rest work on the caller's stream. `index` counts through a list, which holds the tensors of each device
  * in turn. */
 gsync_status flat_buffer_zero(struct memory_backend *backend, const struct flat_buffer *buffer, size_t bytes);

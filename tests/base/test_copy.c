@@ -20,6 +20,7 @@ TEST(the_copies_move_exactly_their_bytes_at_any_alignment) {
             copy_both(&(struct copy_pair){{from + source, from + source + half},
                                           {got + target, got + target + half}},
                       half);
+        else if (trial % 10 == 7) copy_bytes_uncached(got + target, from + source, bytes);
         else if (trial % 5 == 2) copy_bytes(got + target, from + source, bytes);
         else if (trial % 5 == 4) copy_bytes_taken(got + target, from + source, bytes);
         else copy_bytes_away(got + target, from + source, bytes, &(unsigned){trial % 5});

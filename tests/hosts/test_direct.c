@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 
 #include "base/clock.h"
+#include "base/copy.h"
 #include "group/state.h"
+#include "support/cache.h"
 #include "support/calls.h"
 #include "support/hosts.h"
 #include "transport/shm/segment.h"
@@ -73,6 +75,32 @@ TEST(no_data_passes_through_rings_and_shared_buffers_are_not_staged) {
     run_ranks_on_hosts(hosts, (int[]){3, 3}, ranks, count_copies);
 }
 
+/* Rank 1 has private buffers, and the others shared ones. No output starts at a cache line. */
+static void stream_results(struct rank *self) {
+    enum { LARGE = UNCACHED_BYTES / sizeof(float) + 1001 };
+    size_t bytes = (2 * (size_t)LARGE + 8) * sizeof(float);
+    float *input = self->rank == 1 ? malloc(bytes) : NULL;
+    if (self->rank != 1) CHECK_OK(gsync_alloc(self->group, bytes, (void **)&input));
+    CHECK(input);
+    float *output = input + LARGE + self->rank;
+    for (int i = 0; i < LARGE; i++) input[i] = (float)(i % 1000 + self->rank);
+    output[LARGE] = -1;
+    CHECK_OK(gsync_allreduce(self->group, input, output, LARGE, GSYNC_F32, GSYNC_AVG));
+    for (int i = 0; i < LARGE; i++)
+        CHECK(output[i] == (float)(i % 1000) + 1.5F && input[i] == (float)(i % 1000 + self->rank));
+    CHECK(output[LARGE] == -1);
+    if (self->rank == 1) free(input);
+    else gsync_free(self->group, input);
+}
+
+TEST(results_that_are_too_large_for_the_cache_are_whole_on_one_host_and_on_two) {
+    enum cache_kind real = cache_kind;
+    pretend_cache_kind(CACHE_MOVING);
+    run_ranks((struct ranks){.size = 4}, stream_results);
+    run_ranks_on_hosts(hosts, (int[]){2, 2}, (struct ranks){0}, stream_results);
+    cache_kind = real;
+}
+
 /* The victim overwrites and frees its buffer as soon as its call has failed, while others may be reading it.
  */
 static void abort_a_call(const gsync_group_config *config, int victim, int64_t after_ns) {
@@ -133,6 +161,7 @@ TEST(the_ranks_of_a_host_may_be_threads) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(no_data_passes_through_rings_and_shared_buffers_are_not_staged),
+        cmocka_unit_test(results_that_are_too_large_for_the_cache_are_whole_on_one_host_and_on_two),
         cmocka_unit_test(a_failed_call_never_spoils_the_result_of_another_rank),
         cmocka_unit_test(the_ranks_of_a_host_may_be_threads),
     };
