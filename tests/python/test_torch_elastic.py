@@ -43,7 +43,7 @@ def test_buckets_leave_during_the_last_backward_pass():
 
         def wait_for_a_bucket(_gradient):
             """It would never end if the later layer's bucket waited for the end of this pass."""
-            while not elastic._steps._reducer.stats().operations:
+            while not elastic._steps._handles.reducer.stats().operations:
                 time.sleep(0.001)
 
         for _ in elastic.steps(1):  # the first step's shares are equal

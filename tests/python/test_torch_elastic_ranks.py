@@ -90,7 +90,7 @@ def use_the_device_path(monkeypatch):
         assert lib.gsync_queue_synchronize(devices[-1], ffi.NULL) == 0
 
     monkeypatch.setattr("gradsync._reducer.Exchange", exchange)
-    monkeypatch.setattr("gradsync.torch._elastic.step.Reducer", reducer)
+    monkeypatch.setattr("gradsync.torch._elastic.handles.Reducer", reducer)
     monkeypatch.setattr(gradsync.Optimizer, "_call", call)
 
 

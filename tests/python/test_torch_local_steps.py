@@ -282,7 +282,7 @@ def test_compressed_changes_train_a_model():
                 elastic.report(loss)
             optimizer.step()
         error = float((model.weight.detach().T - truth).square().mean())
-        return error, elastic._steps._outer._reducer.stats().sent_bytes
+        return error, elastic._steps._outer._handles.reducer.stats().sent_bytes
 
     (error, sent), (other_error, _) = run_ranks(2, body)
     assert error == other_error < 0.05 and sent < 40 * 4 * 128 * 64 / 20

@@ -2,6 +2,7 @@
 
 loop.py       the public class
 step.py       one step: this rank's micro-batches, and the mean over all
+handles.py    the library's reducer and optimizer
 gradients.py  .grad as the library's tensors, and overlap with the backward pass
 buffers.py    the model's buffers, which follow micro-batch 0
 seeding.py    the global random generators, which follow the step and the index

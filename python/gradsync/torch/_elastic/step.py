@@ -9,8 +9,8 @@ from torch.amp.grad_scaler import GradScaler
 
 from ..._group import Group
 from ..._optimizer import Optimizer, SyncResult
-from ..._reducer import Reducer
 from .gradients import Gradients, check_frozen
+from .handles import Handles
 from .job import RECOVERABLE, Job, log
 from .replicas import Replicas
 from .seeding import seed_at, seed_generators
@@ -29,13 +29,11 @@ class NumberedSteps:
         bucket_bytes: int | None,
     ) -> None:
         self._state, self.micro_batches = state, micro_batches
-        self._compression, self._bucket_bytes = compression, bucket_bytes
+        self._handles = Handles(state.device, compression, bucket_bytes)
         self.replicas = Replicas(state, check_every)
         self.gradients = Gradients(state.parameters, overlap)
         self._summary = Summary(micro_batches, len(self.gradients.names), len(state.buffers.packs))
         self._scalers = [owner for owner in state.objects.values() if isinstance(owner, GradScaler)]
-        self._reducer: Reducer | None = None
-        self._optimizer: Optimizer | None = None
         self._committed = False
         self._share: list[int] = []  # as it was when the step began
         self.index: int | None = None  # of the open micro-batch
@@ -45,41 +43,26 @@ class NumberedSteps:
         self._begun: int | None = None  # the last step for which the buffers were set aside
 
     def signature(self) -> list[str]:
-        return [
-            f"micro_batches={self.micro_batches}",
-            f"compression={self._compression!r}",
-            f"bucket_bytes={self._bucket_bytes}",
-            f"parameters on {self._state.device.type}",
-            *(f"a gradient for {name}" for name in self.gradients.names),
-        ]
+        return [f"micro_batches={self.micro_batches}", *self._handles.signature(self.gradients.names)]
 
     def attach(self, group: Group) -> None:
         """Collective, for each new group."""
-        if self._optimizer:
-            self._committed = self._optimizer.move(group)
+        handles, gradients = self._handles, self.gradients
+        if handles.optimizer:
+            self._committed = handles.optimizer.move(group)
             return
         self.detach()
-        device = self._state.device
-        self._reducer = Reducer(
-            group,
-            self.gradients.elements,
-            compression=self._compression,
-            bucket_bytes=self._bucket_bytes,
-            max_tensors=len(self.gradients.names),
-            device=None if device.type == "cpu" else str(device),
+        gradients.register(
+            handles.open(group, gradients.elements, len(gradients.names), micro_batches=self.micro_batches)
         )
-        self._optimizer = Optimizer(self._reducer, micro_batches=self.micro_batches)
-        self.gradients.register(self._optimizer)
         # A GradScaler makes its scale for the first loss, and refuses to step on a rank that has had none.
         for scaler in self._scalers:
-            scaler.scale(torch.zeros((), device=device))
+            scaler.scale(torch.zeros((), device=self._state.device))
 
     def detach(self) -> None:
         self.gradients.abandon()
-        for handle in (self._optimizer, self._reducer):
-            if handle:
-                handle.close()
-        self._optimizer = self._reducer = self.index = None
+        self._handles.close()
+        self.index = None
         begun, self._begun = self._begun, None
         if begun == self._state.step:
             self._state.buffers.abandon_step()
@@ -101,7 +84,7 @@ class NumberedSteps:
 
     def run(self, job: Job) -> Iterator[int]:
         """Yields the micro-batches to compute. After a loss, those include some of the lost rank's."""
-        optimizer, buffers = self._optimizer, self._state.buffers
+        optimizer, buffers = self._handles.optimizer, self._state.buffers
         assert optimizer
         check_frozen(self.gradients.frozen)
         self._summary.clear()
@@ -127,16 +110,8 @@ class NumberedSteps:
         self.seed(self.micro_batches + 1)
         self._state.step += 1
 
-    def _follow_stream(self) -> torch.cuda.Stream | None:
-        """Orders the library's work on the program's current stream."""
-        if self._state.device.type != "cuda" or not self._reducer:
-            return None
-        stream = torch.cuda.current_stream(self._state.device)
-        self._reducer.set_stream(stream.cuda_stream)
-        return stream
-
     def _open(self, optimizer: Optimizer, index: int, is_last: bool) -> None:
-        self.gradients.open(optimizer, self._follow_stream(), index, is_last)
+        self.gradients.open(optimizer, self._handles.follow_stream(), index, is_last)
         self.index, self.reported = index, None
         self.seed(index)
 
@@ -149,7 +124,7 @@ class NumberedSteps:
 
     def _sync(self, optimizer: Optimizer, group: Group, has_first: bool) -> SyncResult:
         summary, buffers = self._summary, self._state.buffers
-        self._follow_stream()
+        self._handles.follow_stream()
         if not self._committed:
             summary.combine(group, buffers.find_changed() if has_first else None)
             buffers.broadcast(group, summary.changed, summary.root)

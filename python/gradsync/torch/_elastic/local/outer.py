@@ -8,8 +8,8 @@ from torch import Tensor
 from ...._errors import ArgumentError
 from ...._group import Group
 from ...._optimizer import Optimizer, SyncResult
-from ...._reducer import Reducer
 from ..gradients import as_real
+from ..handles import Handles
 from ..state import OuterState, TrainingState
 
 _FRAGMENTS_MAX = 64
@@ -53,11 +53,9 @@ class OuterOptimizer:
         self._local_residual = float(local_residual)
         self._state, self._local_steps, self._fragments = state, local_steps, fragments
         self._rate, self._momentum, self._keeps_pace = float(rate), float(momentum), bool(keeps_pace)
-        self._compression, self._bucket_bytes = compression, bucket_bytes
+        self._handles = Handles(state.device, compression, bucket_bytes)
         self.overlap, self.round_length = bool(overlap), local_steps // fragments
         self.parameters = {name: value for name, value in state.parameters.items() if value.requires_grad}
-        self._reducer: Reducer | None = None
-        self._optimizer: Optimizer | None = None
         self.begun = False
 
     def signature(self) -> list[str]:
@@ -67,30 +65,20 @@ class OuterOptimizer:
             f"outer_rate={self._rate}",
             f"outer_momentum={self._momentum}",
             f"overlap={self.overlap}",
-            f"compression={self._compression!r}",
-            f"bucket_bytes={self._bucket_bytes}",
-            f"parameters on {self._state.device.type}",
-            *(f"a gradient for {name}" for name in self.parameters),
+            *self._handles.signature(list(self.parameters)),
         ]
 
     def attach(self, group: Group) -> None:
         """Collective, for each new group. A rank that joins gets the outer state here."""
-        if self._optimizer:
+        if self._handles.optimizer:
             self._ready().move(group)
             return
         self.detach()
-        device = self._state.device
-        self._reducer = Reducer(
+        self._handles.open(
             group,
             sum(array.numel() for array in self._arrays(self.parameters)),
-            compression=self._compression,
-            bucket_bytes=self._bucket_bytes,
-            max_tensors=len(self.parameters),
-            async_updates=self.overlap,
-            device=None if device.type == "cpu" else str(device),
-        )
-        self._optimizer = Optimizer(
-            self._reducer,
+            len(self.parameters),
+            self.overlap,
             local_steps=self._local_steps,
             fragments=self._fragments,
             outer_rate=self._rate,
@@ -106,10 +94,7 @@ class OuterOptimizer:
             if begun:
                 self._state.read_outer = self.read().copy
         finally:
-            for handle in (self._optimizer, self._reducer):
-                if handle:
-                    handle.close()
-            self._optimizer = self._reducer = None
+            self._handles.close()
 
     def begin_job(self) -> None:
         """Starts from the outer state that was loaded, or else from the parameters."""
@@ -138,26 +123,24 @@ class OuterOptimizer:
         self._ready().set_outer_state(self._arrays(weights), self._arrays(momentum))
 
     def steps_left(self) -> int:
-        assert self._optimizer
-        return self._optimizer.steps_left()
+        assert self._handles.optimizer
+        return self._handles.optimizer.steps_left()
 
     def count_step(self, weight: float) -> None:
         """A rank's speed is measured up to its last step of the round, so that one must have finished."""
-        assert self._optimizer
+        assert self._handles.optimizer
         if self._state.device.type == "cuda" and self.steps_left() == 1:
             torch.cuda.current_stream(self._state.device).synchronize()
-        self._optimizer.local_step(weight)
+        self._handles.optimizer.local_step(weight)
 
     def step(self, last: bool) -> SyncResult:
         """Collective."""
         return self._ready().outer_step(self._arrays(self.parameters), last=last)
 
     def _ready(self) -> Optimizer:
-        """Orders the library's work on the program's current stream."""
-        assert self._optimizer and self._reducer
-        if self._state.device.type == "cuda":
-            self._reducer.set_stream(torch.cuda.current_stream(self._state.device).cuda_stream)
-        return self._optimizer
+        assert self._handles.optimizer
+        self._handles.follow_stream()
+        return self._handles.optimizer
 
     def _allocate(self) -> dict[str, Tensor]:
         """The library keeps 16-bit parameters in float32."""
