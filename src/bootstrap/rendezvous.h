@@ -25,7 +25,8 @@ struct peer_info {
     struct address network; /* its TCP listener, as this rank dials it */
     struct address outside; /* its host's address beyond a NAT; FAMILY_NONE if the rendezvous saw none */
     struct port_range ports;
-    int32_t launch_rank, advertises;
+    int32_t launch_rank;
+    uint16_t advertises, affords_spares; /* see membership/spare_connections.h for the second */
 };
 
 /* A peer's first message to the root. */

@@ -51,6 +51,7 @@ static void fill_request(const struct bootstrap_config *config, struct join_requ
     request->info.launch_rank = config->launch_rank;
     request->info.ports = config->ports;
     request->info.advertises = config->advertised.family != FAMILY_NONE;
+    request->info.affords_spares = spares_are_affordable();
     request->info.member.process = process_token();
     request->info.member.pid = getpid();
     gethostname(request->info.member.name, sizeof request->info.member.name - 1);

@@ -6,8 +6,13 @@
 
 static const int64_t RETRY_NS = 2 * NS_PER_S;
 
+/* An accepted spare cannot be closed when descriptors run out, since its claim may be on the way. So the
+ * spares may take only a small part of those that are free. */
+bool spares_are_affordable(void) { return fd_has_room(4 * ACCEPTED_SPARES_MAX); }
+
 static bool keeps_spares(const struct job *job) {
-    return job->network_round_trip_ns >= LONG_ROUND_TRIP_NS && job->config.size <= SPARE_JOB_SIZE_MAX;
+    return job->network_round_trip_ns >= LONG_ROUND_TRIP_NS && job->config.size <= SPARE_JOB_SIZE_MAX &&
+           job->peers[job->config.rank].affords_spares;
 }
 
 static void close_dialled(struct dialled_spare *spare) {
@@ -20,7 +25,7 @@ static void close_dialled(struct dialled_spare *spare) {
 void spares_replenish(struct job *job) {
     for (int member = 0; keeps_spares(job) && member < job->config.size; member++) {
         const struct peer_liveness *peer = &job->machine.peers[member];
-        if (peer->local) continue;
+        if (peer->local || !job->peers[member].affords_spares) continue;
         for (uint32_t place = 0; place < SPARES_PER_MEMBER; place++) {
             struct dialled_spare *spare = &job->spares.dialled[member][place];
             if (peer->state != PEER_ALIVE) close_dialled(spare);
@@ -103,13 +108,19 @@ int spares_claim(struct job *job, const struct connect_request *request) {
     return -1;
 }
 
-void spares_renew(struct job *job) {
+static void close_all_dialled(struct job *job) {
     for (int member = 0; member < SPARE_JOB_SIZE_MAX; member++)
         for (int place = 0; place < SPARES_PER_MEMBER; place++)
             close_dialled(&job->spares.dialled[member][place]);
 }
 
+void spares_renew(struct job *job) {
+    if (!keeps_spares(job)) return;
+    close_all_dialled(job);
+    job_wake(job);
+}
+
 void spares_close(struct job *job) {
-    spares_renew(job);
+    close_all_dialled(job);
     while (job->spares.accepted_count) fd_close(&job->spares.accepted[--job->spares.accepted_count].fd);
 }

@@ -41,6 +41,10 @@ struct spare_connections {
 
 struct job;
 
+/* Whether this process has descriptors to spare. Each member tells the others at the rendezvous, and no spare
+ * is kept from or to one that has not. This needs no lock. */
+bool spares_are_affordable(void);
+
 /* These are for the job thread. spares_replenish dials the spares that are missing, and closes those to
  * members that are gone. spares_finish_handshake takes over the handshake's descriptor if it was admitted. */
 void spares_replenish(struct job *job);

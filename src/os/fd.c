@@ -108,6 +108,14 @@ void fd_close(int *fd) {
     errno = cause;
 }
 
+bool fd_has_room(int count) {
+    long limit = sysconf(_SC_OPEN_MAX);
+    if (limit < count) return false;
+    for (long fd = limit - count; fd < limit; fd++)
+        if (fcntl((int)fd, F_GETFD) >= 0) return false;
+    return true;
+}
+
 bool fd_attach(int fd, struct fd_attachment *attachment) {
     pthread_mutex_lock(&lock);
     if (!find_slot(fd) && fd / PAGE_SLOTS < PAGES)

@@ -17,6 +17,10 @@ int fd_track_and_allow_forks(int fd);
 /* Closes a descriptor from FD_OPEN, if it is not -1, and sets it to -1. It leaves errno as it was. */
 void fd_close(int *fd);
 
+/* Whether the `count` highest descriptors that the limit allows are unused, so that this many can be opened.
+ */
+bool fd_has_room(int count);
+
 /* State that lives as long as a descriptor, such as a TLS session. Its owner's struct starts with this. */
 struct fd_attachment {
     void (*release)(struct fd_attachment *attachment); /* fd_close calls it */

@@ -1,4 +1,6 @@
 /* Collectives over a link with a delay: what they keep in flight, and what the group measures. */
+#include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -8,6 +10,7 @@
 #include "membership/state.h"
 #include "os/tcp.h"
 #include "support/calls.h"
+#include "support/holdings.h"
 
 enum { HOST_COUNT = 3, CHUNK_BYTES = 256, MEGABITS = 100 };
 
@@ -91,6 +94,45 @@ TEST(a_shrink_that_loses_no_rank_replaces_spares_that_have_stopped_working) {
     run_ranks_on_hosts(limited, (int[]){1, 1}, (struct ranks){0}, lose_the_spares);
 }
 
+/* Rank 0 has room for its own connections, but not for the handshakes of 30 spares besides. */
+static void run_near_the_descriptor_limit(struct rank *self) {
+    rlim_t limit = (rlim_t)holdings_now().descriptors + 22;
+    if (self->rank == 0) CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit, limit}) == 0);
+    CHECK_OK(gsync_group_create(&self->config, &self->group));
+    alltoall(self);
+    for (int i = 0; i < 3; i++) use_a_new_group(self);
+    gsync_group *duplicate;
+    CHECK_OK(gsync_group_duplicate(self->group, NULL, &duplicate));
+    CHECK_OK(gsync_alltoall(duplicate, input, output, COUNT, GSYNC_F32));
+    gsync_group_destroy(duplicate);
+}
+
+TEST(spares_leave_a_rank_that_has_few_descriptors_alone) {
+    run_ranks_on_hosts(limited, (int[]){1, 5}, (struct ranks){.no_group = true},
+                       run_near_the_descriptor_limit);
+}
+
+/* The root has left the job by the time its claim arrives, with the data right behind it. */
+static void claim_and_leave(struct rank *self) {
+    struct holdings before = holdings_now();
+    setenv("GRADSYNC_ENCRYPT", self->context, true);
+    CHECK_OK(gsync_group_create(&self->config, &self->group));
+    await_spares(self);
+    int32_t value = self->rank == 0 ? 7 : 0;
+    CHECK_OK(gsync_broadcast(self->group, &value, 1, GSYNC_I32, 0));
+    CHECK(value == 7);
+    gsync_group_destroy(self->group);
+    self->group = NULL;
+    CHECK(holdings_now().descriptors == before.descriptors);
+}
+
+TEST(a_rank_may_leave_right_after_it_has_claimed_a_spare) {
+    for (int encrypts = 0; encrypts < 2; encrypts++)
+        run_ranks_on_hosts(limited, (int[]){1, 1},
+                           (struct ranks){.no_group = true, .context = encrypts ? "on" : "off"},
+                           claim_and_leave);
+}
+
 static void count_trips_around_the_ring(struct rank *self) {
     CHECK_TRIPS(lockstep, self, broadcast, 2);
     CHECK_TRIPS(lockstep, self, allreduce, 4);
@@ -116,6 +158,17 @@ TEST(a_window_of_ticks_gives_the_same_bits) {
         run_ranks_placed(lockstep, PLACES,
                          (struct ranks){COUNT_OF(PLACES), .config = config, .context = &calls},
                          make_random_calls);
+    }
+}
+
+/* An all-reduce of these sizes is one-shot. The small chunk makes its messages within a host direct. */
+TEST(short_calls_on_uneven_hosts_give_the_same_bits) {
+    static const int PLACES[] = {1, 0, 1, 2, 0, 1};
+    for (uint64_t seed = 1; seed <= 4; seed++) {
+        struct calls calls = {seed, 200, false, PLACES};
+        struct ranks ranks = {COUNT_OF(PLACES), .config.chunk_bytes = seed % 2 * CHUNK_BYTES,
+                              .context = &calls};
+        run_ranks_placed(lockstep, PLACES, ranks, make_random_calls);
     }
 }
 
@@ -172,8 +225,11 @@ int main(void) {
         cmocka_unit_test(a_long_link_favours_the_schedule_with_the_fewest_trips),
         cmocka_unit_test(a_new_group_takes_spare_connections_and_needs_no_handshake),
         cmocka_unit_test(a_shrink_that_loses_no_rank_replaces_spares_that_have_stopped_working),
+        cmocka_unit_test(spares_leave_a_rank_that_has_few_descriptors_alone),
+        cmocka_unit_test(a_rank_may_leave_right_after_it_has_claimed_a_spare),
         cmocka_unit_test(blocks_that_are_forwarded_add_no_trips),
         cmocka_unit_test(a_window_of_ticks_gives_the_same_bits),
+        cmocka_unit_test(short_calls_on_uneven_hosts_give_the_same_bits),
         cmocka_unit_test(all_ranks_agree_on_the_measured_delay_and_bandwidth),
         cmocka_unit_test(a_long_link_gets_the_largest_send_buffer_that_the_host_allows),
     };

@@ -158,6 +158,39 @@ TEST(a_share_of_the_unsent_change_stays_in_the_parameters_and_is_sent_once) {
     run_ranks((struct ranks){.size = 2, .context = (double[]){1, 2}}, keep_unsent_changes);
 }
 
+/* The first step adds 64 to every parameter. The compressor has no decay, so rounds without a change must
+ * bring all of that to the shared weights, once. */
+static void send_the_rest_in_time(struct rank *self) {
+    for (int run = 0; run < 8; run++) {
+        struct model *model = model_create(7, MIXED_TYPES, 5, (uint64_t)self->rank);
+        gsync_reducer_config config = CONFIG(.async_updates = run % 2, .compression = "topk:0.25",
+                                             .bucket_bytes = 4096, .dense_below = 16);
+        struct trainer trainer = trainer_create(
+            self, config, LOCAL(.fragments = run / 2 % 2 ? 3 : 1, .local_residual = run < 4 ? 0.5 : 1),
+            model->elements);
+        for (int round = -1; round < 90; round++) {
+            for (size_t t = 0; round < 1 && t < model->count; t++)
+                for (size_t i = 0; i < model->items[t].count; i++) model_set(model, t, i, 64 * (round + 1));
+            if (round < 0) {
+                CHECK_OK(gsync_optimizer_begin_local_steps(trainer.optimizer, model->tensors, model->count));
+                continue;
+            }
+            CHECK_OK(gsync_optimizer_local_step(trainer.optimizer, 1));
+            CHECK_OK(gsync_optimizer_outer_step(trainer.optimizer, model->tensors, model->count, round == 89,
+                                                NULL));
+        }
+        for (size_t t = 0; t < model->count; t++)
+            for (size_t i = 0; i < model->items[t].count; i++) CHECK(model_get(model, t, i) == 64);
+        model_check_gaps(model);
+        trainer_destroy(&trainer);
+        model_destroy(model);
+    }
+}
+
+TEST(the_unsent_change_arrives_once_with_any_type_strides_fragments_and_overlap) {
+    run_ranks((struct ranks){.size = 2, .threads = true}, send_the_rest_in_time);
+}
+
 /* A second optimizer that is given the first one's outer state takes the same outer step. */
 static void copy_outer_state(struct rank *self) {
     struct trainer first = trainer_for(self, METHODS[1], NULL), second = trainer_for(self, METHODS[1], NULL);
@@ -429,6 +462,7 @@ int main(void) {
         cmocka_unit_test(every_step_matches_a_simulation_and_the_last_leaves_equal_weights),
         cmocka_unit_test(a_saved_state_resumes_with_the_same_bits_in_the_middle_of_a_round),
         cmocka_unit_test(a_share_of_the_unsent_change_stays_in_the_parameters_and_is_sent_once),
+        cmocka_unit_test(the_unsent_change_arrives_once_with_any_type_strides_fragments_and_overlap),
         cmocka_unit_test(the_outer_state_can_be_copied_out_and_in),
         cmocka_unit_test(format_version_2_still_loads),
         cmocka_unit_test(a_change_in_flight_counts_once_after_the_parameters_are_set_back),
