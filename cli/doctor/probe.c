@@ -20,6 +20,9 @@ enum {
 };
 #define LONG_ENOUGH_NS (50 * NS_PER_MS)
 
+/* A message crosses the link three times, as RTS, CTS and data, and an echo is two messages. */
+enum { ROUND_TRIPS_OF_AN_ECHO = 3 };
+
 struct link_probe {
     gsync_group *group;
     int peer;
@@ -71,7 +74,7 @@ static void echo(const struct link_probe *probe) {
 }
 
 /* The fastest of several trips shows the link itself, since other load only adds time. */
-static double best_round_trip_ns(const struct link_probe *probe, uint64_t bytes, int trips) {
+static double best_echo_ns(const struct link_probe *probe, uint64_t bytes, int trips) {
     double best = INFINITY;
     for (int trip = 0; trip < trips; trip++) {
         pattern_fill(&probe->pattern, 0, trip, bytes, probe->out);
@@ -88,15 +91,18 @@ static double best_round_trip_ns(const struct link_probe *probe, uint64_t bytes,
 
 static struct link_speed time_echoes(const struct link_probe *probe) {
     int64_t begin = clock_ns(), before = queued_ns(), peer_queued = 0;
-    double small_ns = best_round_trip_ns(probe, SMALL_BYTES, SMALL_TRIPS), large_ns;
+    double small_ns = best_echo_ns(probe, SMALL_BYTES, SMALL_TRIPS), large_ns;
     uint64_t bytes = FIRST_BYTES, end = 0;
-    while ((large_ns = best_round_trip_ns(probe, bytes, LARGE_TRIPS)) < small_ns + LONG_ENOUGH_NS &&
+    while ((large_ns = best_echo_ns(probe, bytes, LARGE_TRIPS)) < small_ns + LONG_ENOUGH_NS &&
            bytes < MOST_BYTES)
         bytes *= 4;
     send_bytes(probe, &end, sizeof end);
     receive_bytes(probe, &peer_queued, sizeof peer_queued);
     bool starved = queued_ns() - before + peer_queued > (clock_ns() - begin) / 2;
-    return (struct link_speed){small_ns / NS_PER_US, 2 * (double)bytes / large_ns * NS_PER_S, starved};
+    /* The bandwidth leaves out the trips, unless noise has made them seem nearly all of the time. */
+    double moving_ns = fmax(large_ns - small_ns, large_ns / 10);
+    return (struct link_speed){small_ns / ROUND_TRIPS_OF_AN_ECHO / NS_PER_US,
+                               2 * (double)bytes / moving_ns * NS_PER_S, starved};
 }
 
 struct link_speed probe_link(gsync_group *group, int peer) {

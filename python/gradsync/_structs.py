@@ -65,7 +65,7 @@ class Struct:
                 continue
             if types[name].type.kind == "enum":
                 value = Enum(types[name].type.cname).value(value)
-            elif isinstance(value, str | os.PathLike):
+            elif isinstance(value, str | os.PathLike) and types[name].type.kind == "pointer":
                 value = c_string(value)
             self._targets.append(value)
             try:

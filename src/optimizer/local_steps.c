@@ -62,13 +62,17 @@ static uint64_t speed_of(const struct local_steps *local) {
     return local->meter.pace ? ~local->meter.pace : 0;
 }
 
-/* A rank that keeps pace takes the steps that fit in the time of the fastest rank's, and at least one. */
+/* A rank that keeps pace takes the steps that fit in the time of the fastest rank's, and at least one. Equal
+ * ranks measure different paces, and would lose steps to that noise, so one that is nearly as fast takes all.
+ */
 void local_start_round(gsync_optimizer *optimizer) {
+    static const double NEARLY_AS_FAST = 0.75;
     struct local_steps *local = optimizer->local;
     local->quota = optimizer->config.local_steps / optimizer->config.fragments;
-    if (optimizer->config.keeps_pace && local->meter.pace && local->highest_speed > speed_of(local))
-        local->quota =
-            (int)fmax(1, round(local->quota * (double)~local->highest_speed / (double)local->meter.pace));
+    if (optimizer->config.keeps_pace && local->meter.pace && local->highest_speed > speed_of(local)) {
+        double share = (double)~local->highest_speed / (double)local->meter.pace;
+        if (share < NEARLY_AS_FAST) local->quota = (int)fmax(1, round(local->quota * share));
+    }
     local->timed_steps = 0;
     local->started_ns = clock_ns();
 }

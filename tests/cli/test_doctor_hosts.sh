@@ -26,6 +26,13 @@ test_a_slow_host_that_has_most_links_does_not_set_the_bar() {
     expect_text log.0 'Links tested: 15; slow: 8'
 }
 
+# Each message takes three trips, so an echo of the library's takes 120 ms here.
+test_the_round_trip_is_that_of_the_link() {
+    DELAY_LINE=$BUILD_DIR/bench/cluster/bench_delay_line \
+        "$SOURCE_DIR/bench/reducer/slow-link" --rate 10mbit --round-trip 40 -- gradsync doctor >log
+    expect_text log 'between hosts +[4-9][0-9]{4}\.'
+}
+
 test_both_ends_of_a_cut_link_are_named() {
     make_lan 3
     on_host 1 ip route add blackhole 10.9.0.3

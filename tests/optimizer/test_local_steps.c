@@ -382,13 +382,14 @@ static void misuse(struct rank *self) {
 
 TEST(wrong_calls_and_unequal_first_weights_are_errors) { run_ranks((struct ranks){.size = 2}, misuse); }
 
-/* The paces are set, since a test cannot rely on measured ones. Rank 2 is too slow for even one step. */
+/* The paces are set, since a test cannot rely on measured ones. Rank 2 is too slow for even one step, and
+ * rank 4 is nearly as fast as rank 0. */
 static void keep_pace(struct rank *self) {
-    struct trainer trainer = trainer_create(self, CONFIG(0), LOCAL(.keeps_pace = self->rank < 3), COUNT);
+    struct trainer trainer = trainer_create(self, CONFIG(0), LOCAL(.keeps_pace = self->rank != 3), COUNT);
     struct parameters parameters;
     parameters_init(&parameters);
     CHECK_OK(gsync_optimizer_begin_local_steps(trainer.optimizer, parameters.tensors, TENSORS));
-    trainer.optimizer->local->meter.pace = (uint64_t[]){1000, 3000, 90000, 3000}[self->rank];
+    trainer.optimizer->local->meter.pace = (uint64_t[]){1000, 3000, 90000, 3000, 1250}[self->rank];
     CHECK_OK(gsync_optimizer_outer_step(trainer.optimizer, parameters.tensors, TENSORS, false, NULL));
     int left;
     CHECK_OK(gsync_optimizer_get_steps_left(trainer.optimizer, &left));
@@ -396,7 +397,7 @@ static void keep_pace(struct rank *self) {
     trainer_destroy(&trainer);
 }
 
-TEST(a_slow_rank_that_keeps_pace_takes_fewer_steps) { run_ranks((struct ranks){.size = 4}, keep_pace); }
+TEST(a_slow_rank_that_keeps_pace_takes_fewer_steps) { run_ranks((struct ranks){.size = 5}, keep_pace); }
 
 struct death {
     struct method method;

@@ -294,6 +294,7 @@ def test_compressed_changes_train_a_model():
         ({"local_steps": 0}, "local_steps is 0"),
         ({"fragments": 3}, r"a divisor of local_steps \(4\)"),
         ({"outer_rate": 0}, "outer_rate is 0"),
+        ({"local_residual": "0.5"}, "local_residual is '0.5'"),
         ({"local_residual": 2}, "local_residual is 2"),
         ({"outer_momentum": "high"}, "outer_momentum is 'high'"),
         ({"local_steps": None}, "need local_steps"),

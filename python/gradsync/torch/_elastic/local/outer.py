@@ -1,6 +1,7 @@
 """The C optimizer with local steps, on the model's trainable parameters."""
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -19,6 +20,10 @@ def _defaults(compression: str | None) -> tuple[float, float, float]:
     """Gives the rate, the momentum and the local residual. docs/performance/sites.md has the measurements."""
     name = (compression or "").partition(":")[0].strip().lower()
     return {"topk": (2.0, 0.0, 0.0), "topk-2bit": (2.0, 0.0, 0.5)}.get(name, (1.0, 0.6, 0.0))
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Real)
 
 
 class OuterOptimizer:
@@ -44,11 +49,11 @@ class OuterOptimizer:
                 f"fragments is {fragments}: expected a divisor of local_steps ({local_steps}), "
                 f"up to {_FRAGMENTS_MAX}"
             )
-        if not isinstance(rate, int | float) or not 0 < rate < math.inf:
+        if not _is_real(rate) or not 0 < rate < math.inf:
             raise ArgumentError(f"outer_rate is {rate!r}: expected a positive number")
-        if not isinstance(momentum, int | float) or not 0 <= momentum < 1:
+        if not _is_real(momentum) or not 0 <= momentum < 1:
             raise ArgumentError(f"outer_momentum is {momentum!r}: expected 0 or more, and less than 1")
-        if not isinstance(local_residual, int | float) or not 0 <= local_residual <= 1:
+        if not _is_real(local_residual) or not 0 <= local_residual <= 1:
             raise ArgumentError(f"local_residual is {local_residual!r}: expected 0 to 1")
         self._local_residual = float(local_residual)
         self._state, self._local_steps, self._fragments = state, local_steps, fragments
