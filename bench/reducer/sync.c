@@ -1,5 +1,6 @@
 /* ResNet-50's gradients through the reducer, from ordinary tensors and from its own buckets. With an argument
  * it also times the other strategies, and an optimizer's accumulate and sync. */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "ours.h"
@@ -14,6 +15,21 @@ static void accumulate_and_sync(void) {
     check(gsync_optimizer_sync(optimizer, tensors, TENSORS, NULL));
 }
 
+/* The first accumulate of a step is a streaming copy of the gradients. */
+static void time_the_copy(void) {
+    enum { STEPS = 9 };
+    double times[STEPS];
+    for (int i = 0; i < STEPS; i++) {
+        double start = seconds_now();
+        check(gsync_optimizer_accumulate(optimizer, tensors, TENSORS));
+        times[i] = seconds_now() - start;
+        check(gsync_optimizer_sync(optimizer, tensors, TENSORS, NULL));
+        gradients.largest(0);
+    }
+    double slowest = gradients.largest(median(times, STEPS));
+    if (gradients.rank == 0) printf("copy %.3f\n", slowest * 1e3);
+}
+
 static void time_the_rest(void) {
     for (gsync_strategy strategy = GSYNC_STRATEGY_ALLGATHER; strategy <= GSYNC_STRATEGY_REDUCE_SCATTER;
          strategy++) {
@@ -26,6 +42,7 @@ static void time_the_rest(void) {
     check(gsync_optimizer_backend_from_reducer(reducer, &backend));
     check(gsync_optimizer_create(&backend, NULL, &optimizer));
     time_steps("optimizer", &gradients, accumulate_and_sync, gradients.world);
+    time_the_copy();
     gsync_optimizer_destroy(optimizer);
     gsync_reducer_destroy(reducer);
 }

@@ -88,6 +88,8 @@ static void stream_results(struct rank *self) {
     CHECK_OK(gsync_allreduce(self->group, input, output, LARGE, GSYNC_F32, GSYNC_AVG));
     for (int i = 0; i < LARGE; i++)
         CHECK(output[i] == (float)(i % 1000) + 1.5F && input[i] == (float)(i % 1000 + self->rank));
+    CHECK_OK(gsync_broadcast(self->group, self->rank == 1 ? input : output, LARGE, GSYNC_F32, 1));
+    for (int i = 0; self->rank != 1 && i < LARGE; i++) CHECK(output[i] == (float)(i % 1000 + 1));
     CHECK(output[LARGE] == -1);
     if (self->rank == 1) free(input);
     else gsync_free(self->group, input);

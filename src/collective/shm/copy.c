@@ -25,10 +25,11 @@ static struct shm_fetch fetch_from(const struct communicator *comm, const struct
     }
 }
 
-/* Copies what a peer has put into shared memory. */
+/* Copies what a peer has put into shared memory. A large output is in no cache, so it is streamed. */
 static void copy_out(const struct communicator *comm, const struct collective_args *args, void *to,
                      const void *from, size_t bytes) {
     if (two_ranks_reuse_lines(comm, args)) copy_bytes_taken(to, from, bytes);
+    else if (args->count * dtype_size(args->dtype) >= UNCACHED_BYTES) copy_bytes_uncached(to, from, bytes);
     else copy_bytes(to, from, bytes);
 }
 
